@@ -1,0 +1,1 @@
+//! Rewrites a Sardonyx graph and groups it into fused kernels.

@@ -1,0 +1,1 @@
+//! Runs Sardonyx graphs on the CPU.

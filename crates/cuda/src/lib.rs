@@ -1,0 +1,1 @@
+//! Generates, compiles and launches the CUDA kernels of Sardonyx.

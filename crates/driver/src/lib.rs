@@ -1,0 +1,1 @@
+//! The CUDA driver, NVRTC and cuBLASLt, loaded at run time.

@@ -1,0 +1,1 @@
+//! Data types, tensors, symbolic sizes and the graph of Sardonyx.

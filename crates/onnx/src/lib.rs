@@ -1,0 +1,1 @@
+//! Reads ONNX files and traces them into Sardonyx graphs.

@@ -1,0 +1,1 @@
+//! Runs ONNX models on NVIDIA GPUs as a few fused kernels.
