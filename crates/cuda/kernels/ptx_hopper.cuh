@@ -1,0 +1,260 @@
+// The inline PTX of Hopper's (sm_90a) kernels: barriers in shared memory, the tensor copy engine and warpgroup
+// products.
+#pragma once
+#include "ptx_mma.cuh"
+
+// A phase of the barrier ends when all arrivals and all expected bytes have come. Phases alternate in parity, from 0.
+struct Barrier {
+  u64 state;
+
+  // Call `fence_barrier_init` and synchronize before any use.
+  __device__ __forceinline__ void init(u32 arrivals) {
+    asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals) : "memory");
+  }
+
+  __device__ __forceinline__ void arrive() {
+    asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(this)) : "memory");
+  }
+
+  // Arrives at this barrier's twin in a block of the cluster.
+  __device__ __forceinline__ void arrive_in_block(u32 rank) {
+    asm volatile(
+        "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1; mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::
+            "r"(shared_address(this)),
+        "r"(rank)
+        : "memory");
+  }
+
+  // Arrives, and makes the phase wait for `bytes` more of tile loads.
+  __device__ __forceinline__ void arrive_expecting(u32 bytes) {
+    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(this)), "r"(bytes)
+                 : "memory");
+  }
+
+  // Waits for the end of the phase with this parity. On a fresh barrier, parity 1 passes at once.
+  __device__ __forceinline__ void wait(u32 parity) {
+    asm volatile(
+        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }" ::"r"(
+            shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+__device__ __forceinline__ void fence_barrier_init() {
+  asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
+}
+
+// Goes between a thread's stores to shared memory and the barrier after which `wgmma` or `store_tile` reads them.
+__device__ __forceinline__ void fence_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Barriers 1 to 15 among `threads` threads of the block, counting those that wait and those that only arrive.
+__device__ __forceinline__ void sync_named(u32 id, u32 threads) {
+  asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void arrive_named(u32 id, u32 threads) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
+}
+
+__device__ __forceinline__ void sync_cluster() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+// These move registers between whole warpgroups. The kernel needs `__launch_bounds__(threads, 1)`.
+template <int Count>
+__device__ __forceinline__ void shrink_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+template <int Count>
+__device__ __forceinline__ void grow_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
+}
+
+// The driver's CUtensorMap. A kernel takes it as `const __grid_constant__ TensorMap`.
+struct alignas(64) TensorMap {
+  u64 opaque[16];
+};
+
+__device__ __forceinline__ void prefetch_map(const TensorMap& map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
+}
+
+#define LOAD_TILE(rank, operands, ...)                                                                   \
+  asm volatile("cp.async.bulk.tensor." rank                                                              \
+               ".shared::cluster.global.mbarrier::complete_tx::bytes" operands::"r"(shared_address(to)), \
+               "l"(&map), "r"(shared_address(&done)), __VA_ARGS__                                        \
+               : "memory")
+
+// One thread starts a copy of the map's box at these coordinates, innermost first. Whatever lies outside the tensor
+// reads as zero, and `done` counts the bytes of the whole box.
+__device__ __forceinline__ void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y) {
+  LOAD_TILE("2d", " [%0], [%1, {%3, %4}], [%2];", "r"(x), "r"(y));
+}
+
+__device__ __forceinline__ void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z) {
+  LOAD_TILE("3d", " [%0], [%1, {%3, %4, %5}], [%2];", "r"(x), "r"(y), "r"(z));
+}
+
+__device__ __forceinline__ void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w) {
+  LOAD_TILE("4d", " [%0], [%1, {%3, %4, %5, %6}], [%2];", "r"(x), "r"(y), "r"(z), "r"(w));
+}
+
+// The same, to `to` and `done` in every block of the cluster whose bit is set in `blocks`.
+__device__ __forceinline__ void multicast_tile(void* to, const TensorMap& map, Barrier& done, u16 blocks, int x,
+                                               int y) {
+  LOAD_TILE("2d", ".multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;", "r"(x), "r"(y), "h"(blocks));
+}
+
+#undef LOAD_TILE
+
+// One thread starts a copy out of shared memory. Whatever lies outside the tensor is dropped.
+__device__ __forceinline__ void store_tile(const TensorMap& map, const void* from, int x, int y) {
+  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map),
+               "r"(shared_address(from)), "r"(x), "r"(y)
+               : "memory");
+}
+
+__device__ __forceinline__ void commit_tile_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
+
+// Waits until all but this thread's newest `Pending` groups of stores have read their shared memory.
+template <int Pending>
+__device__ __forceinline__ void wait_for_tile_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
+}
+
+// The inverse of `load_matrices`.
+__device__ __forceinline__ void store_matrices(void* row, const u32 (&from)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(shared_address(row)),
+               "r"(from[0]), "r"(from[1]), "r"(from[2]), "r"(from[3])
+               : "memory");
+}
+
+// Describes to `wgmma` a tile whose rows are `RowBytes` (32, 64 or 128) long, with the swizzle of that width, and which
+// starts at a multiple of 8 rows' bytes. Adding `bytes / 16` to a descriptor moves its start.
+// A plain operand has k along its rows, and a step in k adds 32 bytes. A transposed one has a row per k, so that a step
+// adds 16 rows; if it is wider than a row, its next columns lie `panel_bytes` further.
+template <int RowBytes = 128>
+__device__ __forceinline__ u64 tile_descriptor(const void* tile, u32 panel_bytes = 16) {
+  constexpr u64 swizzle = RowBytes == 128 ? 1 : RowBytes == 64 ? 2 : 3;
+  const u32 low = (shared_address(tile) & 0x3ffff) >> 4 | panel_bytes >> 4 << 16;
+  return low | u64(8 * RowBytes >> 4) << 32 | swizzle << 62;
+}
+
+// Goes before a batch of `wgmma` whose registers other instructions have touched.
+__device__ __forceinline__ void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ __forceinline__ void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Waits for all but the newest `Pending` batches. Call `pin_registers` on their sums next.
+template <int Pending>
+__device__ __forceinline__ void wait_for_wgmma() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Keeps the compiler from moving uses of these registers across this point.
+template <int N>
+__device__ __forceinline__ void pin_registers(float (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+// The pieces of the instruction's text that depend on the operands' type.
+template <class T>
+struct WgmmaText;
+template <>
+struct WgmmaText<f16> {
+  static constexpr char types[] = "k16.f32.f16.f16", plain[] = ", 0", transposed[] = ", 1";
+};
+template <>
+struct WgmmaText<bf16> {
+  static constexpr char types[] = "k16.f32.bf16.bf16", plain[] = ", 0", transposed[] = ", 1";
+};
+template <>
+struct WgmmaText<f32> {
+  static constexpr char types[] = "k8.f32.tf32.tf32", plain[] = "";
+};
+
+template <class T, bool Transposed>
+__device__ constexpr const char* wgmma_order() {
+  if constexpr (Transposed) {
+    return WgmmaText<T>::transposed;
+  } else {
+    return WgmmaText<T>::plain;
+  }
+}
+
+// wgmma<T, TransposedB>(sum, a, b, accumulate) starts sum[64, n] = a[64, k] * b[n, k]^T (+ sum) on a warpgroup, where k
+// is 32 bytes of T, n is twice the length of `sum` and a multiple of 16, and f32 is truncated to TF32. `b` is a
+// descriptor, and `a` is one too or four registers. Warp w holds rows 16w to 16w + 15 as for `mma`, with columns 8j to
+// 8j + 7 in sum[4j] to sum[4j + 3]. Only 16-bit types can be transposed.
+// clang-format off
+#define WGMMA(n, i0, i1, i2, i3, i4, i5, i6, i7) \
+  template <class T, bool TransposedB = false> \
+  __device__ __forceinline__ void wgmma(float (&sum)[n / 2], u64 a, u64 b, bool accumulate = true) { \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i2 ", 0; wgmma.mma_async.sync.aligned.m64n" #n "%" #i3 \
+                 " {" NAMES_##n "}, %" #i0 ", %" #i1 ", p, 1, 1%" #i4 "%" #i5 "; }" \
+                 : SUMS_##n \
+                 : "l"(a), "l"(b), "r"(int(accumulate)), "C"(WgmmaText<T>::types), "C"(WgmmaText<T>::plain), \
+                   "C"(wgmma_order<T, TransposedB>())); \
+  } \
+  template <class T, bool TransposedB = false> \
+  __device__ __forceinline__ void wgmma(float (&sum)[n / 2], const u32 (&a)[4], u64 b, bool accumulate = true) { \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i5 ", 0; wgmma.mma_async.sync.aligned.m64n" #n "%" #i6 \
+                 " {" NAMES_##n "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", p, 1, 1%" #i7 "; }" \
+                 : SUMS_##n \
+                 : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)), "C"(WgmmaText<T>::types), \
+                   "C"(wgmma_order<T, TransposedB>())); \
+  }
+#define SUMS(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), \
+                "+f"(sum[i + 4]), "+f"(sum[i + 5]), "+f"(sum[i + 6]), "+f"(sum[i + 7])
+#define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
+#define NAMES_80 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
+#define NAMES_96 NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
+#define NAMES_112 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
+#define NAMES_128 NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
+#define NAMES_144 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
+#define NAMES_160 NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
+#define NAMES_176 NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
+#define NAMES_192 NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
+#define NAMES_208 NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
+#define NAMES_224 NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
+#define NAMES_240 NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
+#define NAMES_256 NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
+#define SUMS_16 SUMS(0)
+#define SUMS_32 SUMS_16, SUMS(8)
+#define SUMS_48 SUMS_32, SUMS(16)
+#define SUMS_64 SUMS_48, SUMS(24)
+#define SUMS_80 SUMS_64, SUMS(32)
+#define SUMS_96 SUMS_80, SUMS(40)
+#define SUMS_112 SUMS_96, SUMS(48)
+#define SUMS_128 SUMS_112, SUMS(56)
+#define SUMS_144 SUMS_128, SUMS(64)
+#define SUMS_160 SUMS_144, SUMS(72)
+#define SUMS_176 SUMS_160, SUMS(80)
+#define SUMS_192 SUMS_176, SUMS(88)
+#define SUMS_208 SUMS_192, SUMS(96)
+#define SUMS_224 SUMS_208, SUMS(104)
+#define SUMS_240 SUMS_224, SUMS(112)
+#define SUMS_256 SUMS_240, SUMS(120)
+WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15)
+WGMMA(32, 16, 17, 18, 19, 20, 21, 22, 23)
+WGMMA(48, 24, 25, 26, 27, 28, 29, 30, 31)
+WGMMA(64, 32, 33, 34, 35, 36, 37, 38, 39)
+WGMMA(80, 40, 41, 42, 43, 44, 45, 46, 47)
+WGMMA(96, 48, 49, 50, 51, 52, 53, 54, 55)
+WGMMA(112, 56, 57, 58, 59, 60, 61, 62, 63)
+WGMMA(128, 64, 65, 66, 67, 68, 69, 70, 71)
+WGMMA(144, 72, 73, 74, 75, 76, 77, 78, 79)
+WGMMA(160, 80, 81, 82, 83, 84, 85, 86, 87)
+WGMMA(176, 88, 89, 90, 91, 92, 93, 94, 95)
+WGMMA(192, 96, 97, 98, 99, 100, 101, 102, 103)
+WGMMA(208, 104, 105, 106, 107, 108, 109, 110, 111)
+WGMMA(224, 112, 113, 114, 115, 116, 117, 118, 119)
+WGMMA(240, 120, 121, 122, 123, 124, 125, 126, 127)
+WGMMA(256, 128, 129, 130, 131, 132, 133, 134, 135)
+// clang-format on
