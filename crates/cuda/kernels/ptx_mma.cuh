@@ -76,9 +76,14 @@ __device__ __forceinline__ void mma(float (&sum)[4], const u32 (&a)[4], u32 b0, 
 
 #undef MMA
 
-// The nearest value with 10 bits of fraction, ties away from zero. The largest finite values round to infinity.
+// The nearest value with 10 bits of fraction, by the rule for ties that takes this GPU the fewest instructions. The
+// largest finite values round to infinity.
 __device__ __forceinline__ u32 round_to_tf32(float value) {
   u32 bits;
+#if __CUDA_ARCH__ >= 900
+  asm("cvt.rn.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#else
   asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(bits) : "f"(value));
+#endif
   return bits;
 }
