@@ -57,8 +57,9 @@ __device__ __forceinline__ void arrive_named(u32 id, u32 threads) {
   asm volatile("bar.arrive %0, %1;" ::"r"(id), "r"(threads) : "memory");
 }
 
+// Orders only what `fence_barrier_init` has released.
 __device__ __forceinline__ void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+  asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
 // These move registers between whole warpgroups. The kernel needs `__launch_bounds__(threads, 1)`.
@@ -101,13 +102,47 @@ __device__ __forceinline__ void load_tile(void* to, const TensorMap& map, Barrie
   LOAD_TILE("4d", " [%0], [%1, {%3, %4, %5, %6}], [%2];", "r"(x), "r"(y), "r"(z), "r"(w));
 }
 
+__device__ __forceinline__ void load_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w,
+                                          int v) {
+  LOAD_TILE("5d", " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];", "r"(x), "r"(y), "r"(z), "r"(w), "r"(v));
+}
+
 // The same, to `to` and `done` in every block of the cluster whose bit is set in `blocks`.
 __device__ __forceinline__ void multicast_tile(void* to, const TensorMap& map, Barrier& done, u16 blocks, int x,
                                                int y) {
   LOAD_TILE("2d", ".multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;", "r"(x), "r"(y), "h"(blocks));
 }
 
+__device__ __forceinline__ void multicast_tile(void* to, const TensorMap& map, Barrier& done, u16 blocks, int x, int y,
+                                               int z, int w, int v) {
+  LOAD_TILE("5d", ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;", "r"(x), "r"(y), "r"(z), "r"(w),
+            "r"(v), "h"(blocks));
+}
+
 #undef LOAD_TILE
+
+// Brings a box into the L2 cache.
+__device__ __forceinline__ void prefetch_tile(const TensorMap& map, int x, int y, int z, int w, int v) {
+  asm volatile("cp.async.bulk.prefetch.tensor.5d.L2.global [%0, {%1, %2, %3, %4, %5}];" ::"l"(&map), "r"(x), "r"(y),
+               "r"(z), "r"(w), "r"(v));
+}
+
+// Writes four values at the twin of `to` in a block of the cluster, where the twin of `done` counts their 16 bytes.
+__device__ __forceinline__ void send_to_block(u32 rank, void* to, Barrier& done, const float* values) {
+  asm volatile(
+      "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 done, %2, %0;"
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [done]; }" ::"r"(rank),
+      "r"(shared_address(to)), "r"(shared_address(&done)), "f"(values[0]), "f"(values[1]), "f"(values[2]),
+      "f"(values[3])
+      : "memory");
+}
+
+// True in one lane of the warp. Unlike a test of the lane's index, it tells the assembler that only one goes on.
+__device__ __forceinline__ bool elect_lane() {
+  u32 elected;
+  asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
+  return elected;
+}
 
 // One thread starts a copy out of shared memory. Whatever lies outside the tensor is dropped.
 __device__ __forceinline__ void store_tile(const TensorMap& map, const void* from, int x, int y) {
