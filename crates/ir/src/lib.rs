@@ -1,1 +1,27 @@
-//! Data types, tensors, symbolic sizes and the graph of Sardonyx.
+//! The vocabulary that every other Sardonyx crate shares: data types, host tensors, symbolic sizes and the graph.
+
+mod attention;
+mod builder;
+mod dim;
+mod dtype;
+mod error;
+mod expr;
+mod graph;
+pub mod index;
+mod op;
+mod size_values;
+mod sizes;
+mod tensor;
+mod verify;
+mod views;
+
+pub use attention::{Attention, NanGuard};
+pub use builder::Builder;
+pub use dim::{Atom, Dim, Term};
+pub use dtype::{DType, Element};
+pub use error::{Error, Result};
+pub use expr::{Expr, Operand};
+pub use graph::{Graph, Node, Origin, Value};
+pub use op::{Binary, COMPACT_BLOCK_WORDS, Op, Unary};
+pub use sizes::{Guard, Sizes};
+pub use tensor::{Constant, Tensor};

@@ -1,0 +1,150 @@
+//! Questions about symbolic sizes, and the guards that their answers leave behind.
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashSet;
+
+use crate::{Atom, Dim};
+
+/// A fact about sizes that a plan relies on.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub enum Guard {
+    Equal(Dim, Dim),
+    Unequal(Dim, Dim),
+    Less(Dim, Dim),
+    AtLeast(Dim, Dim),
+}
+
+impl Guard {
+    /// Whether the fact is true of these values of the symbols.
+    pub fn holds(self, symbols: &[i64]) -> bool {
+        match self {
+            Self::Equal(a, b) => a.eval(symbols) == b.eval(symbols),
+            Self::Unequal(a, b) => a.eval(symbols) != b.eval(symbols),
+            Self::Less(a, b) => a.eval(symbols) < b.eval(symbols),
+            Self::AtLeast(a, b) => a.eval(symbols) >= b.eval(symbols),
+        }
+    }
+}
+
+/// The symbols of one graph with their current values. Every question is answered for those values, and an answer that
+/// could differ for others is recorded as a [`Guard`].
+#[derive(Debug, Default)]
+pub struct Sizes(Mutex<State>);
+
+#[derive(Debug, Default)]
+struct State {
+    hints: Vec<i64>,
+    guards: Vec<Guard>,
+    seen: FxHashSet<Guard>,
+}
+
+impl Sizes {
+    /// Adds the next symbol, whose current value is `hint`. A value below 2 comes back as a constant, under a guard.
+    pub fn symbol(&self, hint: i64) -> Dim {
+        let mut state = self.0.lock();
+        let symbol = Atom::Symbol(state.hints.len() as u32).into();
+        state.hints.push(hint);
+        if hint < 2 {
+            state.guards.push(Guard::Equal(symbol, hint.into()));
+            hint.into()
+        } else {
+            state.guards.push(Guard::AtLeast(symbol, 2.into()));
+            symbol
+        }
+    }
+
+    /// The current value of every symbol.
+    pub fn hints(&self) -> Vec<i64> {
+        self.0.lock().hints.clone()
+    }
+
+    /// The guards so far. Read them after compiling, which adds more, and check them in this order.
+    pub fn guards(&self) -> Vec<Guard> {
+        self.0.lock().guards.clone()
+    }
+
+    /// The current value, with no guard: for messages, and for choices that are right either way.
+    pub fn hint(&self, dim: Dim) -> i64 {
+        dim.as_constant().unwrap_or_else(|| dim.eval(&self.0.lock().hints))
+    }
+
+    /// The current values of a shape, with no guard.
+    pub fn hint_shape(&self, shape: &[Dim]) -> Vec<i64> {
+        shape.iter().map(|&dim| self.hint(dim)).collect()
+    }
+
+    /// The current value, under a guard that it stays so: any other value gets a plan of its own.
+    pub fn fix(&self, dim: Dim) -> i64 {
+        let value = self.hint(dim);
+        self.equal(dim, value);
+        value
+    }
+
+    /// Whether `a == b`.
+    pub fn equal(&self, a: impl Into<Dim>, b: impl Into<Dim>) -> bool {
+        let (a, b) = (a.into(), b.into());
+        let equal = self.hint(a) == self.hint(b);
+        if a != b && !provably_less(a, b) && !provably_less(b, a) {
+            self.record(if equal { Guard::Equal(a, b) } else { Guard::Unequal(a, b) });
+        }
+        equal
+    }
+
+    /// Whether two shapes are equal.
+    pub fn same_shape(&self, a: &[Dim], b: &[Dim]) -> bool {
+        a.len() == b.len() && a.iter().zip(b).all(|(&a, &b)| self.equal(a, b))
+    }
+
+    /// Whether `a < b`.
+    pub fn less(&self, a: impl Into<Dim>, b: impl Into<Dim>) -> bool {
+        let (a, b) = (a.into(), b.into());
+        let less = self.hint(a) < self.hint(b);
+        if a != b && !provably_less(a, b) && !provably_less(b, a) {
+            self.record(if less { Guard::Less(a, b) } else { Guard::AtLeast(a, b) });
+        }
+        less
+    }
+
+    /// Whether `a <= b`.
+    pub fn at_most(&self, a: impl Into<Dim>, b: impl Into<Dim>) -> bool {
+        !self.less(b, a)
+    }
+
+    /// Whether `dim` is a multiple of the positive `divisor`.
+    pub fn divisible(&self, dim: Dim, divisor: impl Into<Dim>) -> bool {
+        self.equal(dim.mod_floor(divisor), 0)
+    }
+
+    /// The lesser value; `a` if they are equal.
+    pub fn min(&self, a: impl Into<Dim>, b: impl Into<Dim>) -> Dim {
+        let (a, b) = (a.into(), b.into());
+        if self.at_most(a, b) { a } else { b }
+    }
+
+    /// The greater value; `a` if they are equal.
+    pub fn max(&self, a: impl Into<Dim>, b: impl Into<Dim>) -> Dim {
+        let (a, b) = (a.into(), b.into());
+        if self.at_most(b, a) { a } else { b }
+    }
+
+    /// The form that a size takes in a shape: a constant if it is below 2, else under a guard that it stays above 1.
+    pub(crate) fn classify(&self, size: Dim) -> Dim {
+        if size.as_constant().is_none() && self.less(size, 2) { self.fix(size).into() } else { size }
+    }
+
+    fn record(&self, guard: Guard) {
+        let mut state = self.0.lock();
+        if state.seen.insert(guard) {
+            state.guards.push(guard);
+        }
+    }
+}
+
+fn provably_less(a: Dim, b: Dim) -> bool {
+    // Models use the ends of the int64 range for "no limit", where a difference would overflow.
+    let moderate = |dim: Dim| dim.constant_term().unsigned_abs() < 1 << 61;
+    match a.as_constant() {
+        Some(a) => b.lower_bound().is_some_and(|least| a < least),
+        None => moderate(a) && moderate(b) && (b - a - 1).is_nonnegative(),
+    }
+}
