@@ -1,1 +1,19 @@
-//! Runs Sardonyx graphs on the CPU.
+//! Runs Sardonyx graphs on the CPU: the reference for other back ends, the constant folder, and the default without a
+//! GPU.
+//!
+//! A view is a set of strides. A chain of elementwise operations is computed a block at a time, when its end is stored
+//! or reduced.
+
+mod arithmetic;
+mod array;
+mod block;
+mod buffer;
+#[allow(unsafe_code)]
+mod gemm;
+mod matmul;
+mod movement;
+mod plan;
+mod rows;
+mod source;
+
+pub use plan::Plan;

@@ -1,0 +1,62 @@
+//! Memory for results, and the threads that fill it.
+
+use rayon::prelude::*;
+use sardonyx_ir::{DType, Error, Result, Tensor};
+
+/// How many elements are computed at a time: a few such blocks fit in the first-level cache.
+pub(crate) const BLOCK: usize = 2048;
+
+/// The least number of elements that is worth handing to another thread.
+pub(crate) const GRAIN: usize = 16 * BLOCK;
+
+/// A vector of zeros, or an error if there is no room for it.
+pub(crate) fn zeros<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
+    bytemuck::allocation::try_zeroed_vec(count)
+        .map_err(|()| Error::Memory(format!("could not allocate {} bytes of host memory", count * size_of::<T>())))
+}
+
+/// The elements of a tensor that is being computed. They start as zeros and are aligned for any type.
+pub(crate) struct Buffer {
+    dtype: DType,
+    count: usize,
+    words: Vec<u64>,
+}
+
+impl Buffer {
+    pub fn new(dtype: DType, count: usize) -> Result<Self> {
+        Ok(Self { dtype, count, words: zeros(dtype.bytes(count).div_ceil(8))? })
+    }
+
+    /// A buffer filled in parallel. `write` gets the position and the number of up to `piece` elements, and their bytes.
+    /// A piece, which must be whole bytes, takes as long as `cost` elementwise operations for each of its elements.
+    pub fn filled(
+        dtype: DType,
+        count: usize,
+        piece: usize,
+        cost: usize,
+        write: &(dyn Fn(usize, usize, &mut [u8]) -> Result<()> + Sync),
+    ) -> Result<Self> {
+        let mut buffer = Self::new(dtype, count)?;
+        let pieces = buffer.elements::<u8>().par_chunks_mut(dtype.bytes(piece));
+        let pieces = pieces.with_min_len(GRAIN.div_ceil(piece.saturating_mul(cost))).enumerate();
+        pieces.try_for_each(|(i, bytes)| write(i * piece, piece.min(count - i * piece), bytes))?;
+        Ok(buffer)
+    }
+
+    pub fn elements<T: bytemuck::Pod>(&mut self) -> &mut [T] {
+        bytemuck::cast_slice_mut(
+            &mut bytemuck::cast_slice_mut::<_, u8>(&mut self.words)[..self.dtype.bytes(self.count)],
+        )
+    }
+
+    /// The elements as a vector.
+    pub fn finish(self) -> Result<Tensor> {
+        Tensor::from_storage(self.dtype, &[self.count], self)
+    }
+}
+
+impl AsRef<[u8]> for Buffer {
+    fn as_ref(&self) -> &[u8] {
+        &bytemuck::cast_slice(&self.words)[..self.dtype.bytes(self.count)]
+    }
+}
