@@ -1,1 +1,21 @@
-//! Rewrites a Sardonyx graph and groups it into fused kernels.
+//! Rewrites a graph into a faster one with the same meaning, and groups its nodes into fused kernels.
+
+mod fold;
+mod fuse;
+mod layout;
+mod products;
+mod split;
+
+pub use fold::Folder;
+pub use fuse::{Domain, Group, Opaque, fuse};
+pub use layout::Strided;
+use sardonyx_ir::{Graph, Op, Result};
+
+/// The graph as a GPU should run it, ready for [`fuse`].
+pub fn optimize(graph: &Graph, folder: &Folder) -> Result<Graph> {
+    let graph = folder.fold(graph)?;
+    let graph = graph.decompose(|node| node.op == Op::Softmax || node.op == Op::MatMul && !node.dtype.is_float())?;
+    let graph = products::merge_siblings(&products::flatten_batches(&graph)?, folder)?;
+    let graph = products::pack_weights(&graph, folder)?;
+    folder.fold(&split::split_wide_nodes(&graph)?)
+}

@@ -67,6 +67,17 @@ impl Builder {
         Graph::extract(&self.state.borrow().nodes, &outputs, self.sizes.clone())
     }
 
+    /// Copies a value of another graph over the same symbols, with all that it is made from.
+    pub fn import(&self, graph: &Graph, value: Value) -> Expr<'_> {
+        let part = Graph::extract(&graph.nodes, &[value], self.sizes.clone());
+        let mut new: Vec<Expr> = Vec::with_capacity(part.nodes.len());
+        for node in part.nodes {
+            let inputs: Vec<Expr> = node.inputs.iter().map(|input| new[input.0]).collect();
+            new.push(self.add(node.op, &inputs, node.dtype, &node.shape));
+        }
+        new[part.outputs[0].0]
+    }
+
     /// The graph's input with this number.
     pub fn input(&self, number: usize, dtype: DType, shape: &[Dim]) -> Expr<'_> {
         self.add(Op::Input(number), &[], dtype, shape)

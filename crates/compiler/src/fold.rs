@@ -1,0 +1,71 @@
+//! Constant folding: computes once, on the CPU, what no input affects.
+
+use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
+use sardonyx_ir::{DType, Dim, Graph, Node, Op, Result, Tensor, Value};
+
+/// A result may outgrow the constants that it is made from up to this many bytes.
+const FREE_BYTES: i64 = 256;
+
+/// The most elements of a step on the way to a folded result, beyond what its constants hold.
+const FREE_WORK: i64 = 1 << 22;
+
+type Recipe = Vec<(Op, Vec<Value>, DType, Vec<Dim>)>;
+
+/// Folds constants and remembers the results, so that all plans of a session share one copy of each derived weight.
+#[derive(Default)]
+pub struct Folder(Mutex<FxHashMap<Recipe, Tensor>>);
+
+/// For each value that no input affects, the bytes of the constants that it is made from.
+pub(crate) fn constant_bytes(graph: &Graph) -> Vec<Option<i64>> {
+    let mut sources: Vec<Option<i64>> = Vec::with_capacity(graph.nodes.len());
+    for node in &graph.nodes {
+        let from_inputs =
+            || node.inputs.iter().try_fold(0i64, |sum, input| Some(sum.saturating_add(sources[input.0]?)));
+        let bytes = match (&node.op, node.count().as_constant()) {
+            (Op::Input(_) | Op::Sizes(_), _) | (_, None) => None,
+            (Op::Constant(tensor), _) => Some(tensor.bytes().len() as i64),
+            (Op::Reindex(map), _) if map.iter().any(|axis| axis.offset.as_constant().is_none()) => None,
+            (Op::Compact { .. }, _) => None,
+            (_, Some(count)) => from_inputs().filter(|&bytes| count <= bytes.saturating_mul(4).max(FREE_WORK)),
+        };
+        sources.push(bytes);
+    }
+    sources
+}
+
+impl Folder {
+    /// The graph with constant nodes replaced by their results. A view stays a view, and a node whose result would be
+    /// larger than its constants, such as a dequantized weight, is left to run.
+    pub fn fold(&self, graph: &Graph) -> Result<Graph> {
+        let sources = constant_bytes(graph);
+        let shrinks = |node: &Node, sources: i64| graph.sizes.hint(node.bytes()) <= sources.max(FREE_BYTES);
+        let mut needed = vec![false; graph.nodes.len()];
+        let mut folded = needed.clone();
+        graph.outputs.iter().for_each(|output| needed[output.0] = true);
+        for value in graph.values().rev() {
+            let node = &graph[value];
+            let computes = !node.op.is_view() && !node.inputs.is_empty();
+            if needed[value.0] && computes && sources[value.0].is_some_and(|sources| shrinks(node, sources)) {
+                folded[value.0] = true;
+            } else if needed[value.0] {
+                node.inputs.iter().for_each(|input| needed[input.0] = true);
+            }
+        }
+        graph.rewrite(|builder, value, _| {
+            let result = || self.evaluate(&Graph::extract(&graph.nodes, &[value], graph.sizes.clone()));
+            Ok(folded[value.0].then(result).transpose()?.map(|tensor| builder.constant(tensor)))
+        })
+    }
+
+    /// The one output of a graph that no input affects.
+    pub(crate) fn evaluate(&self, graph: &Graph) -> Result<Tensor> {
+        let step = |node: &Node| (node.op.clone(), node.inputs.clone(), node.dtype, node.shape.clone());
+        let recipe: Recipe = graph.nodes.iter().map(step).collect();
+        if let Some(known) = self.0.lock().get(&recipe) {
+            return Ok(known.clone());
+        }
+        let result = sardonyx_cpu::Plan::new(graph)?.run(&graph.sizes.hints(), &[])?.remove(0);
+        Ok(self.0.lock().entry(recipe).or_insert(result).clone())
+    }
+}

@@ -1,0 +1,308 @@
+//! Groups a graph's nodes into kernels.
+//!
+//! The nodes are visited last to first, so when one is placed, every kernel that reads it is known, and how. It is
+//! computed inside those kernels if that wastes little, and is otherwise stored: by the first kernel that reads it, if
+//! that one visits each of its elements anyway, or by a new kernel.
+
+use std::hash::{BuildHasher, BuildHasherDefault};
+
+use rustc_hash::FxHasher;
+use sardonyx_ir::{Binary, Dim, Graph, Node, Op, Unary, Value, index};
+
+/// Bounds on one kernel, which keep its source short and its parameters within CUDA's limit.
+const MOST_MEMBERS: usize = 160;
+const MOST_STORES: usize = 8;
+
+/// At how many different positions one thread may recompute a value, or look through a view.
+const MOST_RECOMPUTED: usize = 2;
+const MOST_VIEWED: usize = 16;
+
+/// A join of more parts is stored, not tested part by part wherever it is read.
+const MOST_INLINE_PARTS: usize = 4;
+
+/// The longest last axis that one thread computes alone in [`Domain::Tiles`].
+const MOST_TILE: i64 = 8;
+
+/// One kernel's share of the graph.
+#[derive(Debug, Clone)]
+pub struct Group {
+    pub domain: Domain,
+    /// The node that a hand-written kernel computes. The other members, if any, are its epilogue.
+    pub anchor: Option<Value>,
+    /// What the kernel writes to memory.
+    pub stores: Vec<Value>,
+    /// What the kernel computes, in the graph's order. It loads every other value that these read.
+    pub members: Vec<Value>,
+}
+
+/// What a kernel's threads range over.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Domain {
+    /// Each stored value has this many elements.
+    Elements(Dim),
+    /// Each stored value has this many short rows, each computed by one thread. The rows may differ in length.
+    Tiles(Dim),
+    /// The members reduce these rows. A stored value has one element for each row, or all of them.
+    Rows { rows: Dim, columns: Dim },
+}
+
+/// What the back end says of a node that it has a hand-written kernel for.
+pub struct Opaque {
+    /// The values that must be in memory for it.
+    pub reads: Vec<Value>,
+    /// Whether elementwise nodes may follow in the same kernel.
+    pub takes_epilogue: bool,
+}
+
+/// How one kernel reads one value.
+#[derive(Clone)]
+struct Access {
+    group: usize,
+    /// One entry for each different chain of views on the way; [`IN_STEP`] if the value keeps step with the domain.
+    routes: Vec<u64>,
+    /// Whether a view on the way repeats its elements.
+    repeated: bool,
+}
+
+/// The route on which a value's position is the domain's position divided by a constant.
+const IN_STEP: u64 = 0;
+
+#[derive(Clone, Default)]
+struct Demand {
+    accesses: Vec<Access>,
+    is_output: bool,
+    /// The first kernel that needs the value in memory.
+    opaque_reader: Option<usize>,
+}
+
+/// The kernels that compute the graph, in order. Each output gets memory of its own: where it would share an input's, a
+/// constant's or another output's, a copy is added to the graph.
+pub fn fuse(graph: &mut Graph, opaque: impl Fn(&Graph, Value) -> Option<Opaque>) -> Vec<Group> {
+    let mut demands = vec![Demand::default(); graph.nodes.len()];
+    for number in 0..graph.outputs.len() {
+        let output = graph.outputs[number];
+        let stored = graph.storage(output);
+        if graph[output].is_empty() {
+            continue;
+        } else if demands[stored.0].is_output || is_leaf(&graph[stored]) {
+            graph.outputs[number] = Value(graph.nodes.len());
+            graph.nodes.push(Node { op: Op::Cast, inputs: vec![output], ..graph[output].clone() });
+            demands.push(Demand { is_output: true, ..Demand::default() });
+        } else {
+            demands[stored.0].is_output = true;
+        }
+    }
+    let mut fuser = Fuser { graph, demands, groups: Vec::new(), free: free_values(graph) };
+    for value in graph.values().rev().filter(|&value| !is_leaf(&graph[value])) {
+        let demand = std::mem::take(&mut fuser.demands[value.0]);
+        if demand.needs_memory() || !demand.accesses.is_empty() {
+            fuser.place(value, &demand, opaque(graph, value));
+        }
+    }
+    fuser.groups.iter_mut().for_each(|group| group.members.reverse());
+    fuser.groups.reverse();
+    fuser.groups
+}
+
+fn is_leaf(node: &Node) -> bool {
+    matches!(node.op, Op::Input(_) | Op::Constant(_))
+}
+
+/// The values that take a few instructions and no memory traffic, and are best recomputed wherever they are read.
+fn free_values(graph: &Graph) -> Vec<bool> {
+    let mut costs: Vec<usize> = Vec::with_capacity(graph.nodes.len());
+    for node in &graph.nodes {
+        let own = match &node.op {
+            Op::Constant(tensor) if tensor.count() == 1 => 0,
+            Op::Iota | Op::Sizes(_) | Op::Reshape | Op::Reindex(_) => 0,
+            op if op.is_elementwise() && !is_costly(op) => 1,
+            _ => usize::MAX,
+        };
+        costs.push(node.inputs.iter().fold(own, |sum: usize, input| sum.saturating_add(costs[input.0])));
+    }
+    costs.into_iter().map(|cost| cost <= 8).collect()
+}
+
+fn is_costly(op: &Op) -> bool {
+    match op {
+        Op::Unary(op) => {
+            !matches!(op, Unary::Neg | Unary::Abs | Unary::Not | Unary::Floor | Unary::Ceil | Unary::Round)
+        }
+        Op::Binary(op) => matches!(op, Binary::Div | Binary::Rem | Binary::Pow),
+        _ => false,
+    }
+}
+
+impl Demand {
+    fn needs_memory(&self) -> bool {
+        self.is_output || self.opaque_reader.is_some()
+    }
+}
+
+impl Access {
+    fn in_step(group: usize) -> Self {
+        Self { group, routes: vec![IN_STEP], repeated: false }
+    }
+
+    fn is_in_step(&self) -> bool {
+        self.routes == [IN_STEP]
+    }
+}
+
+/// Groups are numbered as they are made, so a higher number runs earlier.
+struct Fuser<'a> {
+    graph: &'a Graph,
+    demands: Vec<Demand>,
+    groups: Vec<Group>,
+    free: Vec<bool>,
+}
+
+impl Fuser<'_> {
+    fn place(&mut self, value: Value, demand: &Demand, opaque: Option<Opaque>) {
+        let node = &self.graph[value];
+        if opaque.is_none() && !demand.needs_memory() && self.is_worth_inlining(value, &demand.accesses) {
+            return demand.accesses.iter().for_each(|access| self.add_member(value, access));
+        }
+        let domain = match node.op {
+            Op::Reduce(_) => Domain::Rows { rows: node.count(), columns: self.graph[node.inputs[0]].columns() },
+            _ => Domain::Elements(node.count()),
+        };
+        let first = demand.accesses.iter().max_by_key(|access| access.group);
+        let host = first.filter(|first| first.is_in_step() && Some(first.group) > demand.opaque_reader);
+        let host = host.map(|host| host.group).filter(|&host| self.adopt(host, value, domain, opaque.as_ref()));
+        let is_private = host.is_some() && demand.accesses.len() == 1 && !demand.needs_memory();
+        let neighbour = || self.groups.len().checked_sub(1).filter(|_| opaque.is_none());
+        let readers = first.map(|first| first.group).max(demand.opaque_reader);
+        let neighbour = neighbour().filter(|&last| Some(last) > readers);
+        let group = host.or_else(|| neighbour.filter(|&last| self.join(last, value, domain, readers.is_none())));
+        let group = group.unwrap_or_else(|| {
+            self.groups.push(Group { domain, anchor: None, stores: Vec::new(), members: Vec::new() });
+            self.groups.len() - 1
+        });
+        if !is_private {
+            self.groups[group].stores.push(value);
+        }
+        match opaque {
+            None => self.add_member(value, &Access::in_step(group)),
+            Some(opaque) => {
+                self.groups[group].anchor = Some(value);
+                self.groups[group].members.push(value);
+                for read in opaque.reads {
+                    let reader = &mut self.demands[self.graph.storage(read).0].opaque_reader;
+                    *reader = Some(group).max(*reader);
+                }
+            }
+        }
+    }
+
+    fn is_worth_inlining(&self, value: Value, accesses: &[Access]) -> bool {
+        let node = &self.graph[value];
+        let routes = accesses.iter().map(|access| access.routes.len()).max().unwrap_or(0);
+        let has_room = accesses.iter().all(|access| self.groups[access.group].members.len() < MOST_MEMBERS);
+        // A reshape has no memory of its own to be stored in.
+        self.graph.is_reshape(value)
+            || has_room
+                && match &node.op {
+                    _ if self.free[value.0] => true,
+                    Op::Reduce(_) => false,
+                    Op::Reindex(_) => routes <= MOST_VIEWED,
+                    Op::Concat { .. } => {
+                        routes <= MOST_VIEWED
+                            && accesses.len() <= MOST_RECOMPUTED
+                            && node.inputs.len() <= MOST_INLINE_PARTS
+                    }
+                    Op::Cast if node.dtype.bits() >= self.graph[node.inputs[0]].dtype.bits() => routes <= MOST_VIEWED,
+                    op => {
+                        let wasteful = |access: &Access| access.repeated && !access.is_in_step() && is_costly(op);
+                        accesses.len() == 1 && routes <= MOST_RECOMPUTED && !accesses.iter().any(wasteful)
+                    }
+                }
+    }
+
+    /// Whether a group can take another member that it stores or that changes its kind.
+    fn is_open(&self, group: usize, value: Value) -> bool {
+        let group = &self.groups[group];
+        // Threads must store whole bytes, which only the plain elementwise kernel sees to.
+        let whole_bytes = group.stores.iter().chain([&value]).all(|&stored| self.graph[stored].dtype.bits() >= 8);
+        whole_bytes && group.members.len() < MOST_MEMBERS && group.stores.len() < MOST_STORES
+    }
+
+    /// Makes a group that reads `value` in step compute it too, if their domains agree.
+    fn adopt(&mut self, group: usize, value: Value, domain: Domain, opaque: Option<&Opaque>) -> bool {
+        let (sizes, host) = (&self.graph.sizes, &self.groups[group]);
+        let spans =
+            |count: Dim, rows: Dim, columns: Dim| sizes.equal(count, rows * columns) || sizes.equal(count, rows);
+        let merged = match (host.domain, domain, opaque) {
+            _ if !self.is_open(group, value) => None,
+            (Domain::Elements(a), Domain::Elements(b), _) => {
+                let allowed = opaque.is_none_or(|opaque| opaque.takes_epilogue && host.anchor.is_none());
+                (allowed && sizes.equal(a, b)).then_some(host.domain)
+            }
+            (Domain::Rows { rows, columns }, Domain::Elements(count), None) => {
+                spans(count, rows, columns).then_some(host.domain)
+            }
+            (Domain::Elements(count), Domain::Rows { rows, columns }, None) if host.anchor.is_none() => {
+                spans(count, rows, columns).then_some(domain)
+            }
+            (Domain::Rows { rows: a, columns: b }, Domain::Rows { rows, columns }, None) => {
+                sizes.same_shape(&[a, b], &[rows, columns]).then_some(domain)
+            }
+            _ => None,
+        };
+        merged.inspect(|&merged| self.groups[group].domain = merged).is_some()
+    }
+
+    /// Makes a group that doesn't read `value` compute it alongside: twin reductions share their loads, and a short
+    /// state that is written by the thread that read it can be updated in place.
+    fn join(&mut self, group: usize, value: Value, domain: Domain, is_unread: bool) -> bool {
+        let host = &self.groups[group];
+        let tiles = |value: Value| {
+            let (last, outer) = self.graph[value].shape.split_last()?;
+            (last.as_constant()? <= MOST_TILE).then(|| Dim::product(outer))
+        };
+        let merged = match (host.domain, domain) {
+            _ if host.anchor.is_some() || !self.is_open(group, value) => None,
+            (Domain::Rows { .. }, Domain::Rows { .. }) => (host.domain == domain).then_some(domain),
+            (Domain::Elements(_) | Domain::Tiles(_), Domain::Elements(_)) if is_unread => tiles(value)
+                .filter(|&count| host.stores.iter().all(|&stored| tiles(stored) == Some(count)))
+                .map(Domain::Tiles),
+            _ => None,
+        };
+        merged.inspect(|&merged| self.groups[group].domain = merged).is_some()
+    }
+
+    /// Computes `value` in a group, and passes the way that it is read on to its operands.
+    fn add_member(&mut self, value: Value, access: &Access) {
+        let (graph, node) = (self.graph, &self.graph[value]);
+        self.groups[access.group].members.push(value);
+        for (number, &input) in node.inputs.iter().enumerate() {
+            let (keeps_step, repeats) = match &node.op {
+                Op::Reindex(map) => {
+                    let moves = |axis: &usize| map.iter().any(|source| source.steps[*axis] != 0);
+                    let outer = (0..node.shape.len()).rfind(moves).map_or(0, |axis| axis + 1);
+                    let unrepeated = [&node.shape[..outer], &vec![Dim::ONE; node.shape.len() - outer]].concat();
+                    let wide = node.shape.iter().filter(|&&size| size != Dim::ONE).count();
+                    let moving = map.iter().filter(|source| source.steps.iter().any(|&step| step != 0)).count();
+                    (index::keeps_order(map, &graph[input].shape, &unrepeated), wide > moving)
+                }
+                Op::Concat { .. } => (false, false),
+                Op::Gather { .. } => (number == 1, number == 0),
+                _ => (true, false),
+            };
+            let onward = |&route: &u64| match keeps_step {
+                true => route,
+                false => BuildHasherDefault::<FxHasher>::default().hash_one((route, value, number)) | 1,
+            };
+            let accesses = &mut self.demands[input.0].accesses;
+            let at = accesses.iter().rposition(|known| known.group == access.group).unwrap_or_else(|| {
+                accesses.push(Access { group: access.group, routes: Vec::new(), repeated: false });
+                accesses.len() - 1
+            });
+            let known = &mut accesses[at];
+            known.repeated |= access.repeated || repeats;
+            known.routes.extend(access.routes.iter().map(onward));
+            known.routes.sort_unstable();
+            known.routes.dedup();
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Rewrites of matrix products: fewer, larger ones, with weights laid out as the kernels read them.
+
+use rustc_hash::FxHashMap;
+use sardonyx_ir::{Binary, Dim, Expr, Graph, Op, Result, Value};
+
+use crate::Folder;
+use crate::fold::constant_bytes;
+
+/// Turns a batch of products by one matrix into a single product with more rows.
+pub(crate) fn flatten_batches(graph: &Graph) -> Result<Graph> {
+    graph.rewrite(|_, value, new| {
+        let node = &graph[value];
+        if node.op != Op::MatMul || node.shape.len() == 2 {
+            return Ok(None);
+        }
+        let (a, b, batch) = (new[node.inputs[0].0], new[node.inputs[1].0], node.shape.len() - 2);
+        let shared = (0..batch).all(|axis| b.dim(axis) == Dim::ONE || b.repeats_along(axis));
+        Ok(shared.then(|| {
+            let matrix = (0..batch).fold(b, |b, _| b.slice(0, 0, 1).squeeze(0));
+            a.reshape(&[Dim::product(&node.shape[..=batch]), a.dim(batch + 1)]).matmul(matrix).reshape(&node.shape)
+        }))
+    })
+}
+
+/// A product by a constant matrix, and the constant bias that is added to it if nothing else reads it.
+struct Sibling {
+    weights: Value,
+    bias: Option<Value>,
+    result: Value,
+}
+
+/// Joins products of one input by several constant matrices, with their biases, into one product. Each becomes a slice.
+pub(crate) fn merge_siblings(graph: &Graph, folder: &Folder) -> Result<Graph> {
+    let (constant, readers) = (constant_bytes(graph), graph.readers());
+    let sole_reader = |value: Value| match readers[value.0][..] {
+        [reader] if !graph.outputs.contains(&value) => Some(reader),
+        _ => None,
+    };
+    let biased = |product: Value| {
+        let mut last = product;
+        while sole_reader(last).is_some_and(|reader| graph.is_reshape(reader)) {
+            last = sole_reader(last)?;
+        }
+        let sum = sole_reader(last).filter(|&sum| graph[sum].op == Op::Binary(Binary::Add))?;
+        let other = *graph[sum].inputs.iter().find(|&&input| input != last)?;
+        let bias = crate::Strided::of(graph, other);
+        let (along_row, across_rows) = bias.strides.split_last()?;
+        let columns = graph[product].columns();
+        let whole_row =
+            graph[sum].columns() == columns && graph[bias.base].count() == columns && *along_row == Dim::ONE;
+        let is_bias = whole_row && across_rows.iter().all(|&stride| stride == Dim::ZERO);
+        (is_bias && constant[bias.base.0].is_some()).then_some((bias.base, sum))
+    };
+
+    let mut families: FxHashMap<Value, Vec<Sibling>> = FxHashMap::default();
+    for value in graph.values().filter(|&value| graph[value].op == Op::MatMul && graph[value].shape.len() == 2) {
+        let (input, weights) = (graph[value].inputs[0], graph[value].inputs[1]);
+        // Sixteen-byte columns keep every slice aligned.
+        let aligned = graph[weights].columns().as_constant().is_some_and(|columns| columns % 8 == 0);
+        if aligned && is_stored_constant(graph, weights) {
+            let (bias, result) = biased(value).map_or((None, value), |(bias, sum)| (Some(bias), sum));
+            families.entry(input).or_default().push(Sibling { weights, bias, result });
+        }
+    }
+    families.retain(|_, siblings| siblings.len() > 1);
+    let family_of: FxHashMap<Value, Value> =
+        families.iter().flat_map(|(&input, siblings)| siblings.iter().map(move |one| (one.result, input))).collect();
+
+    graph.rewrite(|builder, value, new| {
+        let Some(input) = family_of.get(&value) else { return Ok(None) };
+        let (siblings, dtype) = (&families[input], graph[value].dtype);
+        let columns = |one: &Sibling| graph[one.weights].columns();
+        // A later sibling's constants have no new form yet.
+        let weights: Vec<Expr> = siblings.iter().map(|one| builder.import(graph, one.weights).transposed()).collect();
+        let mut merged = new[input.0].matmul(builder.concat(&weights, 0).transposed());
+        if siblings.iter().any(|one| one.bias.is_some()) {
+            let bias = |one: &Sibling| match one.bias {
+                Some(bias) => builder.import(graph, bias).reshape(&[columns(one)]),
+                None => builder.full(dtype, &[columns(one)], -0.0),
+            };
+            let biases = builder.concat(&siblings.iter().map(bias).collect::<Vec<_>>(), 0);
+            merged = merged + builder.constant(folder.evaluate(&builder.graph(&[biases]))?);
+        }
+        let start =
+            siblings.iter().take_while(|one| one.result != value).fold(Dim::ZERO, |sum, one| sum + columns(one));
+        let own = siblings.iter().find(|one| one.result == value).map_or(Dim::ZERO, columns);
+        Ok(Some(merged.slice(1, start, own).reshape(&graph[value].shape)))
+    })
+}
+
+/// Whether `value` is a constant as it stands, or a view of one with no more elements.
+fn is_stored_constant(graph: &Graph, value: Value) -> bool {
+    let base = &graph[crate::Strided::of(graph, value).base];
+    let counts = graph[value].count().as_constant().zip(base.count().as_constant());
+    matches!(base.op, Op::Constant(_)) && counts.is_some_and(|(view, stored)| view <= stored)
+}
+
+/// Stores each constant right-hand matrix as `[n, k]`, so that both operands run along the summed axis.
+pub(crate) fn pack_weights(graph: &Graph, folder: &Folder) -> Result<Graph> {
+    let graph = &folder.fold(graph)?;
+    graph.rewrite(|builder, value, new| {
+        let node = &graph[value];
+        if node.op != Op::MatMul || node.shape.len() != 2 || !is_stored_constant(graph, node.inputs[1]) {
+            return Ok(None);
+        }
+        let packed = builder.graph(&[new[node.inputs[1].0].transposed()]);
+        if matches!(packed[packed.storage(packed.outputs[0])].op, Op::Constant(_)) {
+            return Ok(None);
+        }
+        Ok(Some(new[node.inputs[0].0].matmul(builder.constant(folder.evaluate(&packed)?).transposed())))
+    })
+}
