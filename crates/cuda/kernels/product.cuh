@@ -1,0 +1,52 @@
+// What the kernels for out[m, n] = a[m, k] * b[n, k]^T share.
+//
+// A generated epilogue finishes V neighbouring columns of a row in two steps. `epilogue(row, column)` loads what it
+// needs besides the sums, and returns a function that takes the sums, computes and stores. A kernel takes the first
+// step early, to hide the loads. It reads `b` before `wait_for_inputs`: if `b` is no weight, its caller waits first.
+#pragma once
+#include "ptx_mma.cuh"
+
+struct Corner {
+  int row, column;
+};
+
+// Tiles go down a strip of 8 before they go across, so that those in flight share both operands in the cache.
+__device__ __forceinline__ Corner tile_corner(u32 tile, u32 down, u32 across) {
+  const u32 top = tile / (8 * across) * 8, height = min(8u, down - top), within = tile - top * across;
+  return {int(top + within % height), int(within / height)};
+}
+
+// An epilogue between its two steps.
+template <class Epilogue>
+struct Pending {
+  using Finish = decltype((*static_cast<Epilogue*>(nullptr))(0, 0));
+  union {
+    Finish finish;
+  };
+  bool inside;
+
+  __device__ Pending() {}
+
+  // A place outside the output loads from the nearest one inside, which keeps the loads free of branches.
+  template <int V>
+  __device__ __forceinline__ void start(Epilogue& epilogue, int row, int column, int m, int n) {
+    inside = row < m && column < n;
+    new (&finish) Finish(epilogue(min(row, m - 1), min(column, n - V)));
+  }
+
+  template <int V>
+  __device__ __forceinline__ void end(const float (&sums)[V]) {
+    if (inside) finish(sums);
+  }
+};
+
+// Tensor cores see only the TF32 part of a float32. An exact product adds each operand's remainder times the other
+// operand as a correction, and sums the main terms of each step outside the tensor cores, which round towards zero.
+__device__ __forceinline__ u32 tf32_remainder(u32 bits) {
+  return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xffffe000));
+}
+
+// An infinite operand makes the correction NaN, and leaves the right answer in the main sum.
+__device__ __forceinline__ float corrected(float sum, float correction) {
+  return fabsf(sum) <= 3.4028235e38f ? sum + correction : sum;
+}
