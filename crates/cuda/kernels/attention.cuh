@@ -1,0 +1,306 @@
+// Fused attention with warp-wide products, for every GPU. The score matrix never leaves the registers.
+//
+// Beside the members that attention_softmax.cuh lists, `C` has:
+//   tf32        whether f32 operands may be rounded to TF32
+//   row_warps   a block's warps along the queries, each with `row_tiles` times 16 of them
+//   key_warps   a block's warps along the keys, each with `warp_keys` of a tile. Small problems use several, to spread
+//               a head over many multiprocessors.
+#pragma once
+#include "attention_softmax.cuh"
+
+// One operand of `mma`. True f32 is a TF32 part plus a remainder.
+template <class C, int N>
+struct Fragment {
+  static constexpr bool rounded = same_type<typename C::T, f32>, split = rounded && !C::tf32;
+  u32 high[N], low[N];
+
+  __device__ __forceinline__ void set(int i, u32 word) {
+    if constexpr (split) {
+      // Should this rounding lose a NaN, the remainder keeps it.
+      high[i] = (word + 0x1000) & ~0x1fffu;
+      low[i] = __float_as_uint(__uint_as_float(word) - __uint_as_float(high[i]));
+    } else {
+      high[i] = rounded ? round_to_tf32(__uint_as_float(word)) : word;
+    }
+  }
+
+  template <bool Transposed = false>
+  __device__ __forceinline__ void load_shared(const void* row) {
+    u32 words[4];
+    load_matrices<Transposed>(words, row);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) set(i, words[i]);
+  }
+};
+
+// sum[0..4] += a * b[first, first + 1]
+template <class C, int N>
+__device__ __forceinline__ void multiply_add(float* sum, const Fragment<C, 4>& a, const Fragment<C, N>& b, int first) {
+  using T = typename C::T;
+  float part[4] = {sum[0], sum[1], sum[2], sum[3]};
+  if constexpr (Fragment<C, 4>::split) {
+    mma<T>(part, a.low, b.high[first], b.high[first + 1]);
+    mma<T>(part, a.high, b.low[first], b.low[first + 1]);
+  }
+  mma<T>(part, a.high, b.high[first], b.high[first + 1]);
+#pragma unroll
+  for (int i = 0; i < 4; ++i) sum[i] = part[i];
+}
+
+template <class C>
+struct WarpAttention {
+  using T = typename C::T;
+  using BiasT = typename C::BiasT;
+  static constexpr int threads = 32 * C::row_warps * C::key_warps;
+  static constexpr int rows = 16 * C::row_tiles * C::row_warps, keys = C::warp_keys * C::key_warps;
+  static constexpr int chunk = 16 / sizeof(T);
+  // Rows in shared memory are padded with zeros to whole products, and by one more chunk against bank conflicts.
+  static constexpr int key_width = (C::head_size + 15) / 16 * 16, key_pitch = key_width + chunk;
+  static constexpr int value_width = (C::value_size + 15) / 16 * 16, value_pitch = value_width + chunk;
+  // How many neighbouring f32 values a thread loads at once, each for another product.
+  static constexpr int run = value_width % 32 == 0 ? 4 : 2;
+
+  struct Stage {
+    T key[keys][key_pitch], value[keys][value_pitch];
+    float exponents[keys];
+  };
+  struct Operands {
+    T query[rows][key_pitch];
+    Stage stages[2];
+  };
+  // Takes the operands' place at the end.
+  struct Partials {
+    float values[C::key_warps][rows][value_width + 4];
+    Vector<float, 2> largest_and_total[C::key_warps][rows];
+  };
+  static constexpr int shared_bytes = sizeof(Operands) > sizeof(Partials) ? sizeof(Operands) : sizeof(Partials);
+
+  using Scores = float[C::row_tiles][C::warp_keys / 2];
+  using Sums = float[C::row_tiles][value_width / 2];
+
+  template <int Size, int Rows, int Pitch>
+  static __device__ __forceinline__ void copy_rows(T (&to)[Rows][Pitch], const T* from, i64 stride, int valid_rows) {
+    constexpr int chunks = Pitch / chunk - 1, step = threads / chunks;
+    static_assert(step > 0);
+    const int row = threadIdx.x / chunks, column = threadIdx.x % chunks * chunk;
+    if (threads % chunks != 0 && row >= step) return;
+    if (Size < chunks * chunk && column >= Size) valid_rows = 0;
+    from += row * stride + column;
+#pragma unroll
+    for (int i = 0; i < Rows; i += step, from += step * stride) {
+      if (i + step <= Rows || row + i < Rows) copy_async(&to[row + i][column], from, row + i < valid_rows);
+    }
+  }
+
+  static __device__ __forceinline__ void score(Scores& scores, const T (*query)[key_pitch], const T (*key)[key_pitch]) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int k = 0; k < key_width; k += 2 * chunk) {
+      Fragment<C, 4> a[C::row_tiles], b;
+#pragma unroll
+      for (int m = 0; m < C::row_tiles; ++m) a[m].load_shared(&query[16 * m + lane % 16][k + lane / 16 * chunk]);
+#pragma unroll
+      for (int n = 0; n < C::warp_keys; n += 16) {
+        b.load_shared(&key[n + lane / 16 * 8 + lane % 8][k + lane / 8 % 2 * chunk]);
+#pragma unroll
+        for (int m = 0; m < C::row_tiles; ++m) {
+          multiply_add(scores[m] + n / 2, a[m], b, 0);
+          multiply_add(scores[m] + n / 2 + 4, a[m], b, 2);
+        }
+      }
+    }
+  }
+
+  static __device__ __forceinline__ void weigh_halves(Sums& sums, const Scores& weights,
+                                                      const T (*value)[value_pitch]) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int k = 0; k < C::warp_keys; k += 16) {
+      Fragment<C, 4> a[C::row_tiles], b;
+#pragma unroll
+      for (int i = 0; i < 4 * C::row_tiles; ++i) {
+        const float* pair = &weights[i / 4][k / 2 + i % 4 * 2];
+        a[i / 4].set(i % 4, pack_pair<T>(pair[0], pair[1]));
+      }
+#pragma unroll
+      for (int n = 0; n < value_width; n += 16) {
+        b.template load_shared<true>(&value[k + lane % 16][n + lane / 16 * 8]);
+#pragma unroll
+        for (int m = 0; m < C::row_tiles; ++m) {
+          multiply_add(sums[m] + n / 2, a[m], b, 0);
+          multiply_add(sums[m] + n / 2 + 4, a[m], b, 2);
+        }
+      }
+    }
+  }
+
+  // Keys and value columns are permuted, so that weights stay in their threads and values load as vectors.
+  static __device__ __forceinline__ void weigh_floats(Sums& sums, const Scores& weights,
+                                                      const T (*value)[value_pitch]) {
+    const int lane = threadIdx.x % 32;
+#pragma unroll
+    for (int n = 0; n < value_width; n += 8 * run) {
+      // Tensor cores truncate their sums, so true f32 keeps their chains short.
+      constexpr bool fresh = !C::tf32;
+      float tile_sums[C::row_tiles][4 * run] = {};
+#pragma unroll
+      for (int k = 0; k < C::warp_keys; k += 8) {
+        Fragment<C, 2 * run> b;
+#pragma unroll
+        for (int i = 0; i < 2; ++i) {
+          const auto values = load<run>(&value[k + lane % 4 * 2 + i][n + lane / 4 * run]);
+#pragma unroll
+          for (int j = 0; j < run; ++j) b.set(2 * j + i, __float_as_uint(values.at[j]));
+        }
+#pragma unroll
+        for (int m = 0; m < C::row_tiles; ++m) {
+          Fragment<C, 4> a;
+#pragma unroll
+          for (int i = 0; i < 4; ++i) a.set(i, __float_as_uint(weights[m][k / 2 + i % 2 * 2 + i / 2]));
+#pragma unroll
+          for (int j = 0; j < run; ++j) multiply_add((fresh ? tile_sums[m] : sums[m] + n / 2) + 4 * j, a, b, 2 * j);
+        }
+      }
+      if constexpr (fresh) {
+#pragma unroll
+        for (int i = 0; i < C::row_tiles * 4 * run; ++i) {
+          sums[i / (4 * run)][n / 2 + i % (4 * run)] += tile_sums[i / (4 * run)][i % (4 * run)];
+        }
+      }
+    }
+  }
+
+  // Writes this thread's part of one row of a warp's sums.
+  static __device__ __forceinline__ void spill_row(float* to, const float* sums) {
+    constexpr int width = same_type<T, f32> ? run : 2;
+    const int quarter = threadIdx.x % 4;
+#pragma unroll
+    for (int i = 0; i < value_width / 4; i += width) {
+      Vector<float, width> values;
+      if constexpr (same_type<T, f32>) {
+        const int n = i / (2 * run) * 8 * run, odd = i / run % 2;
+#pragma unroll
+        for (int j = 0; j < run; ++j) values.at[j] = sums[n / 2 + 4 * j + odd];
+        store(to + n + (2 * quarter + odd) * run, values);
+      } else {
+        values = {sums[2 * i], sums[2 * i + 1]};
+        store(to + 4 * i + 2 * quarter, values);
+      }
+    }
+  }
+
+  // Merges the results of the warps along the keys, and writes whole chunks.
+  static __device__ __forceinline__ void merge(const Partials& partials, T* to, i64 stride, int valid_rows) {
+    constexpr int chunks = C::value_size / chunk;
+#pragma unroll 1
+    for (int at = threadIdx.x; at < min(rows, valid_rows) * chunks; at += threads) {
+      const int row = at / chunks, column = at % chunks * chunk;
+      float largest = LOWEST_FLOAT, total = 0.0f, sums[chunk] = {};
+#pragma unroll
+      for (int w = 0; w < C::key_warps; ++w) largest = fmaxf(largest, partials.largest_and_total[w][row].at[0]);
+#pragma unroll
+      for (int w = 0; w < C::key_warps; ++w) {
+        const auto part = partials.largest_and_total[w][row];
+        const float shrink = C::key_warps > 1 ? quick_exp2(part.at[0] - largest) : 1.0f;
+        total += shrink * part.at[1];
+#pragma unroll
+        for (int i = 0; i < chunk; i += 4) {
+          const auto values = load<4>(&partials.values[w][row][column + i]);
+#pragma unroll
+          for (int j = 0; j < 4; ++j) sums[i + j] += shrink * values.at[j];
+        }
+      }
+      const float inverse = quick_reciprocal(total);
+      Vector<T, chunk> result;
+#pragma unroll
+      for (int i = 0; i < chunk; ++i) result.at[i] = T(normalize<C>(sums[i], inverse));
+      store(to + row * stride + column, result);
+    }
+  }
+
+  // The grid has a block for each `rows` queries of each head of each batch.
+  static __device__ __forceinline__ void run_block(Heads<const T> query, Heads<const T> key, Heads<const T> value,
+                                                   Heads<const BiasT> bias, Heads<T> output, AttentionSizes sizes) {
+    release_dependents();
+    // Backwards: the longest causal rows start first, and so do the operands that were written last and are in cache.
+    const u32 block = gridDim.x - 1 - blockIdx.x, row_blocks = (sizes.queries + rows - 1) / rows;
+    const int first_row = block % row_blocks * rows;
+    const int head = block / row_blocks % sizes.heads, batch = block / row_blocks / sizes.heads;
+    const int key_head = u32(head) / sizes.group, warp = threadIdx.x / 32, key_warp = warp / C::row_warps;
+    const int warp_row = warp % C::row_warps * 16 * C::row_tiles, warp_key = key_warp * C::warp_keys;
+    const int end_key = sizes.visible_keys<C>(first_row + rows);
+    auto& shared = *reinterpret_cast<Operands*>(dynamic_shared());
+    const T *key_rows = key.row(batch, key_head, 0), *value_rows = value.row(batch, key_head, 0);
+    const BiasT* key_biases = C::bias == Bias::per_key ? bias.row(batch, head, 0) : nullptr;
+
+    static_assert(keys <= threads);
+    const auto load_bias = [&](int first) {
+      const int at = first + threadIdx.x;
+      return C::bias == Bias::per_key && threadIdx.x < keys && at < end_key ? key_biases[at] : BiasT{};
+    };
+    const auto start_stage = [&](int first) {
+      if (first < end_key) {
+        Stage& stage = shared.stages[first / keys % 2];
+        copy_rows<C::head_size>(stage.key, key_rows + first * key.row_stride, key.row_stride, end_key - first);
+        copy_rows<C::value_size>(stage.value, value_rows + first * value.row_stride, value.row_stride, end_key - first);
+      }
+      commit_copies();
+    };
+
+    const T* query_rows = query.row(batch, head, first_row);
+    T* output_rows = output.row(batch, head, first_row);
+    // This check also keeps the assembler from moving the arithmetic above behind the wait.
+    if ((u64(query_rows) | u64(key_rows) | u64(value_rows) | u64(output_rows)) % 16 != 0) __trap();
+    wait_for_inputs();
+    BiasT next_bias = load_bias(0);
+    copy_rows<C::head_size>(shared.query, query_rows, query.row_stride, sizes.queries - first_row);
+    start_stage(0);
+
+    RunningSoftmax softmax[C::row_tiles];
+    Sums sums = {};
+#pragma unroll 1
+    for (int first = 0; first < end_key; first += keys) {
+      Stage& stage = shared.stages[first / keys % 2];
+      start_stage(first + keys);
+      if (C::bias == Bias::per_key && threadIdx.x < keys) stage.exponents[threadIdx.x] = bias_exponent(next_bias);
+      next_bias = load_bias(first + keys);
+      wait_for_copies<1>();
+      __syncthreads();
+      const int own_row = first_row + warp_row, own_key = first + warp_key;
+      if (own_row < sizes.queries && own_key < sizes.visible_keys<C>(own_row + 16 * C::row_tiles)) {
+        Scores scores = {};
+        score(scores, shared.query + warp_row, stage.key + warp_key);
+#pragma unroll
+        for (int m = 0; m < C::row_tiles; ++m) {
+          const ScoreTile tile = {batch, head, own_row + 16 * m, own_key};
+          float shrink[2];
+          softmax[m].update(scores[m], mask_scores<C>(scores[m], tile, sizes, bias, stage.exponents + warp_key, true),
+                            shrink);
+#pragma unroll
+          for (int i = 0; i < value_width / 2; ++i) sums[m][i] *= shrink[i / 2 % 2];
+        }
+        if constexpr (same_type<T, f32>) {
+          weigh_floats(sums, scores, stage.value + warp_key);
+        } else {
+          weigh_halves(sums, scores, stage.value + warp_key);
+        }
+      }
+      __syncthreads();
+    }
+    if (C::causal && end_key <= 0) {
+      wait_for_copies<0>();
+      __syncthreads();
+    }
+
+    auto& partials = *reinterpret_cast<Partials*>(dynamic_shared());
+#pragma unroll
+    for (int i = 0; i < 2 * C::row_tiles; ++i) {
+      const int m = i / 2, half = i % 2, row = warp_row + 8 * i + threadIdx.x % 32 / 4;
+      spill_row(partials.values[key_warp][row], sums[m] + 2 * half);
+      const Vector<float, 2> summary = {softmax[m].largest[half], softmax[m].total(half)};
+      if (threadIdx.x % 4 == 0) partials.largest_and_total[key_warp][row] = summary;
+    }
+    __syncthreads();
+    merge(partials, output_rows, output.row_stride, sizes.queries - first_row);
+  }
+};

@@ -1,0 +1,257 @@
+// Fused attention in half types for Hopper. Blocks are persistent: one warpgroup feeds rings of tiles through the
+// tensor copy engine, and each of the others takes 64 queries, running one tile's softmax beside the last one's product.
+//
+// Beside the members that attention_softmax.cuh lists, with `value_size` equal to `head_size`, `C` has:
+//   groups                  how many warpgroups compute
+//   tile_keys               the keys of a tile, a multiple of 16
+//   stages, query_stages    the depth of the rings
+#pragma once
+#include "attention_softmax.cuh"
+#include "ptx_hopper.cuh"
+
+// Slots that are filled and emptied in turn. `count` numbers the uses of the ring from 0.
+template <int Stages>
+struct Ring {
+  Barrier full[Stages], empty[Stages];
+
+  __device__ __forceinline__ void init(u32 writers, u32 readers) {
+    for (int i = 0; i < Stages; ++i) full[i].init(writers), empty[i].init(readers);
+  }
+  __device__ __forceinline__ void wait_empty(u32 count) { empty[count % Stages].wait(~(count / Stages) & 1); }
+  __device__ __forceinline__ void wait_full(u32 count) { full[count % Stages].wait(count / Stages & 1); }
+  // Once a warp.
+  __device__ __forceinline__ void release(u32 count) {
+    if (threadIdx.x % 32 == 0) empty[count % Stages].arrive();
+  }
+};
+
+template <class C>
+struct GroupAttention {
+  using T = typename C::T;
+  using BiasT = typename C::BiasT;
+  static constexpr int threads = 128 * (C::groups + 1), rows = 64 * C::groups, keys = C::tile_keys;
+  // A tile is stored as panels of 64 columns, swizzled. The copy engine pads them with zeros.
+  static constexpr int width = (C::head_size + 15) / 16 * 16, panels = (width + 63) / 64;
+
+  struct Shared {
+    T query[C::query_stages][panels][rows][64], key[C::stages][panels][keys][64], value[C::stages][panels][keys][64];
+    uint4 output[rows][8];
+    float exponents[C::stages][keys];
+    int biased[C::stages];
+    Ring<C::query_stages> query_ring;
+    Ring<C::stages> key_ring, value_ring;
+  };
+  static constexpr int shared_bytes = sizeof(Shared);
+
+  // `rows` queries of one head.
+  struct Job {
+    int batch, head, row, end_key;
+  };
+
+  // Backwards: the longest causal rows start first, and so do the operands that were written last and are in cache.
+  template <class Visit>
+  static __device__ __forceinline__ void for_each_job(const AttentionSizes& sizes, Visit visit) {
+    const u32 row_blocks = (sizes.queries + rows - 1) / rows, all_heads = sizes.batches * sizes.heads;
+#pragma unroll 1
+    for (int job = row_blocks * all_heads - 1 - blockIdx.x; job >= 0; job -= gridDim.x) {
+      const u32 head = C::causal ? job % all_heads : job / row_blocks;
+      const int row = (C::causal ? job / all_heads : job % row_blocks) * rows;
+      visit(Job{int(head / sizes.heads), int(head % sizes.heads), row, max(1, sizes.visible_keys<C>(row + rows))});
+    }
+  }
+
+  template <int Stages, int Rows>
+  static __device__ __forceinline__ void fill(T (&slots)[Stages][panels][Rows][64], Ring<Stages>& ring, u32 count,
+                                              const TensorMap& map, int batch, int head, int row) {
+    ring.wait_empty(count);
+    Barrier& full = ring.full[count % Stages];
+    full.arrive_expecting(sizeof(slots[0]));
+#pragma unroll
+    for (int p = 0; p < panels; ++p) load_tile(slots[count % Stages][p], map, full, 64 * p, row, head, batch);
+  }
+
+  static __device__ __forceinline__ void load_operands(Shared& shared, const TensorMap& query, const TensorMap& key,
+                                                       const TensorMap& value, const AttentionSizes& sizes) {
+    u32 jobs = 0, tiles = 0;
+    for_each_job(sizes, [&](Job job) {
+      fill(shared.query, shared.query_ring, jobs++, query, job.batch, job.head, job.row);
+      const int key_head = u32(job.head) / sizes.group;
+#pragma unroll 1
+      for (int first = 0; first < job.end_key; first += keys, ++tiles) {
+        fill(shared.key, shared.key_ring, tiles, key, job.batch, key_head, first);
+        fill(shared.value, shared.value_ring, tiles, value, job.batch, key_head, first);
+      }
+    });
+  }
+
+  // One warp adds the bias to the keys' ring. Most tiles of a padding mask are all zeros, and are marked as that.
+  static __device__ __forceinline__ void load_biases(Shared& shared, Heads<const BiasT> bias, const AttentionSizes& sizes) {
+    constexpr int each = (keys + 31) / 32;
+    const int lane = threadIdx.x % 32;
+    u32 tiles = 0;
+    for_each_job(sizes, [&](Job job) {
+      const BiasT* from = bias.row(job.batch, job.head, 0) + lane;
+#pragma unroll 1
+      for (int first = 0; first < job.end_key; first += keys, ++tiles) {
+        BiasT biases[each];
+#pragma unroll
+        for (int i = 0; i < each; ++i) biases[i] = first + 32 * i + lane < job.end_key ? from[first + 32 * i] : BiasT{};
+        shared.key_ring.wait_empty(tiles);
+        bool biased = false;
+#pragma unroll
+        for (int i = 0; i < each; ++i) {
+          biased |= float(biases[i]) != 0.0f;
+          if (32 * i + lane < keys) shared.exponents[tiles % C::stages][32 * i + lane] = bias_exponent(biases[i]);
+        }
+        biased = __any_sync(~0u, biased);
+        if (lane == 0) shared.biased[tiles % C::stages] = biased;
+        shared.key_ring.full[tiles % C::stages].arrive();
+      }
+    });
+  }
+
+  // Writes a warp's 16 rows, a panel at a time through shared memory.
+  static __device__ __forceinline__ void write_rows(Shared& shared, const float (&sums)[width / 2],
+                                                    const float (&inverses)[2], T* to, i64 stride, int valid_rows) {
+    const int lane = threadIdx.x % 32;
+    auto* staged = shared.output + (threadIdx.x / 32 - 4) * 16;
+    to += lane / 8 * stride + lane % 8 * 8;
+#pragma unroll
+    for (int panel = 0; panel < width; panel += 64) {
+#pragma unroll
+      for (int n = panel; n < panel + 64 && n < width; n += 16) {
+        u32 words[4];
+#pragma unroll
+        for (int i = 0; i < 4; ++i) {
+          const float* pair = sums + n / 2 + 2 * i;
+          words[i] = pack_pair<T>(normalize<C>(pair[0], inverses[i % 2]), normalize<C>(pair[1], inverses[i % 2]));
+        }
+        store_matrices(&staged[lane % 16][(n % 64 / 8 + lane / 16) ^ lane % 8], words);
+      }
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 16; i += 4) {
+        const int row = i + lane / 8;
+        const uint4 chunk = staged[row][lane % 8 ^ row % 8];
+        if (row < valid_rows && panel + lane % 8 * 8 < C::head_size) {
+          *reinterpret_cast<uint4*>(to + i * stride + panel) = chunk;
+        }
+      }
+      __syncwarp();
+    }
+  }
+
+  static __device__ __forceinline__ void start_scores(float (&scores)[keys / 2], const void* query, const void* key) {
+    const u64 a = tile_descriptor(query), b = tile_descriptor(key);
+#pragma unroll
+    for (int k = 0; k < width; k += 16) {
+      wgmma<T>(scores, a + (k / 64 * rows * 8 + k % 64 / 8), b + (k / 64 * keys * 8 + k % 64 / 8), k > 0);
+    }
+    commit_wgmma();
+  }
+
+  static __device__ __forceinline__ void start_sums(float (&sums)[width / 2], const u32 (&weights)[keys / 16][4],
+                                                    const void* value, bool accumulate) {
+    const u64 b = tile_descriptor(value, keys * 128);
+#pragma unroll
+    for (int k = 0; k < keys; k += 16) wgmma<T, true>(sums, weights[k / 16], b + k * 8, k > 0 || accumulate);
+    commit_wgmma();
+  }
+
+  // The tiles of all jobs form one stream, in which the product with the values lags by a tile. Ahead of the first
+  // tile, that product reads whatever is in the ring, and its result is dropped.
+  static __device__ __forceinline__ void compute(Shared& shared, Heads<const BiasT> bias, Heads<T> output,
+                                                 const AttentionSizes& sizes) {
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32 - 4, 0), group = warp / 4;
+    float sums[width / 2] = {}, inverses[2] = {};
+    u32 weights[keys / 16][4] = {}, jobs = 0, tiles = 0;
+    T* finished = nullptr;
+    int finished_rows = 0;
+    bool accumulate = false;
+    if (C::take_turns && group == C::groups - 1) arrive_named(1, 256);
+    for_each_job(sizes, [&](Job job) {
+      const int row = job.row + 16 * warp;
+      RunningSoftmax softmax;
+      shared.query_ring.wait_full(jobs);
+#pragma unroll 1
+      for (int first = 0; first < job.end_key; first += keys, ++tiles) {
+        const u32 stage = tiles % C::stages;
+        float scores[keys / 2], shrink[2];
+        shared.key_ring.wait_full(tiles);
+#ifdef EARLY
+        if (tiles > 0) shared.value_ring.wait_full(tiles - 1);
+#endif
+        const bool biased = C::bias == Bias::per_key && shared.biased[stage];
+        if (C::take_turns) sync_named(1 + group, 256);
+        pin_registers(sums);
+        begin_wgmma();
+        start_scores(scores, shared.query[jobs % C::query_stages][0][64 * group], shared.key[stage]);
+        start_sums(sums, weights, shared.value[(tiles - 1) % C::stages], accumulate);
+        if (C::take_turns) arrive_named(1 + (group + 1) % C::groups, 256);
+
+        wait_for_wgmma<1>();
+        pin_registers(scores);
+        const ScoreTile tile = {job.batch, job.head, row, first};
+        const float factor = mask_scores<C>(scores, tile, sizes, bias, shared.exponents[stage], biased);
+        __syncwarp();
+        shared.key_ring.release(tiles);
+        if (first + keys >= job.end_key) shared.query_ring.release(jobs);
+        softmax.update(scores, factor, shrink);
+        pin_registers(scores);
+
+        // Sums are never negative. Asking keeps the assembler from moving the softmax behind the waits.
+#ifndef EARLY
+        if (!(softmax.sum[0] + softmax.sum[1] < 0.0f)) shared.value_ring.wait_full(tiles);
+#endif
+        wait_for_wgmma<0>();
+        pin_registers(sums);
+        if (tiles > 0) shared.value_ring.release(tiles - 1);
+        pack_weights<T>(weights, scores);
+        accumulate = first > 0;
+        if (accumulate) {
+#pragma unroll
+          for (int i = 0; i < width / 2; ++i) sums[i] *= shrink[i / 2 % 2];
+        } else {
+          write_rows(shared, sums, inverses, finished, output.row_stride, finished_rows);
+        }
+      }
+      inverses[0] = quick_reciprocal(softmax.total(0)), inverses[1] = quick_reciprocal(softmax.total(1));
+      finished = output.row(job.batch, job.head, row), finished_rows = sizes.queries - row;
+      ++jobs;
+    });
+#ifdef EARLY
+    shared.value_ring.wait_full(tiles - 1);
+#endif
+    pin_registers(sums);
+    begin_wgmma();
+    start_sums(sums, weights, shared.value[(tiles - 1) % C::stages], accumulate);
+    wait_for_wgmma<0>();
+    pin_registers(sums);
+    write_rows(shared, sums, inverses, finished, output.row_stride, finished_rows);
+  }
+
+  // The maps are over [batch, head, row, column], with boxes of 64 columns by `rows` queries or `keys` keys. The grid
+  // has at most one block for each job.
+  static __device__ __forceinline__ void run_block(const TensorMap& query, const TensorMap& key, const TensorMap& value,
+                                                   Heads<const BiasT> bias, Heads<T> output, AttentionSizes sizes) {
+    release_dependents();
+    auto& shared = *reinterpret_cast<Shared*>(dynamic_shared());
+    if (threadIdx.x == 0) {
+      prefetch_map(query), prefetch_map(key), prefetch_map(value);
+      shared.query_ring.init(1, 4 * C::groups);
+      shared.key_ring.init(C::bias == Bias::per_key ? 33 : 1, 4 * C::groups);
+      shared.value_ring.init(1, 4 * C::groups);
+      fence_barrier_init();
+    }
+    __syncthreads();
+    wait_for_inputs();
+    if (threadIdx.x < 128) {
+      shrink_registers<C::groups == 3 ? 32 : C::groups == 4 ? 32 : 40>();
+      if (threadIdx.x == 0) load_operands(shared, query, key, value, sizes);
+      if (C::bias == Bias::per_key && threadIdx.x / 32 == 1) load_biases(shared, bias, sizes);
+    } else {
+      grow_registers<C::groups == 3 ? 160 : C::groups == 4 ? 112 : 232>();
+      compute(shared, bias, output, sizes);
+    }
+  }
+};

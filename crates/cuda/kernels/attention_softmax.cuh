@@ -1,0 +1,156 @@
+// What the attention kernels share: their arguments, and a softmax that sees one tile of keys at a time.
+//
+// A kernel is specialised by a struct `C` with these members:
+//   T, BiasT               the type of the operands, and of the bias
+//   head_size, value_size  the length of a key and of a value, both multiples of 16 bytes
+//   bias                   a `Bias`
+//   causal                 whether query i sees only the keys up to i + `causal_offset`
+//   guard                  a `NanGuard`
+#pragma once
+#include "ptx_mma.cuh"
+
+enum class Bias { none, per_key, per_score };
+
+// Which queries give zeros when their weights are NaN: none, those with no score above minus infinity, or all.
+enum class NanGuard { never, masked, always };
+
+// A tensor [batch, head, row, column] whose columns are contiguous. Strides count elements.
+template <class T>
+struct Heads {
+  T* data;
+  i64 batch_stride, head_stride, row_stride;
+
+  __device__ __forceinline__ T* row(int batch, int head, int row) const {
+    return data + batch * batch_stride + head * head_stride + row * row_stride;
+  }
+};
+
+struct AttentionSizes {
+  // `group` neighbouring heads share their keys and values.
+  int batches, heads, group, queries, keys, causal_offset;
+  // Positive.
+  float scale;
+
+  // How many keys the queries before `end_row` see between them.
+  template <class C>
+  __device__ __forceinline__ int visible_keys(int end_row) const {
+    return C::causal ? min(keys, end_row + causal_offset) : keys;
+  }
+};
+
+inline constexpr float LOG2_E = 1.4426950408889634f;
+inline constexpr float LOWEST_FLOAT = -3.4028234663852886e38f;
+
+__device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xff800000u); }
+
+// A bias as a power of two. In a graph, the lowest finite value of a type swallows the score that it is added to, so a
+// query with nothing but that bias weighs all keys alike. Here it stays finite and does the same.
+template <class T>
+__device__ __forceinline__ float bias_exponent(T bias) {
+  constexpr float swallowing = same_type<T, f16> ? -65504.0f : LOWEST_FLOAT / 2;
+  const float value = float(bias);
+  return value <= swallowing && value != minus_infinity() ? LOWEST_FLOAT : value * LOG2_E;
+}
+
+// The place of a warp's 16 queries by 2N keys in the score matrix. A thread holds N of the scores, laid out as the sums
+// of N / 4 `mma` side by side.
+struct ScoreTile {
+  int batch, head, row, key;
+};
+
+// Applies the bias and hides the keys that a query doesn't see. Returns the factor that still has to be applied to get
+// powers of two. `key_exponents` holds the tile's `Bias::per_key` in shared memory, and is unread unless `biased`.
+template <class C, int N>
+__device__ __forceinline__ float mask_scores(float (&scores)[N], ScoreTile tile, const AttentionSizes& sizes,
+                                             const Heads<const typename C::BiasT>& bias, const float* key_exponents,
+                                             bool biased) {
+  const int row = tile.row + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  float factor = sizes.scale * LOG2_E;
+  if constexpr (C::bias == Bias::per_key) {
+    if (biased) {
+#pragma unroll
+      for (int i = 0; i < N; i += 4) {
+        const auto pair = load<2>(key_exponents + 2 * i + column);
+#pragma unroll
+        for (int j = 0; j < 4; ++j) scores[i + j] = fmaf(scores[i + j], factor, pair.at[j % 2]);
+      }
+      factor = 1.0f;
+    }
+  } else if constexpr (C::bias == Bias::per_score) {
+    const int keys_left = sizes.keys - tile.key - column;
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const auto* from = bias.row(tile.batch, tile.head, min(row + 8 * half, sizes.queries - 1)) + tile.key + column;
+#pragma unroll
+      for (int i = 0; i < N / 2; ++i) {
+        const int key = i / 2 * 8 + i % 2, at = i / 2 * 4 + 2 * half + i % 2;
+        scores[at] = fmaf(scores[at], factor, bias_exponent(key < keys_left ? from[key] : typename C::BiasT{}));
+      }
+    }
+    factor = 1.0f;
+  }
+  if (tile.key + 2 * N > sizes.visible_keys<C>(tile.row + 1)) {
+    const int first = tile.key + column;
+    const int seen[2] = {sizes.visible_keys<C>(row + 1) - first, sizes.visible_keys<C>(row + 9) - first};
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      if (i / 4 * 8 + i % 2 >= seen[i / 2 % 2]) scores[i] = minus_infinity();
+    }
+  }
+  return factor;
+}
+
+// The softmax of a thread's two rows so far: the largest exponent, and this thread's share of the weights' sum.
+struct RunningSoftmax {
+  // Starting finite spares `update` the case of infinity minus infinity.
+  float largest[2] = {LOWEST_FLOAT, LOWEST_FLOAT};
+  float sum[2] = {0.0f, 0.0f};
+
+  // Turns scores into weights relative to the new largest exponent. Earlier results must be multiplied by `shrink`.
+  template <int N>
+  __device__ __forceinline__ void update(float (&scores)[N], float factor, float (&shrink)[2]) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float even = scores[2 * half], odd = scores[2 * half + 1];
+#pragma unroll
+      for (int i = 4 + 2 * half; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
+      float top = fmaxf(even, odd);
+      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
+      top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
+      top = fmaxf(top * factor, largest[half]);
+      shrink[half] = quick_exp2(largest[half] - top);
+      largest[half] = top;
+      sum[half] *= shrink[half];
+    }
+#pragma unroll
+    for (int i = 0; i < N; ++i) {
+      scores[i] = quick_exp2(fmaf(scores[i], factor, -largest[i / 2 % 2]));
+      sum[i / 2 % 2] += scores[i];
+    }
+  }
+
+  // The sum of a whole row's weights.
+  __device__ __forceinline__ float total(int half) const {
+    const float pair = sum[half] + __shfl_xor_sync(~0u, sum[half], 1);
+    return pair + __shfl_xor_sync(~0u, pair, 2);
+  }
+};
+
+// A weighted sum of values times the inverse of the sum of its weights.
+template <class C>
+__device__ __forceinline__ float normalize(float value, float inverse) {
+  const bool masked = inverse == -minus_infinity(), nan = !(inverse < -minus_infinity());
+  return (C::guard == NanGuard::masked && masked) || (C::guard == NanGuard::always && nan) ? 0.0f : value * inverse;
+}
+
+template <class T>
+__device__ __forceinline__ u32 pack_pair(float low, float high) {
+  return same_type<T, f16> ? pack_f16(low, high) : pack_bf16(low, high);
+}
+
+// Rounds the weights of each 16 keys into the left operand of a product.
+template <class T, int N>
+__device__ __forceinline__ void pack_weights(u32 (&packed)[N / 8][4], const float (&weights)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; i += 2) packed[i / 8][i / 2 % 4] = pack_pair<T>(weights[i], weights[i + 1]);
+}
