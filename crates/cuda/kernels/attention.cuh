@@ -5,6 +5,8 @@
 //   row_warps   a block's warps along the queries, each with `row_tiles` times 16 of them
 //   key_warps   a block's warps along the keys, each with `warp_keys` of a tile. Small problems use several, to spread
 //               a head over many multiprocessors.
+//   key_blocks  how many blocks take a query's tiles in turn, for few queries over many keys
+//   spans       whether each batch has its own number of keys and addition to the causal offset in memory
 #pragma once
 #include "attention_softmax.cuh"
 
@@ -68,11 +70,12 @@ struct WarpAttention {
     T query[rows][key_pitch];
     Stage stages[2];
   };
-  // Takes the operands' place at the end.
-  struct Partials {
-    float values[C::key_warps][rows][value_width + 4];
-    Vector<float, 2> largest_and_total[C::key_warps][rows];
+  // One query's result over some of the keys, not yet normalized.
+  struct alignas(16) Partial {
+    float sums[value_width], largest, total;
   };
+  // Takes the operands' place at the end.
+  using Partials = Partial[C::key_warps][rows];
   static constexpr int shared_bytes = sizeof(Operands) > sizeof(Partials) ? sizeof(Operands) : sizeof(Partials);
 
   using Scores = float[C::row_tiles][C::warp_keys / 2];
@@ -189,38 +192,60 @@ struct WarpAttention {
     }
   }
 
-  // Merges the results of the warps along the keys, and writes whole chunks.
-  static __device__ __forceinline__ void merge(const Partials& partials, T* to, i64 stride, int valid_rows) {
-    constexpr int chunks = C::value_size / chunk;
-#pragma unroll 1
-    for (int at = threadIdx.x; at < min(rows, valid_rows) * chunks; at += threads) {
-      const int row = at / chunks, column = at % chunks * chunk;
-      float largest = LOWEST_FLOAT, total = 0.0f, sums[chunk] = {};
+  // One chunk of a query's result over the keys of several partial results.
+  struct Merged {
+    float largest = LOWEST_FLOAT, total = 0.0f, sums[chunk] = {};
+
+    __device__ __forceinline__ Merged(const Partial* parts, int count, int stride, int column) {
 #pragma unroll
-      for (int w = 0; w < C::key_warps; ++w) largest = fmaxf(largest, partials.largest_and_total[w][row].at[0]);
+      for (int p = 0; p < count; ++p) largest = fmaxf(largest, parts[p * stride].largest);
 #pragma unroll
-      for (int w = 0; w < C::key_warps; ++w) {
-        const auto part = partials.largest_and_total[w][row];
-        const float shrink = C::key_warps > 1 ? quick_exp2(part.at[0] - largest) : 1.0f;
-        total += shrink * part.at[1];
+      for (int p = 0; p < count; ++p) {
+        const Partial& part = parts[p * stride];
+        const float shrink = count > 1 ? quick_exp2(part.largest - largest) : 1.0f;
+        total += shrink * part.total;
 #pragma unroll
         for (int i = 0; i < chunk; i += 4) {
-          const auto values = load<4>(&partials.values[w][row][column + i]);
+          const auto values = load<4>(part.sums + column + i);
 #pragma unroll
           for (int j = 0; j < 4; ++j) sums[i + j] += shrink * values.at[j];
         }
       }
+    }
+
+    __device__ __forceinline__ void write(T* row, int column) const {
       const float inverse = quick_reciprocal(total);
       Vector<T, chunk> result;
 #pragma unroll
       for (int i = 0; i < chunk; ++i) result.at[i] = T(normalize<C>(sums[i], inverse));
-      store(to + row * stride + column, result);
+      store(row + column, result);
     }
+
+    __device__ __forceinline__ void write(Partial* row, int column) const {
+      Partial& own = row[blockIdx.y];
+#pragma unroll
+      for (int i = 0; i < chunk; i += 4)
+        store<4>(own.sums + column + i, {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]});
+      if (column == 0) own.largest = largest, own.total = total;
+    }
+  };
+  static constexpr int value_chunks = C::value_size / chunk;
+
+  // The second kernel when `key_blocks` is above 1. It has a thread for each chunk of the dense output.
+  static __device__ __forceinline__ void merge_blocks(const Partial* partials, T* output, int output_rows) {
+    release_dependents();
+    const int at = blockIdx.x * blockDim.x + threadIdx.x, row = at / value_chunks, column = at % value_chunks * chunk;
+    wait_for_inputs();
+    if (row >= output_rows) return;
+    Merged(partials + row * C::key_blocks, C::key_blocks, 1, column).write(output + row * C::value_size, column);
   }
 
-  // The grid has a block for each `rows` queries of each head of each batch.
+  // The grid has a block for each `rows` queries of each head of each batch, by `key_blocks`. `Output` is T, or with
+  // several of those `Partial`, and then each row of the output has one for each.
+  template <class Output>
   static __device__ __forceinline__ void run_block(Heads<const T> query, Heads<const T> key, Heads<const T> value,
-                                                   Heads<const BiasT> bias, Heads<T> output, AttentionSizes sizes) {
+                                                   Heads<const BiasT> bias, const int* spans, Heads<Output> output,
+                                                   AttentionSizes sizes) {
     release_dependents();
     // Backwards: the longest causal rows start first, and so do the operands that were written last and are in cache.
     const u32 block = gridDim.x - 1 - blockIdx.x, row_blocks = (sizes.queries + rows - 1) / rows;
@@ -228,10 +253,21 @@ struct WarpAttention {
     const int head = block / row_blocks % sizes.heads, batch = block / row_blocks / sizes.heads;
     const int key_head = u32(head) / sizes.group, warp = threadIdx.x / 32, key_warp = warp / C::row_warps;
     const int warp_row = warp % C::row_warps * 16 * C::row_tiles, warp_key = key_warp * C::warp_keys;
-    const int end_key = sizes.visible_keys<C>(first_row + rows);
     auto& shared = *reinterpret_cast<Operands*>(dynamic_shared());
     const T *key_rows = key.row(batch, key_head, 0), *value_rows = value.row(batch, key_head, 0);
     const BiasT* key_biases = C::bias == Bias::per_key ? bias.row(batch, head, 0) : nullptr;
+
+    const T* query_rows = query.row(batch, head, first_row);
+    Output* output_rows = output.row(batch, head, first_row);
+    // This check also keeps the assembler from moving the arithmetic above behind the wait.
+    if ((u64(query_rows) | u64(key_rows) | u64(value_rows) | u64(output_rows)) % 16 != 0) __trap();
+    wait_for_inputs();
+    if constexpr (C::spans) {
+      sizes.keys = min(sizes.keys, spans[2 * batch]);
+      sizes.causal_offset += spans[2 * batch + 1];
+    }
+    constexpr int step = keys * C::key_blocks;
+    const int first_key = C::key_blocks > 1 ? blockIdx.y * keys : 0, end_key = sizes.visible_keys<C>(first_row + rows);
 
     static_assert(keys <= threads);
     const auto load_bias = [&](int first) {
@@ -240,30 +276,25 @@ struct WarpAttention {
     };
     const auto start_stage = [&](int first) {
       if (first < end_key) {
-        Stage& stage = shared.stages[first / keys % 2];
+        Stage& stage = shared.stages[u32(first) / step % 2];
         copy_rows<C::head_size>(stage.key, key_rows + first * key.row_stride, key.row_stride, end_key - first);
         copy_rows<C::value_size>(stage.value, value_rows + first * value.row_stride, value.row_stride, end_key - first);
       }
       commit_copies();
     };
 
-    const T* query_rows = query.row(batch, head, first_row);
-    T* output_rows = output.row(batch, head, first_row);
-    // This check also keeps the assembler from moving the arithmetic above behind the wait.
-    if ((u64(query_rows) | u64(key_rows) | u64(value_rows) | u64(output_rows)) % 16 != 0) __trap();
-    wait_for_inputs();
-    BiasT next_bias = load_bias(0);
+    BiasT next_bias = load_bias(first_key);
     copy_rows<C::head_size>(shared.query, query_rows, query.row_stride, sizes.queries - first_row);
-    start_stage(0);
+    start_stage(first_key);
 
     RunningSoftmax softmax[C::row_tiles];
     Sums sums = {};
 #pragma unroll 1
-    for (int first = 0; first < end_key; first += keys) {
-      Stage& stage = shared.stages[first / keys % 2];
-      start_stage(first + keys);
+    for (int first = first_key; first < end_key; first += step) {
+      Stage& stage = shared.stages[u32(first) / step % 2];
+      start_stage(first + step);
       if (C::bias == Bias::per_key && threadIdx.x < keys) stage.exponents[threadIdx.x] = bias_exponent(next_bias);
-      next_bias = load_bias(first + keys);
+      next_bias = load_bias(first + step);
       wait_for_copies<1>();
       __syncthreads();
       const int own_row = first_row + warp_row, own_key = first + warp_key;
@@ -287,7 +318,7 @@ struct WarpAttention {
       }
       __syncthreads();
     }
-    if (C::causal && end_key <= 0) {
+    if (first_key >= end_key) {
       wait_for_copies<0>();
       __syncthreads();
     }
@@ -296,11 +327,16 @@ struct WarpAttention {
 #pragma unroll
     for (int i = 0; i < 2 * C::row_tiles; ++i) {
       const int m = i / 2, half = i % 2, row = warp_row + 8 * i + threadIdx.x % 32 / 4;
-      spill_row(partials.values[key_warp][row], sums[m] + 2 * half);
-      const Vector<float, 2> summary = {softmax[m].largest[half], softmax[m].total(half)};
-      if (threadIdx.x % 4 == 0) partials.largest_and_total[key_warp][row] = summary;
+      Partial& partial = partials[key_warp][row];
+      spill_row(partial.sums, sums[m] + 2 * half);
+      const float total = softmax[m].total(half);
+      if (threadIdx.x % 4 == 0) partial.largest = softmax[m].largest[half], partial.total = total;
     }
     __syncthreads();
-    merge(partials, output_rows, output.row_stride, sizes.queries - first_row);
+#pragma unroll 1
+    for (int at = threadIdx.x; at < min(rows, sizes.queries - first_row) * value_chunks; at += threads) {
+      const int row = at / value_chunks, column = at % value_chunks * chunk;
+      Merged(&partials[0][0] + row, C::key_warps, rows, column).write(output_rows + row * output.row_stride, column);
+    }
   }
 };

@@ -1,5 +1,6 @@
 // Fused attention in half types for Hopper. Blocks are persistent: one warpgroup feeds rings of tiles through the
-// tensor copy engine, and each of the others takes 64 queries, running one tile's softmax beside the last one's product.
+// tensor copy engine, and each of the others takes 64 queries, running one tile's softmax beside the last one's
+// product.
 //
 // Beside the members that attention_softmax.cuh lists, with `value_size` equal to `head_size`, `C` has:
 //   groups                  how many warpgroups compute
@@ -85,7 +86,8 @@ struct GroupAttention {
   }
 
   // One warp adds the bias to the keys' ring. Most tiles of a padding mask are all zeros, and are marked as that.
-  static __device__ __forceinline__ void load_biases(Shared& shared, Heads<const BiasT> bias, const AttentionSizes& sizes) {
+  static __device__ __forceinline__ void load_biases(Shared& shared, Heads<const BiasT> bias,
+                                                     const AttentionSizes& sizes) {
     constexpr int each = (keys + 31) / 32;
     const int lane = threadIdx.x % 32;
     u32 tiles = 0;

@@ -2,11 +2,7 @@
 
 use crate::{Binary, DType, Dim, Expr, Node, Op, Result, Sizes, ensure};
 
-/// `softmax(scale * query * keyᵀ + bias) * value`, for each head.
-///
-/// The operands are the query `[batch, heads, queries, size]`, the key `[batch, key_heads, keys, size]`, the value
-/// `[batch, key_heads, keys, value_size]`, and optionally the bias `[batch, heads, queries, keys]`, of their type or in
-/// float32. Neighbouring heads share a key head. The result is `[batch, queries, heads, value_size]`.
+/// `softmax(scale * query * keyᵀ + bias) * value` for each head, as `[batch, queries, heads, value_size]`.
 ///
 /// Scores are kept in at least float32, but the lowest finite float16 bias swallows its score, as it does in float16.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -15,7 +11,26 @@ pub struct Attention {
     /// If set, query `i` sees only the keys up to `i + causal`.
     pub causal: Option<Dim>,
     pub guard: NanGuard,
+    has_bias: bool,
 }
+
+/// What an [`Attention`] reads.
+#[derive(Debug, Clone, Copy)]
+pub struct AttentionOperands<T> {
+    /// `[batch, heads, queries, size]`.
+    pub query: T,
+    /// `[batch, key_heads, keys, size]`. Neighbouring heads share a key head.
+    pub key: T,
+    /// `[batch, key_heads, keys, value_size]`.
+    pub value: T,
+    /// `[batch, heads, queries, keys]`, of the query's type or float32.
+    pub bias: Option<T>,
+    /// The int32 `[batch, 2]`: how many keys there are, and an addition to the causal offset. Later keys and values
+    /// may hold anything.
+    pub spans: Option<T>,
+}
+
+type Operands<'g> = AttentionOperands<Expr<'g>>;
 
 /// Which queries give zeros when their weights are NaN.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -28,7 +43,7 @@ pub enum NanGuard {
 
 impl Attention {
     pub fn new(scale: f64, causal: Option<Dim>, guard: NanGuard) -> Self {
-        Self { scale_bits: scale.to_bits(), causal, guard }
+        Self { scale_bits: scale.to_bits(), causal, guard, has_bias: false }
     }
 
     /// In a graph it is positive, and a normal float32.
@@ -36,39 +51,44 @@ impl Attention {
         f64::from_bits(self.scale_bits)
     }
 
-    /// Adds the operation, with a bias that broadcasts. The other operands must have four axes.
-    pub fn apply<'g>(self, [query, key, value]: [Expr<'g>; 3], bias: Option<Expr<'g>>) -> Expr<'g> {
+    /// The operands among a node's inputs.
+    pub fn operands<T: Copy>(self, inputs: &[T]) -> AttentionOperands<T> {
+        let (bias, spans) = (self.has_bias.then(|| inputs[3]), inputs.get(3 + usize::from(self.has_bias)).copied());
+        AttentionOperands { query: inputs[0], key: inputs[1], value: inputs[2], bias, spans }
+    }
+
+    /// Adds the operation. The bias is broadcast, but the query, key and value must have their four axes.
+    pub fn apply(self, operands: Operands<'_>) -> Expr<'_> {
+        let Operands { query, key, value, bias, spans } = operands;
         if !(1e-30..1e30).contains(&self.scale()) {
-            return Self::new(1.0, self.causal, self.guard).apply([query * self.scale(), key, value], bias);
+            return Self::new(1.0, self.causal, self.guard).apply(Operands { query: query * self.scale(), ..operands });
         }
         let (batch, heads, queries, keys) = (query.dim(0), query.dim(1), query.dim(2), key.dim(2));
         let bias = bias.filter(|bias| bias.as_scalar() != Some(0.0));
-        let mut operands = vec![query, key, value];
-        operands.extend(bias.map(|bias| bias.broadcast_to(&[batch, heads, queries, keys])));
-        let causal = self.causal.filter(|&offset| !(offset + 1 - keys).is_nonnegative());
-        let shape = [batch, queries, heads, value.dim(3)];
-        query.builder.add(Op::Attention(Self { causal, ..self }), &operands, query.dtype(), &shape)
+        let bias = bias.map(|bias| bias.broadcast_to(&[batch, heads, queries, keys]));
+        let inputs: Vec<Expr> = [query, key, value].into_iter().chain(bias).chain(spans).collect();
+        let causal = self.causal.filter(|&offset| spans.is_some() || !(offset + 1 - keys).is_nonnegative());
+        let op = Op::Attention(Self { causal, has_bias: bias.is_some(), ..self });
+        query.builder.add(op, &inputs, query.dtype(), &[batch, queries, heads, value.dim(3)])
     }
 
     /// `scale * query * keyᵀ`, in at least float32.
-    pub fn scores<'g>(self, query: Expr<'g>, key: Expr<'g>) -> Expr<'g> {
-        grouped_product(query.widen(), key.widen().transposed()) * self.scale()
+    pub fn scores(self, operands: Operands<'_>) -> Expr<'_> {
+        grouped_product(operands.query.widen(), operands.key.widen().transposed()) * self.scale()
     }
 
     /// The scores with the bias added and the unseen keys at minus infinity.
-    pub fn mask<'g>(self, mut scores: Expr<'g>, bias: Option<Expr<'g>>) -> Expr<'g> {
-        let builder = scores.builder;
-        if let Some(mut bias) = bias {
+    pub fn mask<'g>(self, mut scores: Expr<'g>, operands: Operands<'g>) -> Expr<'g> {
+        let (key, query) = (scores.builder.iota(scores.dim(3)), scores.builder.iota(scores.dim(2)).unsqueeze(1));
+        if let Some(mut bias) = operands.bias {
             if bias.dtype() == DType::F16 {
                 bias = (!bias.equal(half::f16::MIN.to_f64())).select(bias.widen(), f64::from(f32::MIN));
             }
-            scores = scores + bias.cast(scores.dtype());
+            scores = scores + bias.broadcast_to(&scores.shape()).cast(scores.dtype());
         }
-        if let Some(offset) = self.causal {
-            let seen = builder.iota(scores.dim(3)).at_most((builder.iota(scores.dim(2)) + offset).unsqueeze(1));
-            scores = seen.select(scores, f64::NEG_INFINITY);
-        }
-        scores
+        let last_seen = self.causal.map(|offset| span(operands, 1).map_or(query, |more| query + more) + offset);
+        let conditions = [last_seen.map(|last| key.at_most(last)), span(operands, 0).map(|count| key.less(count))];
+        conditions.into_iter().flatten().fold(scores, |scores, seen| seen.select(scores, f64::NEG_INFINITY))
     }
 
     /// The guarded softmax of masked scores.
@@ -82,13 +102,16 @@ impl Attention {
     }
 
     /// The result, from the weights.
-    pub fn weigh<'g>(weights: Expr<'g>, value: Expr<'g>) -> Expr<'g> {
+    pub fn weigh<'g>(weights: Expr<'g>, operands: Operands<'g>) -> Expr<'g> {
+        let value = operands.value;
+        let present = span(operands, 0).map(|count| value.builder.iota(value.dim(2)).unsqueeze(1).less(count));
+        let value = present.map_or(value, |present| present.select(value, 0.0));
         grouped_product(weights.cast(value.dtype()), value).swap_axes(1, 2)
     }
 
-    pub(crate) fn decompose<'g>(self, operands: &[Expr<'g>]) -> Expr<'g> {
-        let scores = self.mask(self.scores(operands[0], operands[1]), operands.get(3).copied());
-        Self::weigh(self.weights(scores), operands[2])
+    pub(crate) fn decompose<'g>(self, inputs: &[Expr<'g>]) -> Expr<'g> {
+        let operands = self.operands(inputs);
+        Self::weigh(self.weights(self.mask(self.scores(operands), operands)), operands)
     }
 
     /// Checks that a query, a key and a value of four axes fit each other.
@@ -112,6 +135,11 @@ impl Attention {
         );
         Ok(())
     }
+}
+
+/// One column of the spans, as int64 that broadcasts against the scores.
+fn span(operands: Operands<'_>, column: usize) -> Option<Expr<'_>> {
+    operands.spans.map(|spans| spans.slice(1, column, 1).cast(DType::I64).unsqueeze(1).unsqueeze(1))
 }
 
 /// A matrix product in which neighbouring heads of `left` share one of `right`.

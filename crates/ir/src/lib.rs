@@ -15,7 +15,7 @@ mod tensor;
 mod verify;
 mod views;
 
-pub use attention::{Attention, NanGuard};
+pub use attention::{Attention, AttentionOperands, NanGuard};
 pub use builder::Builder;
 pub use dim::{Atom, Dim, Term};
 pub use dtype::{DType, Element};
