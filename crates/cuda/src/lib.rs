@@ -1,1 +1,20 @@
 //! Generates, compiles and launches the CUDA kernels of Sardonyx.
+
+mod codegen;
+mod describe;
+mod families;
+mod lower;
+pub mod program;
+mod runtime;
+
+pub use describe::describe;
+pub use lower::lower;
+pub use runtime::{DeviceTensor, Executable, Gpu, GpuOptions, Input, LaunchProfile, Output};
+pub use sardonyx_driver as driver;
+
+macro_rules! headers {
+    ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../kernels/", $name)))),*] };
+}
+
+/// The name and text of every file that a kernel may include.
+pub const HEADERS: &[(&str, &str)] = headers!["convert.cuh", "math.cuh", "reduce.cuh", "ptx.cuh", "types.cuh"];

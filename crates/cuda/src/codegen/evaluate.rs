@@ -1,0 +1,256 @@
+//! Computes one element of a value: through views to the loads, and back through the arithmetic.
+
+use sardonyx_ir::{Atom, Binary, DType, Dim, Node, Op, Unary, Value, index};
+
+use super::block::{Block, Stage};
+use super::formulas::{computed_type, converted, element, function, literal, narrowed, stored_type};
+use super::indices::Condition;
+
+/// A C++ expression for one element, of its computed type.
+#[derive(Debug, Clone)]
+pub(super) struct Element {
+    pub text: String,
+    /// Whether it may have more precision than its type.
+    pub is_unrounded: bool,
+    /// What it was rounded from, if storing that rounds the same way.
+    before_rounding: Option<String>,
+}
+
+impl Element {
+    pub fn exact(text: String) -> Self {
+        Self { text, is_unrounded: false, before_rounding: None }
+    }
+
+    /// The result of arithmetic in the computed type of `dtype`.
+    pub fn computed(text: String, dtype: DType) -> Self {
+        Self { text, is_unrounded: dtype != dtype.widened(), before_rounding: None }
+    }
+
+    pub fn to_store(&self) -> &str {
+        self.before_rounding.as_ref().unwrap_or(&self.text)
+    }
+}
+
+/// A place in a value. Coordinates are worked out only when a view needs them, and then kept, since they can't always
+/// be recovered from the flat position in as simple a form.
+#[derive(Debug, Clone)]
+pub(super) struct Position {
+    pub flat: Dim,
+    pub coordinates: Option<Vec<Dim>>,
+}
+
+impl Position {
+    pub fn flat(flat: Dim) -> Self {
+        Self { flat, coordinates: None }
+    }
+
+    pub fn at(coordinates: Vec<Dim>, shape: &[Dim]) -> Self {
+        Self { flat: index::flatten(&coordinates, shape), coordinates: Some(coordinates) }
+    }
+}
+
+impl Block<'_, '_, '_> {
+    /// The position of `column` in `row`, where rows are `columns` long and need not be the value's last axis.
+    pub fn in_row(&self, value: Value, row: Dim, column: Dim, columns: Dim) -> Position {
+        let shape = &self.writer.graph[value].shape;
+        let flat = row * columns + column;
+        let Some(cut) = (0..=shape.len()).find(|&cut| Dim::product(&shape[cut..]) == columns) else {
+            return Position::flat(flat);
+        };
+        let divide = |a, b| self.divide(a, b);
+        let parts = [index::unflatten(row, &shape[..cut], divide), index::unflatten(column, &shape[cut..], divide)];
+        Position { flat, coordinates: Some(parts.concat()) }
+    }
+
+    fn coordinates(&self, node: &Node, position: &Position) -> Vec<Dim> {
+        let unflatten = || index::unflatten(position.flat, &node.shape, |a, b| self.divide(a, b));
+        position.coordinates.clone().unwrap_or_else(unflatten)
+    }
+
+    pub fn evaluate(&mut self, value: Value, position: &Position, condition: &Condition) -> Element {
+        let key = (value, position.flat, condition.clone());
+        if let Some(known) = self.provided.get(&value).or(self.evaluated.get(&key)) {
+            return known.clone();
+        }
+        let (graph, group) = (self.writer.graph, self.writer.group);
+        let (node, is_member) = (&graph[value], group.members.binary_search(&value).is_ok());
+        let result = match &node.op {
+            Op::Constant(tensor) if tensor.count() == 1 => Element::exact(element(tensor)),
+            _ if !is_member => self.fetch(value, position.flat, condition),
+            Op::Iota => Element::exact(format!("i64({})", self.index(position.flat).0)),
+            Op::Sizes(values) => self.size(node, values, position.flat),
+            _ if graph.is_reshape(value) => {
+                let (source, divide) = (node.inputs[0], |a, b| self.divide(a, b));
+                let reshape = |at: &Vec<Dim>| index::reshape(at, &node.shape, &graph[source].shape, divide);
+                let position =
+                    Position { flat: position.flat, coordinates: position.coordinates.as_ref().map(reshape) };
+                self.evaluate(source, &position, condition)
+            }
+            Op::Reindex(map) => {
+                let source = node.inputs[0];
+                let moves = map.iter().any(|axis| axis.steps.iter().any(|&step| step != 0));
+                let at = if moves { self.coordinates(node, position) } else { Vec::new() };
+                let position = Position::at(map.iter().map(|axis| axis.apply(&at)).collect(), &graph[source].shape);
+                self.evaluate(source, &position, condition)
+            }
+            Op::Concat { axis } => self.concat(node, *axis, position, condition),
+            Op::Gather { axis } => self.gather(node, *axis, position, condition),
+            _ => {
+                let operands: Vec<_> =
+                    node.inputs.iter().map(|&input| self.evaluate(input, position, condition)).collect();
+                self.compute(value, &operands)
+            }
+        };
+        self.evaluated.insert(key, result.clone());
+        result
+    }
+
+    fn variable(&mut self, dtype: DType, expression: &str) -> String {
+        self.define(Stage::Arithmetic, &computed_type(dtype), expression)
+    }
+
+    fn fetch(&mut self, value: Value, position: Dim, condition: &Condition) -> Element {
+        let dtype = self.writer.graph[value].dtype;
+        let kind = computed_type(dtype);
+        if dtype.bits() >= 8 {
+            let stored = self.load(value, position, condition);
+            return Element::exact(if kind == stored_type(dtype) { stored } else { format!("{kind}({stored})") });
+        }
+        let per_byte = Dim::from(8 / dtype.bits());
+        let at = self.divide(position, per_byte);
+        let (byte, (shift, _)) =
+            (self.load(value, at, condition), self.index((position - at * per_byte) * dtype.bits()));
+        Element::exact(self.variable(dtype, &narrowed(dtype, &format!("{byte} >> (({shift}) & 7)"))))
+    }
+
+    fn size(&mut self, node: &Node, values: &[Dim], position: Dim) -> Element {
+        let chosen = match position.as_constant() {
+            Some(at) => self.writer.long(values.get(at as usize).copied().unwrap_or(Dim::ZERO)),
+            None => {
+                let at = self.index(position).0;
+                let choice = |(i, &size): (usize, &Dim)| format!("{at} == {i} ? {} : ", self.writer.long(size));
+                values.iter().enumerate().map(choice).collect::<String>() + "0"
+            }
+        };
+        Element::exact(self.variable(node.dtype, &chosen))
+    }
+
+    fn concat(&mut self, node: &Node, axis: usize, position: &Position, condition: &Condition) -> Element {
+        let (graph, mut at) = (self.writer.graph, self.coordinates(node, position));
+        // Each part that may hold the element, with the test that it lies before that part's end.
+        let mut candidates: Vec<(Condition, Element)> = Vec::new();
+        for (number, &part) in node.inputs.iter().enumerate() {
+            let (size, is_last) = (graph[part].shape[axis], number + 1 == node.inputs.len());
+            let started = if number == 0 { Some(condition.clone()) } else { self.and(condition, at[axis]) };
+            let unended = if is_last { Some(Vec::new()) } else { self.and(&Vec::new(), size - 1 - at[axis]) };
+            if let (Some(started), Some(unended)) = (started, unended) {
+                let inside = [&started[..], &unended[..]].concat();
+                candidates.push((unended, self.evaluate(part, &Position::at(at.clone(), &graph[part].shape), &inside)));
+            }
+            at[axis] = at[axis] - size;
+        }
+        let last = candidates.pop().map_or_else(|| Element::exact(literal(node.dtype, 0.0)), |(_, last)| last);
+        candidates.into_iter().rev().fold(last, |later, (unended, own)| {
+            let test = self.test(&unended).0;
+            self.choose(node.dtype, &test, &own, &later)
+        })
+    }
+
+    fn choose(&mut self, dtype: DType, test: &str, yes: &Element, no: &Element) -> Element {
+        let text = self.variable(dtype, &format!("{test} ? {} : {}", yes.text, no.text));
+        Element { text, is_unrounded: yes.is_unrounded || no.is_unrounded, before_rounding: None }
+    }
+
+    fn gather(&mut self, node: &Node, axis: usize, position: &Position, condition: &Condition) -> Element {
+        let data = &self.writer.graph[node.inputs[0]];
+        let mut at = self.coordinates(node, position);
+        let raw = self.evaluate(node.inputs[1], &Position::at(at.clone(), &node.shape), condition).text;
+        let key = (raw, data.shape[axis], condition.clone());
+        at[axis] = self.checked.get(&key).copied().unwrap_or_else(|| {
+            let ((size, _), (is_used, _)) = (self.index(key.1), self.test(condition));
+            let length = key.1.as_constant().map(|size| format!(", which has {size} elements")).unwrap_or_default();
+            let fault = self.writer.fault(format!("{}: an index is out of range for axis {axis}{length}", node.origin));
+            let check = format!("checked_index<Index>({}, {size}, {is_used}, {fault})", key.0);
+            let atom = Atom::Index { id: self.fresh(), extent: key.1 };
+            let name = self.define(Stage::Arithmetic, "Index", &check);
+            self.atoms.insert(atom, (name, Stage::Arithmetic));
+            atom.into()
+        });
+        self.checked.insert(key, at[axis]);
+        self.evaluate(node.inputs[0], &Position::at(at, &data.shape), condition)
+    }
+
+    /// An elementwise node. One whose result can jump sees its operands rounded to their type, so that it agrees with
+    /// any kernel that loads them.
+    fn compute(&mut self, value: Value, operands: &[Element]) -> Element {
+        let graph = self.writer.graph;
+        let (node, dtype) = (&graph[value], graph[value].dtype);
+        let from = graph[node.inputs[0]].dtype;
+        let is_smooth = !jumps(node) && node.op != Op::Cast;
+        let text = |operand: &Element| match operand.is_unrounded && !is_smooth {
+            true => narrowed(from, &operand.text),
+            false => operand.text.clone(),
+        };
+        let arguments = operands.iter().map(text).collect::<Vec<_>>().join(", ");
+        match &node.op {
+            Op::Select => self.choose(dtype, &operands[0].text, &operands[1], &operands[2]),
+            Op::Cast => {
+                let wide = self.variable(dtype, &converted(from, dtype, &arguments));
+                Element { text: narrowed(dtype, &wide), is_unrounded: false, before_rounding: Some(wide) }
+            }
+            Op::Bitcast => {
+                let bits = format!("bit_cast<{}>({}({arguments}))", stored_type(dtype), stored_type(from));
+                Element::exact(self.variable(dtype, &format!("{}({bits})", computed_type(dtype))))
+            }
+            _ => {
+                let call = self.shortcut(value, &operands[0].text);
+                let call = call.unwrap_or_else(|| format!("{}({arguments})", function(&node.op)));
+                let call = if dtype.bits() < 8 { narrowed(dtype, &call) } else { call };
+                Element::computed(self.variable(dtype, &call), dtype)
+            }
+        }
+    }
+
+    /// A faster formula for `value` of `x`, where what it loses is below the rounding of the steps that follow.
+    fn shortcut(&self, value: Value, x: &str) -> Option<String> {
+        let (graph, group) = (self.writer.graph, self.writer.group);
+        let node = &graph[value];
+        let only_feeds = |is_reader: &dyn Fn(&Node) -> bool| {
+            let readers =
+                group.members.iter().map(|&member| &graph[member]).filter(|other| other.inputs.contains(&value));
+            !group.stores.contains(&value) && readers.into_iter().all(is_reader)
+        };
+        let ends_in_half = || {
+            let steps = |other: &Node| jumps(other) && other.dtype != DType::Bool;
+            group.stores.iter().all(|&stored| graph[stored].dtype.is_half())
+                && !group.members.iter().any(|&member| member > value && steps(&graph[member]))
+        };
+        let adds_one = |other: &Node| {
+            other.op == Op::Binary(Binary::Add) && other.inputs.iter().any(|&input| graph.scalar(input) == Some(1.0))
+        };
+        match node.op {
+            _ if node.dtype.widened() != DType::F32 => None,
+            Op::Unary(Unary::Erf) if only_feeds(&adds_one) => Some(format!("op::erf_beside_one({x})")),
+            Op::Unary(Unary::Exp | Unary::Expm1 | Unary::Sigmoid) if ends_in_half() => {
+                Some(format!("{}({x})", function(&node.op).replace("op::", "quick::")))
+            }
+            Op::Binary(Binary::Div) => {
+                let inverse =
+                    graph.scalar(node.inputs[1]).map(f64::recip).filter(|&inverse| (inverse as f32).is_normal())?;
+                let is_loose = ends_in_half() || only_feeds(&|other| other.op == Op::Unary(Unary::Erf));
+                is_loose.then(|| format!("{x} * {}", literal(DType::F32, inverse)))
+            }
+            _ => None,
+        }
+    }
+}
+
+/// Whether a small change in an operand can make a large one in the node's result.
+fn jumps(node: &Node) -> bool {
+    match node.op {
+        Op::Unary(op) => matches!(op, Unary::Floor | Unary::Ceil | Unary::Round),
+        Op::Binary(op) => op.is_comparison() || op == Binary::Rem,
+        Op::Cast => !node.dtype.is_float(),
+        _ => node.op == Op::Bitcast,
+    }
+}

@@ -1,0 +1,19 @@
+//! Writes CUDA C++ for a group of fused nodes.
+//!
+//! [`Writer`] holds a kernel's parameters and wraps its body. A `Block` turns "this value at this position" into
+//! straight-line code, and the three schedules decide which positions a thread takes: elementwise, by rows, or as the
+//! epilogue of a hand-written kernel.
+
+mod block;
+mod elementwise;
+mod epilogue;
+mod evaluate;
+mod formulas;
+mod indices;
+mod rows;
+mod writer;
+
+pub(crate) use elementwise::elementwise;
+pub(crate) use formulas::{computed_type, function, literal, stored_type};
+pub(crate) use rows::rows;
+pub(crate) use writer::{Geometry, Writer, origins};

@@ -1,0 +1,159 @@
+//! The frame of one kernel: its name, parameters and launch.
+
+use std::fmt::Write;
+
+use sardonyx_compiler::{Group, Strided};
+use sardonyx_ir::{Dim, Graph, Op, Origin, Value};
+
+use super::formulas::{name_of, stored_type};
+use crate::lower::Lowering;
+use crate::program::{Argument, Kernel, Launch, Pointer, TensorMap, Work};
+
+/// Below this many elements, positions and the sums on the way to them fit in 32 bits.
+const NARROW_COUNT: i64 = (1 << 31) - (1 << 20);
+
+/// How a kernel is launched.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Geometry {
+    pub grid: [Dim; 3],
+    pub threads: u32,
+    /// Dynamic shared memory.
+    pub shared_bytes: u32,
+    pub cluster: u32,
+    /// How many blocks should fit on a multiprocessor, which bounds the registers; 0 leaves that to the compiler.
+    pub resident_blocks: u32,
+}
+
+impl Geometry {
+    pub fn new(blocks: Dim, threads: u32) -> Self {
+        Self { grid: [blocks, Dim::ONE, Dim::ONE], threads, shared_bytes: 0, cluster: 1, resident_blocks: 0 }
+    }
+}
+
+/// Collects a kernel's parameters while its body is written. They are named in order of use, and no name from the model
+/// reaches the source, so layers that do the same work share one compiled kernel.
+pub(crate) struct Writer<'l, 'g> {
+    pub lowering: &'l mut Lowering<'g>,
+    pub graph: &'g Graph,
+    pub group: &'l Group,
+    /// The arithmetic of the kernel's matrix products.
+    pub flops: Dim,
+    /// Whether positions need 64 bits. The source calls their types `Index` and `SignedIndex`.
+    pub(super) is_wide: bool,
+    pub(super) next_name: u32,
+    parameters: Vec<(String, String, Argument)>,
+    includes: Vec<&'static str>,
+}
+
+impl<'l, 'g> Writer<'l, 'g> {
+    pub fn new(lowering: &'l mut Lowering<'g>, group: &'l Group) -> Self {
+        let graph = lowering.graph;
+        let generated = group.members.iter().filter(|&&member| Some(member) != group.anchor);
+        let values = generated.flat_map(|member| graph[*member].inputs.iter().chain([member])).chain(&group.stores);
+        let is_wide = values.into_iter().any(|&value| !graph.sizes.less(graph[value].count(), NARROW_COUNT));
+        let (parameters, includes) = (Vec::new(), Vec::new());
+        Self { lowering, graph, group, flops: Dim::ZERO, is_wide, next_name: 0, parameters, includes }
+    }
+
+    /// Includes a file of `kernels/`.
+    pub fn include(&mut self, header: &'static str) {
+        if !self.includes.contains(&header) {
+            self.includes.push(header);
+        }
+    }
+
+    /// The name of the parameter of C++ type `kind` that carries `argument`.
+    pub fn parameter(&mut self, kind: &str, argument: Argument) -> String {
+        if let Some((_, name, _)) = self.parameters.iter().find(|known| known.0 == kind && known.2 == argument) {
+            return name.clone();
+        }
+        let letter = if matches!(argument, Argument::I32(_) | Argument::I64(_)) { 'n' } else { 'p' };
+        let name = format!("{letter}{}", self.parameters.len());
+        self.parameters.push((kind.into(), name.clone(), argument));
+        name
+    }
+
+    /// A pointer to the memory of `value`, which is writable if this kernel stores it.
+    pub fn pointer(&mut self, value: Value) -> String {
+        let pointer = self.lowering.pointer(value);
+        let constness = if self.group.stores.contains(&value) { "" } else { "const " };
+        self.parameter(&format!("{constness}{}*", stored_type(self.graph[value].dtype)), Argument::Pointer(pointer))
+    }
+
+    /// A pointer to the first element of an operand.
+    pub fn operand(&mut self, view: &Strided) -> String {
+        let pointer = self.lowering.start(view);
+        self.parameter(&format!("const {}*", stored_type(self.graph[view.base].dtype)), Argument::Pointer(pointer))
+    }
+
+    /// A writable pointer to elements of the C++ type `element`.
+    pub fn memory(&mut self, element: &str, pointer: Pointer) -> String {
+        self.parameter(&format!("{element}*"), Argument::Pointer(pointer))
+    }
+
+    /// A size that the caller knows to fit an `i32`: a literal if it is constant, else a parameter.
+    pub fn int(&mut self, size: Dim) -> String {
+        size.as_constant().map_or_else(|| self.parameter("i32", Argument::I32(size)), |size| size.to_string())
+    }
+
+    /// A size as an `i64`.
+    pub fn long(&mut self, size: Dim) -> String {
+        size.as_constant().map_or_else(|| self.parameter("i64", Argument::I64(size)), |size| format!("i64({size}ull)"))
+    }
+
+    pub fn tensor_map(&mut self, map: TensorMap) -> String {
+        self.parameter("const __grid_constant__ TensorMap", Argument::TensorMap(Box::new(map)))
+    }
+
+    /// The two arguments `u32* fault, u32 code` with which a kernel fails the run with `message`.
+    pub fn fault(&mut self, message: String) -> String {
+        let code = self.lowering.fault(message);
+        format!("{}, {}", self.parameter("u32*", Argument::Fault), self.parameter("u32", Argument::I32(code.into())))
+    }
+
+    /// Whether `value` is a weight, which may be read before `wait_for_inputs`.
+    pub fn is_weight(&self, value: Value) -> bool {
+        matches!(self.graph[self.graph.storage(value)].op, Op::Constant(_))
+    }
+
+    /// Adds the kernel with this body to the program. `family` starts its name.
+    pub fn launch(self, family: &str, geometry: Geometry, body: &str) {
+        let Geometry { grid, threads, shared_bytes, cluster, resident_blocks } = geometry;
+        let mut words = vec![family.to_string()];
+        for &member in self.group.members.iter().filter(|&&member| Some(member) != self.group.anchor) {
+            words.extend(name_of(&self.graph[member].op).filter(|word| !words.contains(word) && words.len() < 7));
+        }
+        let name = words.join("_");
+        let includes = ["convert.cuh"].iter().chain(&self.includes);
+        let mut source: String = includes.map(|header| format!("#include \"{header}\"\n")).collect();
+        let bits = if self.is_wide { 64 } else { 32 };
+        let bounds = if resident_blocks == 0 { format!("{threads}") } else { format!("{threads}, {resident_blocks}") };
+        let parameters: Vec<String> = self.parameters.iter().map(|(kind, name, _)| format!("{kind} {name}")).collect();
+        let _ = write!(
+            source,
+            "\nusing Index = u{bits};\nusing SignedIndex = i{bits};\n\n\
+             extern \"C\" __global__ void __launch_bounds__({bounds}) {name}({}) {{\n{}}}\n",
+            parameters.join(", "),
+            indented(body)
+        );
+        let arguments = self.parameters.into_iter().map(|(.., argument)| argument).collect();
+        let kernel = Kernel { name, source: source.into(), grid, threads, shared_bytes, cluster, arguments };
+        let origins = origins(self.graph, self.group);
+        self.lowering.program.launches.push(Launch { work: Work::Kernel(kernel), origins, flops: self.flops });
+    }
+}
+
+/// The model's nodes that a group computes.
+pub(crate) fn origins(graph: &Graph, group: &Group) -> Vec<Origin> {
+    let mut origins: Vec<Origin> = Vec::new();
+    for origin in group.members.iter().map(|&member| &graph[member].origin) {
+        if !origins.contains(origin) {
+            origins.push(origin.clone());
+        }
+    }
+    origins
+}
+
+pub(super) fn indented(code: &str) -> String {
+    code.lines().map(|line| format!("  {line}\n")).collect()
+}

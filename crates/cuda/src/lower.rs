@@ -1,0 +1,131 @@
+//! From a graph to a [`Program`]: optimizes, fuses, and gives each group its kernel and each stored value its buffer.
+
+use rustc_hash::FxHashMap;
+use sardonyx_compiler::{Domain, Folder, Group, Strided, fuse, optimize};
+use sardonyx_ir::{Dim, Graph, Op, Result, Value};
+
+use crate::codegen::{Writer, elementwise, rows};
+use crate::families;
+use crate::program::{Buffer, BufferId, Pointer, Program, Role, Target};
+
+/// The program that computes `graph` on `target`. It holds while the graph's guards do, to which this adds.
+pub fn lower(graph: &Graph, target: Target, folder: &Folder) -> Result<Program> {
+    let mut graph = optimize(graph, folder)?;
+    let groups = fuse(&mut graph, |graph, value| families::opaque(graph, value, target));
+    let (program, buffers, uses) = Default::default();
+    let mut lowering = Lowering { graph: &graph, target, program, buffers, uses, step: 0, in_step: Vec::new() };
+    for (number, &output) in graph.outputs.iter().enumerate() {
+        let buffer = lowering.add_buffer(Role::Output(number), graph[output].bytes());
+        lowering.buffers.insert(graph.storage(output), buffer);
+    }
+    for group in &groups {
+        lowering.step += 1;
+        match group.anchor {
+            Some(anchor) => families::lower(&mut lowering, group, anchor)?,
+            None => lowering.generate(group),
+        }
+    }
+    lowering.program.in_place = lowering.in_place();
+    Ok(lowering.program)
+}
+
+/// A program under construction.
+pub(crate) struct Lowering<'g> {
+    pub graph: &'g Graph,
+    pub target: Target,
+    pub program: Program,
+    buffers: FxHashMap<Value, BufferId>,
+    /// The number of the current group, and the first and last group that uses each buffer.
+    step: usize,
+    uses: FxHashMap<BufferId, (usize, usize)>,
+    /// The pairs `(stored, loaded)` of one kernel in which each thread overwrites only what it has read itself.
+    in_step: Vec<(BufferId, BufferId)>,
+}
+
+impl Lowering<'_> {
+    fn add_buffer(&mut self, role: Role, bytes: Dim) -> BufferId {
+        self.program.buffers.push(Buffer { role, bytes });
+        self.program.buffers.len() - 1
+    }
+
+    /// New memory for a family's own use.
+    pub fn scratch(&mut self, bytes: Dim) -> Pointer {
+        Pointer { buffer: self.add_buffer(Role::Scratch, bytes), offset: Dim::ZERO }
+    }
+
+    /// The memory of `value`.
+    pub fn pointer(&mut self, value: Value) -> Pointer {
+        let value = self.graph.storage(value);
+        let buffer = self.buffers.get(&value).copied().unwrap_or_else(|| {
+            let role = match &self.graph[value].op {
+                Op::Input(number) => Role::Input(*number),
+                Op::Constant(tensor) => Role::Weight(tensor.clone()),
+                _ => Role::Scratch,
+            };
+            self.add_buffer(role, self.graph[value].bytes())
+        });
+        self.buffers.insert(value, buffer);
+        self.uses.entry(buffer).or_insert((self.step, self.step)).1 = self.step;
+        Pointer { buffer, offset: Dim::ZERO }
+    }
+
+    /// The address of a view's first element.
+    pub fn start(&mut self, view: &Strided) -> Pointer {
+        Pointer { offset: (view.offset * self.graph[view.base].dtype.bits()).div_floor(8), ..self.pointer(view.base) }
+    }
+
+    /// The code with which a kernel reports `message`.
+    pub fn fault(&mut self, message: String) -> usize {
+        let faults = &mut self.program.faults;
+        faults.iter().position(|known| *known == message).map(|number| number + 1).unwrap_or_else(|| {
+            faults.push(message);
+            faults.len()
+        })
+    }
+
+    fn generate(&mut self, group: &Group) {
+        let writer = Writer::new(self, group);
+        match group.domain {
+            Domain::Elements(count) => elementwise(writer, count, false),
+            Domain::Tiles(count) => elementwise(writer, count, true),
+            Domain::Rows { rows: count, columns } => rows(writer, count, columns),
+        }
+    }
+
+    /// For a family that can't run a group's epilogue: `compute` stores the anchor, and a second kernel does the rest.
+    pub fn without_epilogue(&mut self, group: &Group, anchor: Value, compute: impl FnOnce(&mut Self, &Group)) {
+        compute(self, &Group { stores: vec![anchor], members: vec![anchor], ..group.clone() });
+        let others = |values: &[Value]| values.iter().copied().filter(|&value| value != anchor).collect::<Vec<_>>();
+        let rest =
+            Group { anchor: None, stores: others(&group.stores), members: others(&group.members), ..group.clone() };
+        if !rest.stores.is_empty() {
+            self.step += 1;
+            self.generate(&rest);
+        }
+    }
+
+    /// Notes that in the current kernel each thread overwrites only those elements of `loaded` that it has read itself,
+    /// if `stored` shares its memory.
+    pub fn allow_in_place(&mut self, stored: Value, loaded: Value) {
+        let pair = (self.pointer(stored).buffer, self.pointer(loaded).buffer);
+        self.in_step.push(pair);
+    }
+
+    /// The outputs and inputs where nothing of the input is needed once the output is written.
+    fn in_place(&self) -> Vec<(usize, usize)> {
+        let used = |(id, buffer): (BufferId, &Buffer)| Some((id, buffer.role.clone(), *self.uses.get(&id)?));
+        let buffers: Vec<_> = self.program.buffers.iter().enumerate().filter_map(used).collect();
+        let mut pairs = Vec::new();
+        for (stored, role, (written, _)) in &buffers {
+            let Role::Output(output) = role else { continue };
+            for (loaded, role, (_, read)) in &buffers {
+                if let Role::Input(input) = role
+                    && (read < written || read == written && self.in_step.contains(&(*stored, *loaded)))
+                {
+                    pairs.push((*output, *input));
+                }
+            }
+        }
+        pairs
+    }
+}
