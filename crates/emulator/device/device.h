@@ -21,6 +21,7 @@ constexpr int warpSize = 32;
 extern "C" void* memcpy(void*, const void*, size_t) noexcept;
 extern "C" void* memset(void*, int, size_t) noexcept;
 extern "C" int printf(const char*, ...);
+inline void* operator new(size_t, void* place) noexcept { return place; }
 
 #define EMULATOR_VECTORS(name, T)                                               \
   struct alignas(2 * sizeof(T)) name##2 { T x, y; };                            \

@@ -1,11 +1,33 @@
 //! Matrix products: finds how the operands lie in memory, and chooses a kernel.
 
+mod gemv;
+mod hopper;
 mod library;
+mod mma;
 
 use sardonyx_compiler::{Group, Opaque, Strided};
-use sardonyx_ir::{Dim, Graph, Value};
+use sardonyx_ir::{DType, Dim, Graph, Value};
 
+use crate::codegen::{Writer, stored_type};
 use crate::lower::Lowering;
+use crate::program::Target;
+
+/// The widest access, and the alignment that the tiled kernels need.
+const VECTOR_BYTES: usize = 16;
+
+/// The tiled kernels go through k in panels of this width.
+const PANEL_BYTES: usize = 128;
+
+/// Our kernels count rows, columns and tiles in 32 bits.
+const MOST_SIZE: i64 = 1 << 28;
+const MOST_ELEMENTS: i64 = 1 << 38;
+
+/// A number of rows that varies gets the kernel that suits the first of these not below it, or else the last. They are
+/// few, so that a new length seldom compiles anything.
+const ROW_CLASSES: [i64; 4] = [128, 512, 2048, 16384];
+
+/// With more rows, cuBLASLt is faster than the kernel for every GPU.
+const MOST_MMA_ROWS: usize = 512;
 
 /// An operand as matrices in memory. Distances are in elements.
 struct Operand {
@@ -44,6 +66,7 @@ impl Operand {
 /// `batch` products of `[m, k]` by `[k, n]`.
 struct Product {
     value: Value,
+    dtype: DType,
     batch: Dim,
     m: Dim,
     n: Dim,
@@ -57,11 +80,91 @@ impl Product {
         let node = &graph[value];
         let (batch, matrix) = node.shape.split_at(node.shape.len() - 2);
         let [a, b] = [0, 1].map(|number| Operand::of(graph, node.inputs[number]));
-        Self { value, batch: Dim::product(batch), m: matrix[0], n: matrix[1], k: graph[node.inputs[0]].columns(), a, b }
+        let (m, n, k) = (matrix[0], matrix[1], graph[node.inputs[0]].columns());
+        Self { value, dtype: node.dtype, batch: Dim::product(batch), m, n, k, a, b }
     }
 
     fn flops(&self) -> Dim {
         self.batch * self.m * self.n * self.k * 2
+    }
+
+    fn element(&self) -> String {
+        stored_type(self.dtype)
+    }
+
+    fn element_bytes(&self) -> usize {
+        self.dtype.bytes(1)
+    }
+
+    /// Whether each of these numbers of elements is whole vectors.
+    fn are_aligned(&self, graph: &Graph, distances: &[Dim]) -> bool {
+        distances.iter().all(|&distance| graph.sizes.divisible(distance, VECTOR_BYTES / self.element_bytes()))
+    }
+
+    /// The start of a kernel's body, which defines `epilogue`.
+    fn prelude(&self, writer: &mut Writer, header: &'static str, lanes: usize) -> String {
+        writer.include(header);
+        writer.flops = self.flops();
+        let wait = if writer.is_weight(self.b.view.base) { "" } else { "wait_for_inputs();\n" };
+        format!("{wait}const auto epilogue = {};\n", writer.epilogue(self.value, lanes))
+    }
+}
+
+/// The sizes that a tile is chosen for.
+#[derive(Debug, Clone, Copy)]
+struct Workload {
+    m: usize,
+    n: usize,
+    panels: usize,
+    /// Whether the operands are float32 and may not be rounded to TF32.
+    is_exact: bool,
+}
+
+impl Workload {
+    /// Only for a product whose operands the tiled kernels can read.
+    fn of(graph: &Graph, product: &Product, target: Target) -> Option<Self> {
+        let Product { m, n, k, ref a, ref b, .. } = *product;
+        let (columns, depth) = (n.as_constant()? as usize, k.as_constant()? as usize);
+        let distances = [k, a.view.offset, a.leading, b.view.offset, b.leading];
+        (a.row_major && !b.row_major && product.are_aligned(graph, &distances)).then(|| {
+            let [classes @ .., last] = ROW_CLASSES;
+            let class = || classes.into_iter().find(|&rows| graph.sizes.at_most(m, rows)).unwrap_or(last);
+            Self {
+                m: m.as_constant().unwrap_or_else(class) as usize,
+                n: columns,
+                panels: product.dtype.bytes(depth).div_ceil(PANEL_BYTES),
+                is_exact: product.dtype == DType::F32 && !target.use_tf32,
+            }
+        })
+    }
+
+    fn tiles(self, rows: usize, columns: usize) -> usize {
+        self.m.div_ceil(rows) * self.n.div_ceil(columns)
+    }
+}
+
+enum Choice {
+    Gemv,
+    Mma(mma::Tile, Workload),
+    Hopper(hopper::Tile, Workload),
+}
+
+impl Choice {
+    /// One of our kernels, unless the product is better left to cuBLASLt.
+    fn of(graph: &Graph, product: &Product, target: Target) -> Option<Self> {
+        let (&Product { m, n, k, dtype, batch, .. }, sizes) = (product, &graph.sizes);
+        let is_countable =
+            || [m, n, k].iter().all(|&size| sizes.less(size, MOST_SIZE)) && sizes.less(m * n, MOST_ELEMENTS);
+        if batch != Dim::ONE || dtype.widened() != DType::F32 || dtype.bits() < 16 || !is_countable() {
+            return None;
+        } else if gemv::suits(product) {
+            return Some(Self::Gemv);
+        }
+        let work = Workload::of(graph, product, target)?;
+        match target.is_hopper().then(|| hopper::Tile::choose(work, target)).flatten() {
+            Some(tile) => Some(Self::Hopper(tile, work)),
+            None => (work.m <= MOST_MMA_ROWS).then(|| Self::Mma(mma::Tile::choose(work, target), work)),
+        }
     }
 }
 
@@ -71,5 +174,11 @@ pub(super) fn opaque(graph: &Graph, value: Value) -> Opaque {
 }
 
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) {
-    library::lower(lowering, group, &Product::of(lowering.graph, anchor));
+    let product = &Product::of(lowering.graph, anchor);
+    match Choice::of(lowering.graph, product, lowering.target) {
+        Some(Choice::Gemv) => gemv::launch(Writer::new(lowering, group), product),
+        Some(Choice::Mma(tile, work)) => tile.launch(Writer::new(lowering, group), product, work),
+        Some(Choice::Hopper(tile, work)) => tile.launch(Writer::new(lowering, group), product, work),
+        None => library::lower(lowering, group, product),
+    }
 }

@@ -1,0 +1,331 @@
+// The matrix product on Hopper. One lane feeds a ring of stages through the tensor copy engine, and warpgroups multiply.
+//
+// `wgmma` leaves a thread two neighbouring columns out of every eight. The map of `b` reorders its rows on their way to
+// shared memory so that these are V neighbours in the output: its axes are k, 2 rows, 4 rows V apart, V / 2 rows 2 apart,
+// and the bands of 4V rows.
+#pragma once
+#include "product.cuh"
+#include "ptx_hopper.cuh"
+
+// Exact:      float32 operands keep their precision.
+// GroupRows:  the rows that each of the `Groups` warpgroups multiplies by `Columns` columns.
+// TakeTurns:  two warpgroups work on tiles of their own, so that one's epilogue runs under the other's products.
+// Tall, Wide: a cluster has that many tiles along m and n, which share their loads.
+// Splits:     or it divides k among that many blocks. The grid then has a cluster for each tile.
+template <class T, bool Exact, int GroupRows, int Groups, bool TakeTurns, int Columns, int Stages, int V, int Tall, int Wide, int Splits>
+struct HopperProduct {
+  static constexpr int rows = TakeTurns ? GroupRows : GroupRows * Groups;
+  static constexpr int depth = 128 / sizeof(T);
+  static constexpr int slabs = GroupRows / 64;
+  static constexpr int readers = TakeTurns ? 128 : 128 * Groups;
+  static constexpr int sharers = Tall * Wide, cluster = sharers * Splits;
+  static constexpr int sum_registers = slabs * Columns / 2 * (Exact ? 3 : 1);
+  static constexpr bool moves_registers = Groups > 1 && sum_registers > 96;
+  static constexpr int threads = 128 * Groups + (Exact || moves_registers ? 128 : 32);
+  // A thread's share of a tile is `pieces` runs of V columns, of which it finishes `owned`.
+  static constexpr int pieces = slabs * Columns / (2 * V), owned = pieces / Splits;
+  static_assert(Columns % (4 * V * Tall) == 0 && pieces % Splits == 0);
+  static_assert(Splits == 1 || (V == 4 && sharers == 1 && !TakeTurns));
+
+  struct Operands {
+    u8 a[rows * 128], b[Columns * 128];
+  };
+
+  struct Shared {
+    Operands stages[Stages][Exact ? 2 : 1];  // The second holds the remainders.
+    Barrier loaded[Stages], split[Stages], free[Stages], gathered;
+    alignas(16) float partial[Splits > 1 ? owned : 1][Splits][Splits > 1 ? readers : 1][4];
+  };
+
+  struct Cursor {
+    int stage = 0;
+    u32 parity = 0;
+
+    __device__ __forceinline__ void next() {
+      if (++stage == Stages) stage = 0, parity ^= 1;
+    }
+
+    __device__ __forceinline__ void skip(u32 steps) {
+      parity ^= (stage + steps) / Stages & 1;
+      stage = (stage + steps) % Stages;
+    }
+  };
+
+  const int m, n, k;
+  // The shuffle keeps the assembler from working the address out again, from a slow special register, at each step.
+  Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(dynamic_shared()), 0)));
+  const u32 rank = blockIdx.x % cluster, first_tile = blockIdx.x / cluster, tile_stride = gridDim.x / cluster;
+  const u32 tiles_down = (m - 1u) / (rows * Tall) + 1, tiles_across = (n - 1u) / (Columns * Wide) + 1;
+  const u32 tiles = tiles_down * tiles_across;
+  const u32 all_steps = (k - 1u) / depth + 1;
+  const int first_step = all_steps * (rank % Splits) / Splits;
+  const int steps = all_steps * (rank % Splits + 1) / Splits - first_step;
+
+  __device__ __forceinline__ Corner corner(u32 tile) const {
+    const Corner at = tile_corner(tile, tiles_down, tiles_across);
+    return {int(at.row * Tall + rank % Tall) * rows, int(at.column * Wide + rank / Tall % Wide) * Columns};
+  }
+
+  __device__ __forceinline__ void load_a(const TensorMap& map, int stage, int row, int step) const {
+    const int offset = rank / Tall % Wide * (rows / Wide), x = (first_step + step) * depth;
+    u8* to = shared.stages[stage][0].a + offset * 128;
+    if constexpr (Wide == 1) {
+      load_tile(to, map, shared.loaded[stage], x, row);
+    } else {
+      multicast_tile(to, map, shared.loaded[stage], ((1 << sharers) - 1) / ((1 << Tall) - 1) << rank % Tall, x, row + offset);
+    }
+  }
+
+  __device__ __forceinline__ void load_b(const TensorMap& map, int stage, int column, int step) const {
+    const int offset = rank % Tall * (Columns / Tall), x = (first_step + step) * depth, band = u32(column + offset) / (4 * V);
+    u8* to = shared.stages[stage][0].b + offset * 128;
+    shared.loaded[stage].arrive_expecting(sizeof(Operands));
+    if constexpr (Tall == 1) {
+      load_tile(to, map, shared.loaded[stage], x, 0, 0, 0, band);
+    } else {
+      multicast_tile(to, map, shared.loaded[stage], ((1 << Tall) - 1) << rank / Tall * Tall, x, 0, 0, 0, band);
+    }
+  }
+
+  __device__ __forceinline__ void load(const TensorMap& a, const TensorMap& b) const {
+    Corner at = corner(first_tile);
+    int step = 0;
+    Cursor cursor;
+    const int early = min(Stages, steps);
+#pragma unroll 1
+    for (int i = 0; i < early; ++i) load_b(b, i, at.column, i);
+#ifdef L2_PREFETCH
+#pragma unroll 1
+    for (int i = early; i < min(steps, 32); ++i) prefetch_tile(b, (first_step + i) * depth, 0, 0, 0, at.column / (4 * V) + rank % Tall * (Columns / Tall / (4 * V)));
+#endif
+    wait_for_inputs();
+#pragma unroll 1
+    for (; step < early; ++step, cursor.next()) load_a(a, step, at.row, step);
+#ifdef LATE_RELEASE
+    release_dependents();
+#endif
+    for (u32 tile = first_tile; tile < tiles; tile += tile_stride, step = 0, at = corner(min(tile, tiles - 1))) {
+#pragma unroll 1
+      for (; step < steps; ++step, cursor.next()) {
+        shared.free[cursor.stage].wait(cursor.parity ^ 1);
+        load_b(b, cursor.stage, at.column, step);
+        load_a(a, cursor.stage, at.row, step);
+      }
+    }
+  }
+
+  // The three warps beside the loading one write the remainders of each stage.
+  __device__ __forceinline__ void split(int thread) const {
+    Cursor cursor;
+    for (u32 tile = first_tile; tile < tiles; tile += tile_stride) {
+      for (int step = 0; step < steps; ++step, cursor.next()) {
+        const uint4* __restrict__ from = reinterpret_cast<const uint4*>(&shared.stages[cursor.stage][0]);
+        uint4* __restrict__ to = reinterpret_cast<uint4*>(&shared.stages[cursor.stage][1]);
+        constexpr int count = sizeof(Operands) / 16;
+        shared.loaded[cursor.stage].wait(cursor.parity);
+#pragma unroll
+        for (int first = 0; first < count; first += 4 * 96) {
+          uint4 x[4];
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            if (first + i * 96 + thread < count) x[i] = from[first + i * 96 + thread];
+          }
+#pragma unroll
+          for (int i = 0; i < 4; ++i) {
+            if (first + i * 96 + thread < count) {
+              to[first + i * 96 + thread] = {tf32_remainder(x[i].x), tf32_remainder(x[i].y), tf32_remainder(x[i].z), tf32_remainder(x[i].w)};
+            }
+          }
+        }
+        fence_async_reads();
+        shared.split[cursor.stage].arrive();
+      }
+    }
+  }
+
+  __device__ __forceinline__ void release(int stage) const {
+    const u32 lane = threadIdx.x % 32;
+    if constexpr (sharers == 1) {
+      if (lane == 0) shared.free[stage].arrive();
+    } else {
+      if (lane < sharers) shared.free[stage].arrive_in_block(lane);
+    }
+  }
+
+  using Sums = float[slabs][Columns / 2];
+
+  static __device__ __forceinline__ void multiply_stage(Sums& sums, const u8* a, const u8* b, bool accumulate) {
+    const u64 a_tile = tile_descriptor(a), b_tile = tile_descriptor(b);
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+#pragma unroll
+      for (int slab = 0; slab < slabs; ++slab) {
+        wgmma<T>(sums[slab], a_tile + (slab * 64 * 128 + i * 32) / 16, b_tile + i * 32 / 16, accumulate || i > 0);
+      }
+    }
+  }
+
+  static __device__ __forceinline__ void pin(Sums& sums) {
+#pragma unroll
+    for (int slab = 0; slab < slabs; ++slab) pin_registers(sums[slab]);
+  }
+
+  // Calls `issued` once the last product is under way.
+  template <class Issued>
+  __device__ __forceinline__ void multiply_tile(Sums& sums, Cursor& cursor, int top, Issued issued) const {
+    Sums terms, corrections;
+    constexpr int count = slabs * Columns / 2;
+    if constexpr (Exact) {
+#pragma unroll
+      for (int i = 0; i < count; ++i) sums[0][i] = 0;
+    }
+    int previous = 0;
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step, previous = cursor.stage, cursor.next()) {
+      const auto& stage = shared.stages[cursor.stage];
+      (Exact ? shared.split : shared.loaded)[cursor.stage].wait(cursor.parity);
+      begin_wgmma();
+      if constexpr (Exact) {
+        static_assert(slabs == 1);
+        multiply_stage(terms, stage[0].a + top * 128, stage[0].b, false);
+        commit_wgmma();
+        multiply_stage(corrections, stage[1].a + top * 128, stage[0].b, step > 0);
+        multiply_stage(corrections, stage[0].a + top * 128, stage[1].b, true);
+      } else {
+        multiply_stage(sums, stage[0].a + top * 128, stage[0].b, step > 0);
+      }
+      commit_wgmma();
+      wait_for_wgmma<1>();
+      if (step > 0) release(previous);
+      if constexpr (Exact) {
+        pin(terms);
+#pragma unroll
+        for (int i = 0; i < count; ++i) sums[0][i] += terms[0][i];
+      }
+    }
+    issued();
+    wait_for_wgmma<0>();
+    pin(Exact ? corrections : sums);
+    release(previous);
+    if constexpr (Exact) {
+#pragma unroll
+      for (int i = 0; i < count; ++i) sums[0][i] = corrected(sums[0][i], corrections[0][i]);
+    }
+  }
+
+  // Pieces go down the thread's rows, then across.
+  static __device__ __forceinline__ void read_piece(float (&values)[V], const Sums& sums, int piece) {
+#pragma unroll
+    for (int i = 0; i < V; ++i) {
+      values[i] = sums[piece / 2 % slabs][piece / (2 * slabs) * 2 * V + i / 2 * 4 + piece % 2 * 2 + i % 2];
+    }
+  }
+
+  // Each block of the cluster gets every block's sums for its own pieces.
+  __device__ __forceinline__ void exchange(const Sums& sums) const {
+#pragma unroll
+    for (int piece = 0; piece < pieces; ++piece) {
+      float values[V];
+      read_piece(values, sums, piece);
+      send_to_block(piece / owned, shared.partial[piece % owned][rank][threadIdx.x], shared.gathered, values);
+    }
+    shared.gathered.wait(0);
+  }
+
+  __device__ __forceinline__ void add_partials(float (&values)[V], int piece) const {
+#pragma unroll
+    for (int source = 0; source < Splits; ++source) {
+      const auto part = ::load<4>(shared.partial[piece][source][threadIdx.x]);
+#pragma unroll
+      for (int i = 0; i < V; ++i) values[i] = source ? values[i] + part.at[i] : part.at[i];
+    }
+  }
+
+  template <class Epilogue>
+  __device__ __forceinline__ void compute(int warp, Epilogue& epilogue) const {
+    // How many pieces ahead the epilogue loads, as far as registers allow.
+    constexpr int window = sum_registers > 128 ? 2 : sum_registers > 96 ? 8 : sum_registers > 64 ? 4 : 8, ahead = owned < window ? owned : window;
+    const int group = warp / 4, lane = threadIdx.x % 32, top = TakeTurns ? 0 : group * GroupRows;
+    const u32 stride = TakeTurns ? 2 * tile_stride : tile_stride;
+    Cursor cursor;
+    if (TakeTurns && group == 1) cursor.skip(steps);
+    for (u32 tile = first_tile + (TakeTurns ? group * tile_stride : 0); tile < tiles; tile += stride) {
+      const Corner at = corner(tile);
+      wait_for_inputs();
+#ifdef LATE_RELEASE
+      release_dependents();
+#endif
+      Pending<Epilogue> pending[owned];
+      const auto start = [&](int index) {
+        const u32 piece = rank % Splits * owned + index;
+        const int row = at.row + top + piece / 2 % slabs * 64 + warp % 4 * 16 + piece % 2 * 8 + lane / 4;
+        pending[index].template start<V>(epilogue, row, at.column + (piece / (2 * slabs) * 4 + lane % 4) * V, m, n);
+      };
+#pragma unroll
+      for (int i = 0; i < ahead; ++i) start(i);
+
+      Sums sums;
+      if (TakeTurns && tile != first_tile) sync_named(1 + group, 256);
+      multiply_tile(sums, cursor, top, [&] {
+        if (TakeTurns && tile + tile_stride < tiles) arrive_named(2 - group, 256);
+      });
+      if constexpr (TakeTurns) cursor.skip(steps);
+      if constexpr (Splits > 1) exchange(sums);
+
+#pragma unroll
+      for (int i = 0; i < owned; ++i) {
+        // In pairs, so that two rows share what they load for a column.
+        if (i % 2 == 0 && i + ahead < owned) start(i + ahead);
+        if (i % 2 == 0 && i + ahead + 1 < owned) start(i + ahead + 1);
+        float values[V];
+        if constexpr (Splits > 1) {
+          add_partials(values, i);
+        } else {
+          read_piece(values, sums, i);
+        }
+        pending[i].end(values);
+      }
+      if constexpr (Splits > 1) break;
+    }
+  }
+
+  template <class Epilogue>
+  __device__ __forceinline__ void run(const TensorMap& a, const TensorMap& b, Epilogue epilogue) const {
+#ifndef LATE_RELEASE
+    release_dependents();
+#endif
+    if (first_tile >= tiles) return;
+    const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
+    if (warp == 4 * Groups && elect_lane()) {
+      prefetch_map(b);
+      prefetch_map(a);
+#pragma unroll
+      for (int stage = 0; stage < Stages; ++stage) {
+        shared.loaded[stage].init(1);
+        shared.free[stage].init(readers / 32 * sharers);
+        if constexpr (Exact) shared.split[stage].init(96);
+      }
+      if constexpr (Splits > 1) {
+        shared.gathered.init(1);
+        shared.gathered.arrive_expecting(sizeof(shared.partial));
+      }
+      fence_barrier_init();
+    }
+    cluster > 1 ? sync_cluster() : __syncthreads();
+
+    if (warp >= 4 * Groups) {
+      if constexpr (moves_registers) shrink_registers<Exact || sum_registers <= 128 ? 40 : 24>();
+      if (warp == 4 * Groups) {
+        if (elect_lane()) load(a, b);
+      } else if constexpr (Exact) {
+        split(threadIdx.x - 128 * Groups - 32);
+      }
+      if constexpr (sharers > 1) sync_cluster();
+    } else {
+      if constexpr (moves_registers) grow_registers<Exact || sum_registers <= 128 ? 232 : 240>();
+      compute(warp, epilogue);
+      // The other blocks arrive at this one's barriers until they are done.
+      if constexpr (sharers > 1) sync_cluster();
+    }
+  }
+};

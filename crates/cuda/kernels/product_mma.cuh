@@ -1,0 +1,169 @@
+// The matrix product on any GPU's tensor cores: a block computes one tile from a ring of asynchronous copies.
+#pragma once
+#include "product.cuh"
+
+// Exact: float32 operands keep their precision.
+// The block's warps divide the tile `Down` by `Across`, and each step of k into `Deep` panels of 128 bytes.
+// The rows of both operands start at multiples of 16 bytes, and k is a multiple of 16 bytes.
+template <class T, bool Exact, int Rows, int Columns, int Down, int Across, int Deep, int Stages, int V>
+struct MmaProduct {
+  static constexpr int threads = 32 * Down * Across * Deep;
+  static constexpr int chunk = 16 / sizeof(T), chunks = 8 * Deep, depth = chunk * chunks;
+  static constexpr int warp_rows = Rows / Down, warp_columns = Columns / Across;
+  static constexpr int pieces = Rows * Columns / V;
+  static_assert(warp_rows % 16 == 0 && warp_columns % 16 == 0 && threads % chunks == 0);
+
+  using Sums = float[warp_rows / 16][warp_columns / 8][4];
+
+  // Chunk c of row r lies at c ^ r % 8, so that eight rows of a column of chunks fall in different banks.
+  template <int Height>
+  using Tile = uint4[Height][chunks];
+
+  union Shared {
+    struct {
+      Tile<Rows> a;
+      Tile<Columns> b;
+    } stages[Stages];
+    float sums[Deep][Rows][Columns + 8];
+  };
+
+  const int m, n, k;
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
+  const int lane = threadIdx.x % 32, warp = threadIdx.x / 32;
+  const int warp_row = warp % Down * warp_rows, warp_column = warp / Down % Across * warp_columns;
+  const int panel = warp / (Down * Across);
+
+  // Rows past the end repeat the last one: their sums are dropped.
+  template <int Height>
+  __device__ __forceinline__ void copy(Tile<Height>& tile, const T* from, i64 stride, int first, int end, int step) const {
+    const int c = threadIdx.x % chunks, x = step * depth + c * chunk;
+#pragma unroll
+    for (int top = 0; top < Height; top += threads / chunks) {
+      const int r = top + threadIdx.x / chunks;
+      if (Height % (threads / chunks) == 0 || r < Height) {
+        copy_async(&tile[r][c ^ r % 8], from + min(first + r, end - 1) * stride + (x < k ? x : 0), x < k);
+      }
+    }
+  }
+
+  // Reads 16 rows by 32 bytes: the upper rows are in words 0 and 2.
+  template <int Height>
+  __device__ __forceinline__ void read(u32 (&words)[4], const Tile<Height>& tile, int top, int slice) const {
+    load_matrices(words, &tile[top + lane % 16][panel * 8 + ((slice * 2 + lane / 16) ^ lane % 8)]);
+    if constexpr (same_type<T, f32> && !Exact) {
+#pragma unroll
+      for (u32& word : words) word = round_to_tf32(__uint_as_float(word));
+    }
+  }
+
+  __device__ __forceinline__ void multiply(Sums& sums, Sums& corrections, int stage) const {
+#pragma unroll
+    for (int slice = 0; slice < 4; ++slice) {
+      u32 a[warp_rows / 16][4], b[warp_columns / 16][4];
+#pragma unroll
+      for (int i = 0; i < warp_rows / 16; ++i) read<Rows>(a[i], shared.stages[stage].a, warp_row + 16 * i, slice);
+#pragma unroll
+      for (int j = 0; j < warp_columns / 16; ++j) read<Columns>(b[j], shared.stages[stage].b, warp_column + 16 * j, slice);
+#pragma unroll
+      for (int i = 0; i < warp_rows / 16; ++i) {
+#pragma unroll
+        for (int j = 0; j < warp_columns / 8; ++j) {
+          const u32 b0 = b[j / 2][j % 2], b1 = b[j / 2][j % 2 + 2];
+          if constexpr (Exact) {
+            u32 rest[4];
+            float terms[4] = {};
+            mma<T>(terms, a[i], b0, b1);
+#pragma unroll
+            for (int e = 0; e < 4; ++e) sums[i][j][e] += terms[e], rest[e] = tf32_remainder(a[i][e]);
+            mma<T>(corrections[i][j], rest, b0, b1);
+            mma<T>(corrections[i][j], a[i], tf32_remainder(b0), tf32_remainder(b1));
+          } else {
+            mma<T>(sums[i][j], a[i], b0, b1);
+          }
+        }
+      }
+    }
+  }
+
+  __device__ __forceinline__ void share(const Sums& sums, const Sums& corrections) const {
+#pragma unroll
+    for (int i = 0; i < warp_rows / 8; ++i) {
+#pragma unroll
+      for (int j = 0; j < warp_columns / 8; ++j) {
+        Vector<float, 2> pair;
+#pragma unroll
+        for (int e = 0; e < 2; ++e) {
+          const float sum = sums[i / 2][j][i % 2 * 2 + e];
+          pair.at[e] = Exact ? corrected(sum, corrections[i / 2][j][i % 2 * 2 + e]) : sum;
+        }
+        store(&shared.sums[panel][warp_row + 8 * i + lane / 4][warp_column + 8 * j + lane % 4 * 2], pair);
+      }
+    }
+  }
+
+  __device__ __forceinline__ void add_panels(float (&values)[V], int piece) const {
+#pragma unroll
+    for (int source = 0; source < Deep; ++source) {
+      const auto part = load<V>(&shared.sums[source][piece / (Columns / V)][piece % (Columns / V) * V]);
+#pragma unroll
+      for (int i = 0; i < V; ++i) values[i] = source ? values[i] + part.at[i] : part.at[i];
+    }
+  }
+
+  // The grid has a block for each tile.
+  template <class Epilogue>
+  __device__ __forceinline__ void run(const T* a, i64 a_stride, const T* b, i64 b_stride, Epilogue epilogue) const {
+#ifndef LATE_RELEASE
+    release_dependents();
+#endif
+    const Corner at = tile_corner(blockIdx.x, (m - 1u) / Rows + 1, (n - 1u) / Columns + 1);
+    const int top = at.row * Rows, left = at.column * Columns, steps = (k - 1u) / depth + 1;
+    const auto copy_a = [&](int step) { copy<Rows>(shared.stages[step % Stages].a, a, a_stride, top, m, step); };
+    const auto copy_b = [&](int step) { copy<Columns>(shared.stages[step % Stages].b, b, b_stride, left, n, step); };
+#pragma unroll 1
+    for (int step = 0; step < min(Stages - 1, steps); ++step) copy_b(step);
+    wait_for_inputs();
+#ifdef LATE_RELEASE
+    release_dependents();
+#endif
+#pragma unroll 1
+    for (int step = 0; step < Stages - 1; ++step) {
+      if (step < steps) copy_a(step);
+      commit_copies();
+    }
+
+    constexpr int rounds = (pieces - 1) / threads + 1, ahead = rounds < 4 ? rounds : 4;
+    Pending<Epilogue> pending[ahead];
+    const auto start = [&](int slot, int round) {
+      const u32 piece = round * threads + threadIdx.x;
+      const int row = piece < pieces ? top + piece / (Columns / V) : m;
+      pending[slot].template start<V>(epilogue, row, left + piece % (Columns / V) * V, m, n);
+    };
+#pragma unroll
+    for (int i = 0; i < ahead; ++i) start(i, i);
+
+    Sums sums = {}, corrections = {};
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      wait_for_copies<Stages - 2>();
+      __syncthreads();
+      if (step + Stages - 1 < steps) copy_a(step + Stages - 1), copy_b(step + Stages - 1);
+      commit_copies();
+      multiply(sums, corrections, step % Stages);
+    }
+    __syncthreads();
+    share(sums, corrections);
+    __syncthreads();
+
+#pragma unroll 1
+    for (int round = 0; round < rounds; round += ahead) {
+#pragma unroll
+      for (int i = 0; i < ahead; ++i) {
+        float values[V];
+        add_panels(values, min((round + i) * threads + int(threadIdx.x), pieces - 1));
+        pending[i].end(values);
+        if constexpr (rounds > ahead) start(i, round + ahead + i);
+      }
+    }
+  }
+};
