@@ -1,20 +1,51 @@
-//! The operators: each is one function over the primitives, and one line of a table.
+//! The operators: each is one function over the primitives, and one line of its family's table.
 
-use sardonyx_ir::{Expr, Result};
+mod activation;
+mod arguments;
+mod cast;
+mod causal_conv;
+mod conv;
+mod elementwise;
+mod gather;
+mod generate;
+mod matmul;
+mod named_activation;
+mod normalize;
+mod pool;
+mod quantize;
+mod reduce;
+mod select;
+mod shape;
+mod slice;
+mod window;
 
-use crate::node::Node;
-use crate::node::Operator::{self, One};
+use crate::node::Operator;
 
 /// Each operator's domain ("" for the standard one), name and function.
-const OPERATORS: &[(&str, &str, Operator)] =
-    &[("", "Abs", One(|node| Ok(node.input(0)?.abs()))), ("", "Softsign", One(softsign))];
+type Table = &'static [(&'static str, &'static str, Operator)];
+
+const MICROSOFT: &str = "com.microsoft";
+
+/// Each family's title in the manual, and its operators.
+const FAMILIES: &[(&str, Table)] = &[
+    ("Arithmetic and logic", elementwise::OPERATORS),
+    ("Activations", activation::OPERATORS),
+    ("Casts", cast::OPERATORS),
+    ("Shapes", shape::OPERATORS),
+    ("Slicing, joining and padding", slice::OPERATORS),
+    ("Gathering and scattering", gather::OPERATORS),
+    ("Selection", select::OPERATORS),
+    ("Generators", generate::OPERATORS),
+    ("Reductions", reduce::OPERATORS),
+    ("Normalizations", normalize::OPERATORS),
+    ("Matrix products", matmul::OPERATORS),
+    ("Convolutions", conv::OPERATORS),
+    ("Causal convolution", causal_conv::OPERATORS),
+    ("Pools", pool::OPERATORS),
+    ("Quantization", quantize::OPERATORS),
+];
 
 /// The operator with this domain and name.
 pub(crate) fn find(domain: &str, name: &str) -> Option<Operator> {
-    OPERATORS.iter().find(|line| (line.0, line.1) == (domain, name)).map(|line| line.2)
-}
-
-fn softsign<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
-    let x = node.input(0)?;
-    Ok(x / (x.abs() + 1.0))
+    FAMILIES.iter().flat_map(|family| family.1).find(|line| (line.0, line.1) == (domain, name)).map(|line| line.2)
 }

@@ -1,0 +1,62 @@
+//! Matrix products of floats.
+
+use sardonyx_ir::{DType, Expr, Result};
+
+use super::activation::tanh_gelu;
+use super::arguments::{move_axis, plus};
+use super::elementwise::as_float;
+use super::named_activation::Activation;
+use super::{MICROSOFT, Table};
+use crate::node::Node;
+use crate::node::Operator::One;
+
+pub(super) const OPERATORS: Table = &[
+    ("", "Gemm", One(gemm)),
+    ("", "MatMul", One(|node| node.inputs().map(|[a, b]| a.matmul(b)))),
+    (MICROSOFT, "FusedGemm", One(fused_gemm)),
+    (MICROSOFT, "FusedMatMul", One(fused_matmul)),
+    (MICROSOFT, "GemmFastGelu", One(gemm_fast_gelu)),
+    (MICROSOFT, "TransposeMatMul", One(fused_matmul)),
+];
+
+/// `x * factor`, in a wider type only if the type of `x` lacks the factor.
+fn scaled(x: Expr, factor: f64) -> Expr {
+    let is_exact = x.dtype() == DType::F32 || x.builder.scalar(x.dtype(), factor).as_scalar() == Some(factor);
+    if is_exact { x * factor } else { as_float(x) * factor }
+}
+
+/// The matrix `x`, transposed if the attribute `flag` says so.
+pub(super) fn gemm_operand<'g>(node: &Node<'g>, name: &str, x: Expr<'g>, flag: &str) -> Result<Expr<'g>> {
+    node.sizes_of::<2>(name, x)?;
+    Ok(if node.attribute(flag, false)? { x.transposed() } else { x })
+}
+
+fn gemm<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    let [a, b] = node.inputs()?;
+    let product = gemm_operand(node, "A", a, "transA")?.matmul(gemm_operand(node, "B", b, "transB")?);
+    let (y, beta) = (scaled(product, node.attribute("alpha", 1.0)?), node.attribute("beta", 1.0)?);
+    let bias = node.optional(2).filter(|_| beta != 0.0).map(|c| scaled(c, beta).broadcast_to(&y.shape()));
+    let y = if bias.is_some_and(|bias| bias.dtype() != y.dtype()) { as_float(y) } else { y };
+    Ok(plus(y, bias).cast(a.dtype()))
+}
+
+fn fused_gemm<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    let parameters = [node.optional_attribute("activation_alpha")?, node.optional_attribute("activation_beta")?];
+    Ok(Activation::named(node.required_attribute("activation")?, &mut parameters.into_iter().flatten())?
+        .apply(gemm(node)?))
+}
+
+fn fused_matmul<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    let arrange = |x: Expr<'g>, batch_flag: &str, flag: &str| -> Result<Expr<'g>> {
+        let x = if node.attribute(batch_flag, false)? && x.rank() > 2 { move_axis(x, 0, x.rank() - 2) } else { x };
+        Ok(if node.attribute(flag, false)? && x.rank() > 1 { x.transposed() } else { x })
+    };
+    let [a, b] = node.inputs()?;
+    let product = arrange(a, "transBatchA", "transA")?.matmul(arrange(b, "transBatchB", "transB")?);
+    Ok(scaled(product, node.attribute("alpha", 1.0)?).cast(a.dtype()))
+}
+
+fn gemm_fast_gelu<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    let [x, weight] = node.inputs()?;
+    Ok(tanh_gelu(plus(x.matmul(weight).widen(), node.optional(2))).cast(x.dtype()))
+}

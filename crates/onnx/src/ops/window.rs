@@ -1,0 +1,198 @@
+//! Sliding windows: the geometry and the views that convolutions and pools share.
+
+use sardonyx_ir::index::{Affine, unflatten};
+use sardonyx_ir::{Binary, Dim, Expr, Result, ensure};
+
+use super::arguments::{at, merge, regroup, without};
+use super::elementwise::fold;
+use crate::node::Node;
+
+/// The most taps that become terms of one elementwise formula. More are a reduction.
+const MOST_UNROLLED_TAPS: i64 = 32;
+
+/// How a window moves along one spatial axis.
+#[derive(Clone, Copy)]
+pub(super) struct Slide {
+    pub taps: Dim,
+    pub stride: i64,
+    pub dilation: i64,
+    pub before: Dim,
+    pub after: Dim,
+}
+
+impl Slide {
+    /// The distance from the first tap to the last, inclusive.
+    pub fn span(self) -> Dim {
+        (self.taps - 1) * self.dilation + 1
+    }
+
+    /// The length that `count` windows cover, padding included.
+    pub fn reach(self, count: Dim) -> Dim {
+        (count - 1) * self.stride + self.span()
+    }
+
+    /// With `total` padding shared between the ends. An odd cell goes to the end if `upper`, else to the start.
+    pub fn padded_by(self, total: Dim, upper: bool) -> Self {
+        let before = if upper { total.div_floor(2) } else { total.div_ceil(2) };
+        Self { before, after: total - before, ..self }
+    }
+}
+
+/// The attribute `auto_pad`.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum AutoPad {
+    Explicit,
+    Valid,
+    Same { upper: bool },
+}
+
+/// An attribute with `count` values from `least` up, all of which are `least` by default.
+pub(super) fn per_axis(node: &Node, name: &str, count: usize, least: i64) -> Result<Vec<i64>> {
+    let values = node.optional_attribute::<Vec<i64>>(name)?.filter(|values| !values.is_empty());
+    let values = values.unwrap_or_else(|| vec![least; count]);
+    let valid = values.len() == count && values.iter().all(|value| (least..1 << 31).contains(value));
+    ensure!(valid, Input, "the attribute {name:?} is {values:?}, but must be {count} numbers from {least} to 2^31");
+    Ok(values)
+}
+
+/// The attribute `kernel_shape`, for `rank` spatial axes.
+pub(super) fn kernel_shape(node: &Node, rank: usize) -> Result<Vec<Dim>> {
+    node.required_attribute::<Vec<i64>>("kernel_shape")?;
+    Ok(per_axis(node, "kernel_shape", rank, 1)?.into_iter().map(Dim::from).collect())
+}
+
+/// The slides that a node's attributes give a kernel. Automatic padding is not yet worked out.
+pub(super) fn slides(node: &Node, kernel: &[Dim]) -> Result<(Vec<Slide>, AutoPad)> {
+    use AutoPad::{Explicit, Same, Valid};
+    let rank = kernel.len();
+    ensure!(!kernel.contains(&Dim::ZERO), Input, "the kernel {} is empty", node.show(kernel));
+    let (strides, dilations) = (per_axis(node, "strides", rank, 1)?, per_axis(node, "dilations", rank, 1)?);
+    let modes = [
+        ("NOTSET", Explicit),
+        ("", Explicit),
+        ("VALID", Valid),
+        ("SAME_UPPER", Same { upper: true }),
+        ("SAME_LOWER", Same { upper: false }),
+    ];
+    let (mode, pads) = (node.choice("auto_pad", &modes)?, per_axis(node, "pads", 2 * rank, 0)?);
+    let pad = |i: usize| if mode == Explicit { pads[i].into() } else { Dim::ZERO };
+    let slide = |i: usize| Slide {
+        taps: kernel[i],
+        stride: strides[i],
+        dilation: dilations[i],
+        before: pad(i),
+        after: pad(rank + i),
+    };
+    Ok(((0..rank).map(slide).collect(), mode))
+}
+
+/// The windows over the spatial axes of a `[batch, channels, ..]` tensor.
+pub(super) struct Windows {
+    pub slides: Vec<Slide>,
+    /// How many windows there are along each axis.
+    pub counts: Vec<Dim>,
+    /// Whether the last window may hang over the end of the padding.
+    pub overhangs: bool,
+}
+
+impl Windows {
+    pub fn new(node: &Node, input: &[Dim], kernel: &[Dim], ceil_mode: bool) -> Result<Self> {
+        let ((mut slides, mode), sizes) = (slides(node, kernel)?, node.sizes);
+        let overhangs = ceil_mode && mode == AutoPad::Explicit;
+        let mut counts = Vec::new();
+        for (slide, &size) in slides.iter_mut().zip(input) {
+            if let AutoPad::Same { upper } = mode {
+                counts.push(size.div_ceil(slide.stride));
+                *slide = slide.padded_by(sizes.max(slide.reach(size.div_ceil(slide.stride)) - size, 0), upper);
+                continue;
+            }
+            let room = size + slide.before + slide.after - slide.span();
+            let mut last = if overhangs { room.div_ceil(slide.stride) } else { room.div_floor(slide.stride) };
+            ensure!(
+                sizes.at_most(0, last),
+                Input,
+                "the kernel {} is larger than the padded input {}",
+                node.show(kernel),
+                node.show(input)
+            );
+            if overhangs && sizes.at_most(size + slide.before, last * slide.stride) {
+                last = last - 1;
+            }
+            counts.push(last + 1);
+        }
+        Ok(Self { slides, counts, overhangs })
+    }
+
+    /// `x` with its padding.
+    pub fn pad<'g>(&self, x: Expr<'g>, fill: f64) -> Expr<'g> {
+        self.slides.iter().zip(2..).fold(x, |x, (slide, axis)| x.pad(axis, slide.before, slide.after, fill))
+    }
+
+    /// The view `[batch, channels, windows.., taps..]` of a padded input. Taps beyond the padding are `fill`.
+    pub fn over_padded<'g>(&self, x: Expr<'g>, fill: f64) -> Expr<'g> {
+        let extend = |x: Expr<'g>, (slide, axis): (&Slide, usize)| x.pad(axis, 0, slide.stride - 1, fill);
+        let x = if self.overhangs { self.slides.iter().zip(2..).fold(x, extend) } else { x };
+        let axes = self.slides.iter().zip(&self.counts).zip(2..);
+        axes.fold(x, |x, ((slide, &count), axis)| sliding(x, axis, count, slide.stride, slide.taps, slide.dilation))
+    }
+
+    /// The view `[batch, channels, windows.., taps..]` of `x` padded with `fill`.
+    pub fn over<'g>(&self, x: Expr<'g>, fill: f64) -> Expr<'g> {
+        self.over_padded(self.pad(x, fill), fill)
+    }
+}
+
+/// The view of `x` in which `axis` counts windows and a new last axis counts their taps.
+pub(super) fn sliding(x: Expr, axis: usize, count: Dim, stride: i64, taps: Dim, dilation: i64) -> Expr {
+    let (mut shape, rank) = (x.shape(), x.rank());
+    let mut map: Vec<Affine> = (0..rank).map(|axis| Affine::along(axis, rank + 1)).collect();
+    (shape[axis], map[axis]) = (count, Affine::fixed(0, rank + 1).plus(axis, stride).plus(rank, dilation));
+    shape.push(taps);
+    x.reindex(&shape, map)
+}
+
+/// Combines `term` of the `operands` over their last `tap_axes` axes, which they have in common and the result lacks.
+pub(super) fn combine_taps<'g>(
+    op: Binary,
+    operands: &[Expr<'g>],
+    tap_axes: usize,
+    term: &dyn Fn(&[Expr<'g>]) -> Expr<'g>,
+) -> Expr<'g> {
+    let kernel = operands[0].shape().split_off(operands[0].rank() - tap_axes);
+    let Some(taps @ 1..=MOST_UNROLLED_TAPS) = Dim::product(&kernel).as_constant() else {
+        let terms = term(operands);
+        let axes = Vec::from_iter(terms.rank() - tap_axes..terms.rank());
+        return without(terms.reduce(op, &axes), &axes);
+    };
+    let tap = |tap: i64| {
+        let coordinates = unflatten(tap.into(), &kernel, Dim::div_floor);
+        let pick = |&x: &Expr<'g>| coordinates.iter().rfold(x, |x, &coordinate| at(x, x.rank() - 1, coordinate));
+        term(&operands.iter().map(pick).collect::<Vec<_>>())
+    };
+    fold(op, &(0..taps).map(tap).collect::<Vec<_>>())
+}
+
+/// The opposite of a sliding window: adds each tap of `[batch, channels, windows.., taps..]` to the position that it
+/// stands for, and cuts the padding off. Negative padding adds zeros.
+pub(super) fn overlap_add<'g>(columns: Expr<'g>, slides: &[Slide]) -> Expr<'g> {
+    let fill = columns.builder.scalar(columns.dtype().widened(), 0.0);
+    slides.iter().enumerate().rfold(columns, |x, (i, &slide)| {
+        let (axis, last, stride) = (i + 2, x.rank() - 1, Dim::from(slide.stride));
+        let dilated = merge(x.unsqueeze(last + 1).pad(last + 1, 0, slide.dilation - 1, 0.0), last..last + 2);
+        // The tap `turn * stride + phase` of window `w` lands on `(w + turn) * stride + phase`.
+        let phases = dilated.slice(last, 0, slide.span()).split_padded(stride, 0.0);
+        let (turns, count) = (phases.dim(last), x.dim(axis));
+        let padded = phases.pad(axis, turns - 1, turns - 1, 0.0);
+        let mut shape = x.shape();
+        shape.splice(axis..=axis, [count + turns - 1, stride]);
+        shape[last + 1] = turns;
+        let along = |axis: usize| Affine::along(axis, last + 2);
+        let mut map: Vec<Affine> = (0..=last).map(|source| along(source + usize::from(source > axis))).collect();
+        map[axis] = Affine::fixed(turns - 1, last + 2).plus(axis, 1).plus(last + 1, -1);
+        map.push(along(axis + 1));
+        let sums = combine_taps(Binary::Add, &[padded.reindex(&shape, map)], 1, &|taps| taps[0].widen());
+        let line = regroup(sums, axis..axis + 2, &[(count + turns - 1) * stride]);
+        let surplus = line.dim(axis) - slide.reach(count);
+        super::slice::resize_ends(line, axis, -slide.before, -slide.after - surplus, fill)
+    })
+}
