@@ -1,1 +1,27 @@
-//! The CUDA driver, NVRTC and cuBLASLt, loaded at run time.
+//! The CUDA driver, NVRTC and cuBLASLt, each loaded when first needed, behind thin wrappers that own their handles.
+//!
+//! Calls that queue work or create something expect their [`Context`] to be [entered](Context::enter).
+#![allow(unsafe_code, reason = "the whole crate talks to C libraries")]
+
+mod api;
+mod blas;
+mod cache;
+mod context;
+mod error;
+mod graph;
+mod kernel;
+mod library;
+mod memory;
+mod nvrtc;
+mod stream;
+
+pub use blas::{Element, Matrix, PreparedProduct, Product, ProductAddresses, WORKSPACE_BYTES};
+pub use cache::KernelCache;
+pub use context::{Context, Entered, Properties, device_count, driver_version};
+pub use error::{Error, Result};
+pub use graph::{Capture, Graph, Node};
+pub use kernel::{Arguments, Geometry, Kernel, TensorMap, Tiling};
+pub use library::{Library, add_library_folder, prefer_library_folder};
+pub use memory::{DeviceMemory, PinnedMemory, PinnedPages};
+pub use nvrtc::{Compiled, Source, compile};
+pub use stream::{Event, Stream};

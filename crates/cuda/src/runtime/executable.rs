@@ -1,0 +1,154 @@
+//! Makes a program ready to run: compiles its kernels while its weights are uploaded.
+
+use std::sync::{Arc, LazyLock, Weak};
+
+use rustc_hash::{FxHashMap, FxHashSet};
+use sardonyx_driver::{self as driver, Kernel, KernelCache, Source};
+use sardonyx_ir::{Constant, Result};
+
+use super::layout::{ALIGNMENT, Uses};
+use super::link::Link;
+use super::pool::{Block, Lifetime};
+use super::{Gpu, failed, in_parallel};
+use crate::program::{self, Program, Role, Work};
+
+/// A program that can run, from any number of threads at once.
+pub struct Executable {
+    pub(super) gpu: Gpu,
+    pub(super) loaded: Arc<Loaded>,
+}
+
+/// The block that holds a weight, and its address.
+type Weight = (Arc<Block>, u64);
+
+/// What the instances of a program share.
+pub(super) struct Loaded {
+    pub program: Program,
+    pub uses: Uses,
+    /// For each launch that is a kernel's.
+    pub kernels: Vec<Option<Arc<Kernel>>>,
+    /// For each buffer that is a weight.
+    pub weights: Vec<Option<Weight>>,
+}
+
+enum Task<'a> {
+    UploadWeights,
+    LoadBlas,
+    Compile(&'a program::Kernel),
+}
+
+enum Done {
+    Weights(Vec<Option<Weight>>),
+    Blas,
+    Kernel(Arc<str>, Arc<Kernel>),
+}
+
+impl Gpu {
+    /// Kernels and weights that an earlier program of this session still holds are shared with it.
+    pub fn compile(&self, program: Program) -> Result<Executable> {
+        let mut tasks = vec![Task::UploadWeights];
+        if program.launches.iter().any(|launch| matches!(launch.work, Work::Blas(_))) {
+            tasks.push(Task::LoadBlas);
+        }
+        let (waiting, mut sources) = (tasks.len(), FxHashSet::default());
+        let kernels: Vec<_> = program.launches.iter().map(|launch| as_kernel(&launch.work)).collect();
+        tasks.extend(
+            kernels.iter().flatten().filter(|kernel| sources.insert(&kernel.source)).map(|&k| Task::Compile(k)),
+        );
+
+        let threads = waiting + std::thread::available_parallelism().map_or(1, usize::from);
+        let outcomes = in_parallel(&tasks, threads, |task| {
+            let _entered = self.0.context.enter().map_err(failed)?;
+            Ok(match *task {
+                Task::UploadWeights => Done::Weights(self.weights(&program)?),
+                Task::LoadBlas => self.0.context.load_blas().map(|()| Done::Blas).map_err(failed)?,
+                Task::Compile(kernel) => Done::Kernel(kernel.source.clone(), self.kernel(kernel).map_err(failed)?),
+            })
+        });
+        let (mut weights, mut compiled) = (Vec::new(), FxHashMap::default());
+        for done in outcomes.into_iter().collect::<Result<Vec<_>>>()? {
+            match done {
+                Done::Weights(all) => weights = all,
+                Done::Blas => {}
+                Done::Kernel(source, kernel) => drop(compiled.insert(source, kernel)),
+            }
+        }
+        let kernels = kernels.iter().map(|kernel| kernel.map(|kernel| compiled[&kernel.source].clone())).collect();
+        let uses = Uses::new(&program);
+        Ok(Executable { gpu: self.clone(), loaded: Arc::new(Loaded { program, uses, kernels, weights }) })
+    }
+
+    fn kernel(&self, kernel: &program::Kernel) -> driver::Result<Arc<Kernel>> {
+        static CACHE: LazyLock<KernelCache> = LazyLock::new(KernelCache::from_environment);
+        if let Some(loaded) = self.0.kernels.lock().get(&kernel.source).and_then(Weak::upgrade) {
+            return Ok(loaded);
+        }
+        let source = Source { entry: &kernel.name, text: &kernel.source, headers: crate::HEADERS };
+        let cubin = CACHE.cubin(source, self.properties().capability)?;
+        // SAFETY: the cache has checked that the image is whole.
+        let loaded = Arc::new(unsafe { Kernel::load(self.0.context, &cubin, &kernel.name) }?);
+        self.0.kernels.lock().insert(kernel.source.clone(), Arc::downgrade(&loaded));
+        Ok(loaded)
+    }
+
+    fn weights(&self, program: &Program) -> Result<Vec<Option<Weight>>> {
+        // Held throughout, so that programs compiled at the same time upload one copy.
+        let mut known = self.0.weights.lock();
+        let constants = || program.buffers.iter().map(|buffer| as_weight(&buffer.role));
+        let (mut found, mut seen, mut missing) = (FxHashMap::default(), FxHashSet::default(), Vec::new());
+        for constant in constants().flatten().filter(|&constant| seen.insert(constant)) {
+            match known.get(constant).and_then(|(block, address)| Some((block.upgrade()?, *address))) {
+                Some(place) => drop(found.insert(constant, place)),
+                None => missing.push(constant),
+            }
+        }
+        // One block saves the driver's calls and its rounding of each to 2 MiB.
+        let room = |constant: &Constant| constant.bytes().len().next_multiple_of(ALIGNMENT);
+        let mut copies = Vec::new();
+        for group in missing.chunks(if self.0.isolated { 1 } else { usize::MAX }) {
+            let bytes = if let [one] = group { one.bytes().len() } else { group.iter().copied().map(room).sum() };
+            let block = Arc::new(self.allocate(bytes, Lifetime::Long).map_err(|error| error.at("the weights"))?);
+            let mut address = block.address();
+            for &constant in group {
+                copies.push((address, constant.bytes()));
+                found.insert(constant, (block.clone(), address));
+                address += room(constant) as u64;
+            }
+        }
+        if !copies.is_empty() {
+            // SAFETY: `found` keeps the blocks, and the link waits for the copies.
+            Link::borrow(self.0.context, |link| unsafe { link.upload(&copies) })?;
+        }
+        for constant in missing {
+            let (block, address) = &found[constant];
+            known.insert(constant.clone(), (Arc::downgrade(block), *address));
+        }
+        Ok(constants().map(|constant| constant.map(|constant| found[constant].clone())).collect())
+    }
+}
+
+impl Executable {
+    pub fn program(&self) -> &Program {
+        &self.loaded.program
+    }
+}
+
+impl Drop for Executable {
+    fn drop(&mut self) {
+        let shared = &self.gpu.0;
+        shared.idle_lanes.lock().iter_mut().for_each(|lane| lane.forget(&self.loaded));
+        // What this program alone holds is only forgotten at the next drop, which bounds what lingers.
+        shared.kernels.lock().retain(|_, kernel| kernel.strong_count() > 0);
+        if let Some(mut weights) = shared.weights.try_lock() {
+            weights.retain(|_, (block, _)| block.strong_count() > 0);
+        }
+    }
+}
+
+fn as_kernel(work: &Work) -> Option<&program::Kernel> {
+    if let Work::Kernel(kernel) = work { Some(kernel) } else { None }
+}
+
+fn as_weight(role: &Role) -> Option<&Constant> {
+    if let Role::Weight(constant) = role { Some(constant) } else { None }
+}

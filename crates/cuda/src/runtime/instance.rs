@@ -1,0 +1,176 @@
+//! A program worked out for one set of sizes. It launches directly at first, and as CUDA graphs once it is seen again.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use sardonyx_driver::{self as driver, Capture, Context, Graph, Node, Stream};
+use sardonyx_ir::{Error, Result};
+
+use super::executable::Loaded;
+use super::failed;
+use super::placement::{Placement, Route};
+use super::step::{Addresses, Step};
+use crate::program::{BufferId, Launch, Role, Work};
+
+/// After a capture has failed, as another library's device-wide wait can make it, the runs until the next try.
+const RUNS_BETWEEN_CAPTURES: u32 = 256;
+/// No GPU has this much, and sums of such sizes don't overflow.
+const MOST_BYTES: usize = 1 << 44;
+
+pub(super) struct Instance {
+    /// Before `loaded`, so that graphs go before their kernels.
+    replays: Vec<Replay>,
+    pub steps: Vec<Step>,
+    pub loaded: Arc<Loaded>,
+    pub symbols: Box<[i64]>,
+    /// The size of each buffer.
+    pub bytes: Vec<usize>,
+    /// The scratch buffers' offsets, and the bytes that they span.
+    pub scratch: (Vec<(BufferId, usize)>, usize),
+    /// Of the last run's inputs and outputs.
+    pub placement: Placement,
+    bound: Addresses,
+    runs_until_capture: Option<u32>,
+}
+
+/// Neighbouring steps as one graph.
+struct Replay {
+    steps: Range<usize>,
+    graph: Graph,
+    /// For each step that is a kernel.
+    nodes: Vec<Option<Node>>,
+}
+
+impl Instance {
+    pub fn new(context: &'static Context, loaded: &Arc<Loaded>, symbols: &[i64]) -> Result<Self> {
+        let program = &loaded.program;
+        let bytes: Vec<_> = program.buffers.iter().map(|buffer| buffer.bytes.eval(symbols) as usize).collect();
+        if let Some(size) = bytes.iter().find(|&&size| size > MOST_BYTES) {
+            return Err(Error::Memory(format!("a tensor of {size} bytes fits no GPU")));
+        }
+        let step = |(launch, kernel): (&Launch, &Option<_>)| match (&launch.work, kernel.clone()) {
+            (Work::Kernel(work), Some(kernel)) => Step::kernel(work, kernel, symbols),
+            (Work::Blas(blas), _) => Step::blas(context, blas, symbols),
+            (Work::Kernel(work), None) => Err(Error::Internal(format!("the kernel {} was not compiled", work.name))),
+        };
+        Ok(Self {
+            replays: Vec::new(),
+            steps: program.launches.iter().zip(&loaded.kernels).map(step).collect::<Result<_>>()?,
+            loaded: loaded.clone(),
+            symbols: symbols.into(),
+            scratch: loaded.uses.lay_out(&bytes),
+            bytes,
+            placement: Placement::default(),
+            bound: Addresses::default(),
+            runs_until_capture: Some(1),
+        })
+    }
+
+    /// The role, route, address and size of each input and then each output.
+    pub fn ports(&self) -> impl Iterator<Item = (&Role, Route, u64, usize)> {
+        let Loaded { program, uses, .. } = &*self.loaded;
+        let port =
+            |(&id, &route): (&BufferId, _)| (&program.buffers[id].role, route, self.bound.buffers[id], self.bytes[id]);
+        uses.ports.iter().zip(&self.placement.routes).map(port)
+    }
+
+    /// The ports that have data to be copied.
+    pub fn indirect_ports(&self) -> impl Iterator<Item = (&Role, Route, u64, usize)> {
+        self.ports().filter(|&(_, route, _, bytes)| !matches!(route, Route::Direct(_)) && bytes > 0)
+    }
+
+    /// Gives new addresses to the steps that they concern, in graphs too.
+    pub fn bind(&mut self, context: &Context, to: Addresses) -> Result<()> {
+        let from = std::mem::take(&mut self.bound);
+        let everything = from.buffers.len() != to.buffers.len() || from.fault != to.fault;
+        let mut library_moved = false;
+        for (position, step) in self.steps.iter_mut().enumerate() {
+            let moved = everything
+                || !step.is_kernel() && from.workspace != to.workspace
+                || self.loaded.uses.buffers[position].iter().any(|&id| from.buffers[id] != to.buffers[id]);
+            if !moved {
+                continue;
+            }
+            step.bind(context, &self.loaded.program.launches[position].work, &self.symbols, &to)?;
+            let index = self.replays.partition_point(|replay| replay.steps.end <= position);
+            if let Some(replay) = self.replays.get_mut(index).filter(|replay| replay.steps.contains(&position)) {
+                match replay.nodes[position - replay.steps.start] {
+                    // SAFETY: the node is this step's.
+                    Some(node) => unsafe { step.patch(&mut replay.graph, node) }.map_err(failed)?,
+                    None => library_moved = true,
+                }
+            }
+        }
+        if library_moved {
+            self.replays.clear();
+            self.runs_until_capture = Some(0);
+        }
+        self.bound = to;
+        Ok(())
+    }
+
+    /// # Safety
+    /// The instance must be bound to memory that stays valid until the stream has done the work.
+    pub unsafe fn launch(&mut self, stream: &Stream) -> Result<()> {
+        if self.runs_until_capture == Some(0) {
+            // SAFETY: the caller's promise.
+            let outcome = unsafe { self.capture(stream) };
+            if let Err(error) = &outcome {
+                tracing::warn!("launching without a CUDA graph for now: {error}");
+            }
+            self.runs_until_capture = outcome.is_err().then_some(RUNS_BETWEEN_CAPTURES);
+        }
+        self.runs_until_capture = self.runs_until_capture.map(|runs| runs - 1);
+
+        let (mut position, mut after_kernel) = (0, false);
+        let mut replays = self.replays.iter_mut().peekable();
+        while let Some(step) = self.steps.get_mut(position) {
+            if let Some(replay) = replays.next_if(|replay| replay.steps.start == position) {
+                // SAFETY: the caller's promise, and `bind` keeps graphs up to date.
+                unsafe { replay.graph.launch(stream) }.map_err(failed)?;
+                (position, after_kernel) = (replay.steps.end, false);
+            } else {
+                // SAFETY: the caller's promise.
+                unsafe { step.launch(stream, after_kernel) }
+                    .map_err(|error| failed(error).at(name(&self.loaded.program.launches[position])))?;
+                (position, after_kernel) = (position + 1, step.is_kernel());
+            }
+        }
+        Ok(())
+    }
+
+    /// A library's node can't be patched, so a library call that touches the caller's tensors stays between graphs.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    unsafe fn capture(&mut self, stream: &Stream) -> driver::Result<()> {
+        let Loaded { uses, program, .. } = &*self.loaded;
+        let is_port = |&id: &BufferId| matches!(program.buffers[id].role, Role::Input(_) | Role::Output(_));
+        let stays_out =
+            |&position: &usize| !self.steps[position].is_kernel() && uses.buffers[position].iter().any(is_port);
+        let ends: Vec<_> = (0..self.steps.len()).filter(stays_out).chain([self.steps.len()]).collect();
+        let starts = [0].into_iter().chain(ends.iter().map(|end| end + 1));
+        let mut replays = Vec::new();
+        // A lone kernel is as quick to launch as a graph.
+        for steps in starts.zip(&ends).map(|(start, &end)| start..end).filter(|steps| steps.len() > 1) {
+            let (capture, mut nodes, mut after_kernel) = (Capture::begin(stream)?, Vec::new(), false);
+            for step in &mut self.steps[steps.clone()] {
+                // SAFETY: the caller's promise.
+                unsafe { step.launch(stream, after_kernel) }?;
+                after_kernel = step.is_kernel();
+                nodes.push(after_kernel.then(|| capture.last_node()).transpose()?);
+            }
+            replays.push(Replay { steps, graph: capture.finish()?, nodes });
+        }
+        self.replays = replays;
+        Ok(())
+    }
+}
+
+/// What messages and profiles call a launch.
+pub(super) fn name(launch: &Launch) -> &str {
+    match &launch.work {
+        Work::Kernel(kernel) => &kernel.name,
+        Work::Blas(_) => "cuBLASLt",
+    }
+}

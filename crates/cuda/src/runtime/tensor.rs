@@ -1,0 +1,110 @@
+//! Tensors in device memory.
+
+use std::any::Any;
+use std::sync::Arc;
+
+use sardonyx_driver::Context;
+use sardonyx_ir::{DType, Result, Tensor, ensure};
+
+use super::host_tensors::Landing;
+use super::link::Link;
+use super::pool::Lifetime;
+use super::{Gpu, failed};
+
+/// A row-major tensor in a GPU's memory. Clones share the data, which runs and [`Self::write`] may change.
+#[derive(Clone)]
+pub struct DeviceTensor {
+    pub(super) context: &'static Context,
+    dtype: DType,
+    shape: Arc<[usize]>,
+    address: u64,
+    bytes: usize,
+    owner: Arc<dyn Any + Send + Sync>,
+}
+
+impl DeviceTensor {
+    /// A tensor whose elements are garbage.
+    pub fn uninit(gpu: &Gpu, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let block = gpu.allocate(dtype.bytes(Tensor::checked_count(shape)?), Lifetime::Short)?;
+        // SAFETY: the block is that large, and the tensor keeps it.
+        unsafe { Self::from_raw(gpu, block.address(), dtype, shape, Arc::new(block)) }
+    }
+
+    /// A copy of a host tensor.
+    pub fn upload(gpu: &Gpu, tensor: &Tensor) -> Result<Self> {
+        let copy = Self::uninit(gpu, tensor.dtype(), tensor.shape())?;
+        copy.write(tensor).map(|()| copy)
+    }
+
+    /// A tensor over a caller's memory, which needs no alignment.
+    ///
+    /// # Safety
+    /// The memory must be on this GPU, hold the whole tensor, and stay valid for as long as `owner` lives.
+    pub unsafe fn from_raw(
+        gpu: &Gpu,
+        address: u64,
+        dtype: DType,
+        shape: &[usize],
+        owner: Arc<dyn Any + Send + Sync>,
+    ) -> Result<Self> {
+        let bytes = dtype.bytes(Tensor::checked_count(shape)?);
+        let plausible = (address != 0 || bytes == 0) && address.checked_add(bytes as u64).is_some();
+        ensure!(plausible, Input, "{address:#x} is not the address of a tensor on the GPU");
+        Ok(Self { context: gpu.0.context, dtype, shape: shape.into(), address, bytes, owner })
+    }
+
+    /// The same memory under another type or shape.
+    pub fn reinterpret(&self, dtype: DType, shape: &[usize]) -> Result<Self> {
+        let (needed, given) = (dtype.bytes(Tensor::checked_count(shape)?), self.bytes);
+        ensure!(needed == given, Input, "a {dtype} tensor of shape {shape:?} takes {needed} bytes, not {given}");
+        Ok(Self { dtype, shape: shape.into(), owner: self.owner.clone(), ..*self })
+    }
+
+    /// Replaces the elements with those of a host tensor of the same type and shape.
+    pub fn write(&self, tensor: &Tensor) -> Result<()> {
+        let (dtype, shape) = (tensor.dtype(), tensor.shape());
+        ensure!((dtype, shape) == (self.dtype, self.shape()), Input, "{dtype}{shape:?} can't be written to {self:?}");
+        // SAFETY: the sizes are equal, and the link waits for the copy.
+        Link::borrow(self.context, |link| unsafe { link.upload(&[(self.address, tensor.bytes())]) })
+    }
+
+    /// A copy in host memory.
+    pub fn download(&self) -> Result<Tensor> {
+        let _entered = self.context.enter().map_err(failed)?;
+        let mut landing = Landing::new(self.context, self.bytes)?;
+        // SAFETY: the sizes are equal, and the link waits for the copy.
+        Link::borrow(self.context, |link| unsafe { landing.download(&link.stream, self.address) })?;
+        landing.into_tensor(self.dtype, &self.shape)
+    }
+
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The device address of the first element.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The size in memory.
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    /// The number of the GPU.
+    pub fn ordinal(&self) -> usize {
+        self.context.properties.ordinal
+    }
+}
+
+impl std::fmt::Debug for DeviceTensor {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}{:?} on GPU {}", self.dtype, self.shape, self.ordinal())
+    }
+}

@@ -1,0 +1,128 @@
+//! Allocations on the device, and pinned ones on the host. Freeing either waits for the whole device.
+
+use std::sync::atomic::Ordering;
+
+use cudarc::driver::sys::{CU_MEMHOSTALLOC_DEVICEMAP, CU_MEMHOSTALLOC_PORTABLE, CU_MEMHOSTREGISTER_PORTABLE};
+use memmap2::{Advice, MmapMut};
+
+use crate::api::FORKS;
+use crate::library::call;
+use crate::{Context, Error, Result};
+
+/// Uninitialized device memory, aligned to at least 256 bytes.
+pub struct DeviceMemory {
+    context: &'static Context,
+    address: u64,
+    bytes: usize,
+}
+
+impl DeviceMemory {
+    pub fn new(context: &'static Context, bytes: usize) -> Result<Self> {
+        let mut address = 0;
+        // SAFETY: writes one address.
+        unsafe { call!(context.api, cuMemAlloc_v2(&mut address, bytes.max(1))) }?;
+        Ok(Self { context, address, bytes })
+    }
+
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for DeviceMemory {
+    fn drop(&mut self) {
+        // SAFETY: we own the allocation.
+        self.context.release(|api| unsafe { (api.cuMemFree_v2)(self.address) });
+    }
+}
+
+/// Uninitialized host memory that the copy engines and kernels reach directly.
+pub struct PinnedMemory {
+    context: &'static Context,
+    pointer: *mut u8,
+    address: u64,
+    bytes: usize,
+}
+
+// SAFETY: the allocation belongs to no thread, and is only reached through raw pointers.
+unsafe impl Send for PinnedMemory {}
+// SAFETY: as above.
+unsafe impl Sync for PinnedMemory {}
+
+impl PinnedMemory {
+    pub fn new(context: &'static Context, bytes: usize) -> Result<Self> {
+        let (api, mut pointer) = (context.api, std::ptr::null_mut());
+        let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
+        // SAFETY: writes one pointer.
+        unsafe { call!(api, cuMemHostAlloc(&mut pointer, bytes.max(1), flags)) }?;
+        let mut memory = Self { context, pointer: pointer.cast(), address: 0, bytes };
+        // SAFETY: the pointer is a mapped allocation's.
+        unsafe { call!(api, cuMemHostGetDevicePointer_v2(&mut memory.address, pointer, 0)) }?;
+        Ok(memory)
+    }
+
+    pub fn pointer(&self) -> *mut u8 {
+        self.pointer
+    }
+
+    /// Where kernels see the memory.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+}
+
+impl Drop for PinnedMemory {
+    fn drop(&mut self) {
+        // SAFETY: we own the allocation.
+        self.context.release(|api| unsafe { (api.cuMemFreeHost)(self.pointer.cast()) });
+    }
+}
+
+/// Ordinary pages that are pinned for the copy engines. Unlike [`PinnedMemory`] they are fit to hand to a user: a
+/// forked child gets its own copy.
+pub struct PinnedPages {
+    context: &'static Context,
+    pages: MmapMut,
+    forks: usize,
+}
+
+impl PinnedPages {
+    pub fn new(context: &'static Context, bytes: usize) -> Result<Self> {
+        let forks = FORKS.load(Ordering::Relaxed);
+        let mut pages = MmapMut::map_anon(bytes).map_err(|_| Error::OutOfMemory { call: "mmap" })?;
+        // Huge pages are quicker to pin, where the system has them.
+        let _ = pages.advise(Advice::HugePage);
+        let flags = CU_MEMHOSTREGISTER_PORTABLE;
+        // SAFETY: the pages stay mapped until they are unregistered.
+        unsafe { call!(context.api, cuMemHostRegister_v2(pages.as_mut_ptr().cast(), bytes, flags)) }?;
+        Ok(Self { context, pages, forks })
+    }
+
+    /// After a fork, Linux before 5.9 may move the pages from under the copy engines, which must then leave them be.
+    pub fn is_still_pinned(&self) -> bool {
+        self.forks == FORKS.load(Ordering::Relaxed)
+    }
+
+    pub fn bytes(&self) -> &[u8] {
+        &self.pages
+    }
+
+    pub fn pointer(&mut self) -> *mut u8 {
+        self.pages.as_mut_ptr()
+    }
+}
+
+impl Drop for PinnedPages {
+    fn drop(&mut self) {
+        // SAFETY: we registered the pages.
+        self.context.release(|api| unsafe { (api.cuMemHostUnregister)(self.pages.as_mut_ptr().cast()) });
+    }
+}
