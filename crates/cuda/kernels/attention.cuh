@@ -1,6 +1,6 @@
 // Fused attention with warp-wide products, for every GPU. The score matrix never leaves the registers.
 //
-// Beside the members that attention_softmax.cuh lists, `C` has:
+// `C` is an `AttentionConfig` with these further constants:
 //   tf32        whether f32 operands may be rounded to TF32
 //   row_warps   a block's warps along the queries, each with `row_tiles` times 16 of them
 //   key_warps   a block's warps along the keys, each with `warp_keys` of a tile. Small problems use several, to spread
@@ -232,19 +232,20 @@ struct WarpAttention {
   static constexpr int value_chunks = C::value_size / chunk;
 
   // The second kernel when `key_blocks` is above 1. It has a thread for each chunk of the dense output.
-  static __device__ __forceinline__ void merge_blocks(const Partial* partials, T* output, int output_rows) {
+  static __device__ __forceinline__ void merge_blocks(const void* partials, T* output, int output_rows) {
     release_dependents();
     const int at = blockIdx.x * blockDim.x + threadIdx.x, row = at / value_chunks, column = at % value_chunks * chunk;
     wait_for_inputs();
     if (row >= output_rows) return;
-    Merged(partials + row * C::key_blocks, C::key_blocks, 1, column).write(output + row * C::value_size, column);
+    const Partial* parts = static_cast<const Partial*>(partials) + row * C::key_blocks;
+    Merged(parts, C::key_blocks, 1, column).write(output + row * C::value_size, column);
   }
 
   // The grid has a block for each `rows` queries of each head of each batch, by `key_blocks`. `Output` is T, or with
   // several of those `Partial`, and then each row of the output has one for each.
   template <class Output>
   static __device__ __forceinline__ void run_block(Heads<const T> query, Heads<const T> key, Heads<const T> value,
-                                                   Heads<const BiasT> bias, const int* spans, Heads<Output> output,
+                                                   Biases<BiasT> bias, const int* spans, Heads<Output> output,
                                                    AttentionSizes sizes) {
     release_dependents();
     // Backwards: the longest causal rows start first, and so do the operands that were written last and are in cache.
@@ -255,7 +256,7 @@ struct WarpAttention {
     const int warp_row = warp % C::row_warps * 16 * C::row_tiles, warp_key = key_warp * C::warp_keys;
     auto& shared = *reinterpret_cast<Operands*>(dynamic_shared());
     const T *key_rows = key.row(batch, key_head, 0), *value_rows = value.row(batch, key_head, 0);
-    const BiasT* key_biases = C::bias == Bias::per_key ? bias.row(batch, head, 0) : nullptr;
+    const BiasT* key_biases = C::bias == Bias::per_key ? bias.at(batch, head, 0, 0) : nullptr;
 
     const T* query_rows = query.row(batch, head, first_row);
     Output* output_rows = output.row(batch, head, first_row);
@@ -272,7 +273,8 @@ struct WarpAttention {
     static_assert(keys <= threads);
     const auto load_bias = [&](int first) {
       const int at = first + threadIdx.x;
-      return C::bias == Bias::per_key && threadIdx.x < keys && at < end_key ? key_biases[at] : BiasT{};
+      return C::bias == Bias::per_key && threadIdx.x < keys && at < end_key ? key_biases[at * bias.key_stride]
+                                                                            : BiasT{};
     };
     const auto start_stage = [&](int first) {
       if (first < end_key) {

@@ -2,7 +2,7 @@
 // tensor copy engine, and each of the others takes 64 queries, running one tile's softmax beside the last one's
 // product.
 //
-// Beside the members that attention_softmax.cuh lists, with `value_size` equal to `head_size`, `C` has:
+// `C` is an `AttentionConfig` whose `value_size` is its `head_size`, with these further constants:
 //   groups                  how many warpgroups compute
 //   tile_keys               the keys of a tile, a multiple of 16
 //   stages, query_stages    the depth of the rings
@@ -86,18 +86,18 @@ struct GroupAttention {
   }
 
   // One warp adds the bias to the keys' ring. Most tiles of a padding mask are all zeros, and are marked as that.
-  static __device__ __forceinline__ void load_biases(Shared& shared, Heads<const BiasT> bias,
-                                                     const AttentionSizes& sizes) {
+  static __device__ __forceinline__ void load_biases(Shared& shared, Biases<BiasT> bias, const AttentionSizes& sizes) {
     constexpr int each = (keys + 31) / 32;
     const int lane = threadIdx.x % 32;
     u32 tiles = 0;
     for_each_job(sizes, [&](Job job) {
-      const BiasT* from = bias.row(job.batch, job.head, 0) + lane;
+      const BiasT* from = bias.at(job.batch, job.head, 0, lane);
 #pragma unroll 1
       for (int first = 0; first < job.end_key; first += keys, ++tiles) {
         BiasT biases[each];
 #pragma unroll
-        for (int i = 0; i < each; ++i) biases[i] = first + 32 * i + lane < job.end_key ? from[first + 32 * i] : BiasT{};
+        for (int i = 0; i < each; ++i)
+          biases[i] = first + 32 * i + lane < job.end_key ? from[(first + 32 * i) * bias.key_stride] : BiasT{};
         shared.key_ring.wait_empty(tiles);
         bool biased = false;
 #pragma unroll
@@ -162,7 +162,7 @@ struct GroupAttention {
 
   // The tiles of all jobs form one stream, in which the product with the values lags by a tile. Ahead of the first
   // tile, that product reads whatever is in the ring, and its result is dropped.
-  static __device__ __forceinline__ void compute(Shared& shared, Heads<const BiasT> bias, Heads<T> output,
+  static __device__ __forceinline__ void compute(Shared& shared, Biases<BiasT> bias, Heads<T> output,
                                                  const AttentionSizes& sizes) {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32 - 4, 0), group = warp / 4;
     float sums[width / 2] = {}, inverses[2] = {};
@@ -232,11 +232,11 @@ struct GroupAttention {
     write_rows(shared, sums, inverses, finished, output.row_stride, finished_rows);
   }
 
-  // The maps are over [batch, head, row, column], with boxes of 64 columns by `rows` queries or `keys` keys. The grid
-  // has at most one block for each job.
+  // The maps are over [batch, head, row, column], with boxes of 64 columns by `rows` queries or `keys` keys.
   static __device__ __forceinline__ void run_block(const TensorMap& query, const TensorMap& key, const TensorMap& value,
-                                                   Heads<const BiasT> bias, Heads<T> output, AttentionSizes sizes) {
+                                                   Biases<BiasT> bias, Heads<T> output, AttentionSizes sizes) {
     release_dependents();
+    if (blockIdx.x >= (sizes.queries + rows - 1) / rows * sizes.batches * sizes.heads) return wait_for_inputs();
     auto& shared = *reinterpret_cast<Shared*>(dynamic_shared());
     if (threadIdx.x == 0) {
       prefetch_map(query), prefetch_map(key), prefetch_map(value);

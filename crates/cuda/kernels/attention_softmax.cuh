@@ -1,11 +1,4 @@
 // What the attention kernels share: their arguments, and a softmax that sees one tile of keys at a time.
-//
-// A kernel is specialised by a struct `C` with these members:
-//   T, BiasT               the type of the operands, and of the bias
-//   head_size, value_size  the length of a key and of a value, both multiples of 16 bytes
-//   bias                   a `Bias`
-//   causal                 whether query i sees only the keys up to i + `causal_offset`
-//   guard                  a `NanGuard`
 #pragma once
 #include "ptx_mma.cuh"
 
@@ -13,6 +6,17 @@ enum class Bias { none, per_key, per_score };
 
 // Which queries give zeros when their weights are NaN: none, those with no score above minus infinity, or all.
 enum class NanGuard { never, masked, always };
+
+// What specialises a kernel. `Shape` has the constants that the kernel lists, and these:
+//   head_size, value_size  the length of a key and of a value, both multiples of 16 bytes
+//   causal                 whether query i sees only the keys up to i + `causal_offset`
+template <class Operand, class BiasOperand, Bias BiasKind, NanGuard Guard, class Shape>
+struct AttentionConfig : Shape {
+  using T = Operand;
+  using BiasT = BiasOperand;
+  static constexpr Bias bias = BiasKind;
+  static constexpr NanGuard guard = Guard;
+};
 
 // A tensor [batch, head, row, column] whose columns are contiguous. Strides count elements.
 template <class T>
@@ -22,6 +26,16 @@ struct Heads {
 
   __device__ __forceinline__ T* row(int batch, int head, int row) const {
     return data + batch * batch_stride + head * head_stride + row * row_stride;
+  }
+};
+
+template <class T>
+struct Biases {
+  Heads<const T> rows;
+  i64 key_stride;
+
+  __device__ __forceinline__ const T* at(int batch, int head, int row, int key) const {
+    return rows.row(batch, head, row) + key * key_stride;
   }
 };
 
@@ -62,7 +76,7 @@ struct ScoreTile {
 // powers of two. `key_exponents` holds the tile's `Bias::per_key` in shared memory, and is unread unless `biased`.
 template <class C, int N>
 __device__ __forceinline__ float mask_scores(float (&scores)[N], ScoreTile tile, const AttentionSizes& sizes,
-                                             const Heads<const typename C::BiasT>& bias, const float* key_exponents,
+                                             const Biases<typename C::BiasT>& bias, const float* key_exponents,
                                              bool biased) {
   const int row = tile.row + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
   float factor = sizes.scale * LOG2_E;
@@ -80,11 +94,12 @@ __device__ __forceinline__ float mask_scores(float (&scores)[N], ScoreTile tile,
     const int keys_left = sizes.keys - tile.key - column;
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const auto* from = bias.row(tile.batch, tile.head, min(row + 8 * half, sizes.queries - 1)) + tile.key + column;
+      const auto* from = bias.at(tile.batch, tile.head, min(row + 8 * half, sizes.queries - 1), tile.key + column);
 #pragma unroll
       for (int i = 0; i < N / 2; ++i) {
         const int key = i / 2 * 8 + i % 2, at = i / 2 * 4 + 2 * half + i % 2;
-        scores[at] = fmaf(scores[at], factor, bias_exponent(key < keys_left ? from[key] : typename C::BiasT{}));
+        scores[at] = fmaf(scores[at], factor,
+                          bias_exponent(key < keys_left ? from[key * bias.key_stride] : typename C::BiasT{}));
       }
     }
     factor = 1.0f;

@@ -1,0 +1,94 @@
+//! Chooses and launches the variants of `kernels/attention_hopper.cuh`, for large problems in half types.
+
+use sardonyx_compiler::{Group, Strided};
+use sardonyx_ir::{Dim, Sizes};
+
+use super::{Problem, heads};
+use crate::codegen::{Geometry, Writer};
+use crate::lower::Lowering;
+use crate::program::{Target, TensorMap};
+
+/// The columns of a tile's panel, which fill the copy engine's widest swizzle.
+const PANEL: u32 = 64;
+
+/// The members of the kernel's configuration that have these names.
+#[derive(Clone, Copy)]
+pub(super) struct Tiling {
+    groups: u32,
+    tile_keys: u32,
+    stages: u32,
+    query_stages: u32,
+}
+
+impl Tiling {
+    pub fn choose(problem: &Problem, sizes: &Sizes, target: Target) -> Option<Self> {
+        let operands = &problem.operands;
+        let suits = target.is_hopper() && problem.dtype.is_half() && problem.head_size == problem.value_size;
+        // The copy engine can't stop at a length that is in memory, and only steps forward.
+        let forward = |(view, shape): (&Strided, [Dim; 3])| {
+            shape.iter().zip(&view.strides).all(|(&size, &stride)| size == Dim::ONE || sizes.less(0, stride))
+        };
+        let mappable = || operands.spans.is_none() && shaped_operands(problem).into_iter().all(forward);
+        let large =
+            || sizes.less(i64::from(4 * target.multiprocessors), problem.pieces(16)) && sizes.less(32, problem.queries);
+        if !(suits && mappable() && large()) {
+            return None;
+        }
+        let (groups, tile_keys, stages, query_stages) = match problem.head_size.div_ceil(PANEL) {
+            1 => (2, 128, 4, 2),
+            2 => (2, 128, 2, 2),
+            _ => (2, 64, 2, 1),
+        };
+        Some(Self { groups, tile_keys, stages, query_stages })
+    }
+
+    pub fn lower(self, lowering: &mut Lowering, group: &Group, problem: &Problem) {
+        let Self { groups, tile_keys, stages, query_stages } = self;
+        let (rows, row_bytes) = (64 * groups, 2 * problem.head_size.next_multiple_of(PANEL));
+        let tiles = (query_stages * rows + 2 * stages * tile_keys) * row_bytes + rows * 2 * PANEL;
+        let shared_bytes = tiles + 4 * stages * tile_keys + 256;
+        let members = [
+            ("groups", groups),
+            ("tile_keys", tile_keys),
+            ("stages", stages),
+            ("query_stages", query_stages),
+            ("take_turns", 1),
+        ];
+        let declaration = problem.declare(lowering.graph, "GroupAttention", &members, shared_bytes);
+
+        let mut writer = Writer::new(lowering, group);
+        writer.include("attention_hopper.cuh");
+        writer.flops = problem.flops();
+        let mut arguments = Vec::new();
+        for ((view, shape), tile_rows) in shaped_operands(problem).into_iter().zip([rows, tile_keys, tile_keys]) {
+            let stride = |axis: usize| if shape[axis] == Dim::ONE { 16.into() } else { view.strides[axis] * 2 };
+            let map = TensorMap {
+                pointer: writer.lowering.start(view),
+                dtype: problem.dtype,
+                tf32: false,
+                sizes: vec![i64::from(problem.head_size).into(), shape[2], shape[1], shape[0]],
+                strides: vec![stride(2), stride(1), stride(0)],
+                tile: vec![PANEL, tile_rows, 1, 1],
+                swizzle_bytes: 2 * PANEL,
+            };
+            arguments.push(writer.tensor_map(map));
+        }
+        let output = writer.pointer(problem.result);
+        arguments.extend([problem.bias(&mut writer), heads(&mut writer, &output, &problem.output.strides)]);
+        arguments.push(problem.sizes(&mut writer));
+        let blocks = i64::from(writer.lowering.target.multiprocessors).into();
+        let geometry = Geometry { shared_bytes, resident_blocks: 1, ..Geometry::new(blocks, 128 * (groups + 1)) };
+        let body = format!("{declaration}Kernel::run_block(\n    {});", arguments.join(",\n    "));
+        writer.launch("attention_wgmma", geometry, &body);
+    }
+}
+
+/// The query, key and value with their batches, heads and rows.
+fn shaped_operands(problem: &Problem) -> [(&Strided, [Dim; 3]); 3] {
+    let (operands, keys) = (&problem.operands, [problem.batches, problem.heads.div_floor(problem.group), problem.keys]);
+    [
+        (&operands.query, [problem.batches, problem.heads, problem.queries]),
+        (&operands.key, keys),
+        (&operands.value, keys),
+    ]
+}

@@ -1,0 +1,145 @@
+//! Fused attention: finds how the operands lie in memory, and chooses a kernel.
+
+mod hopper;
+mod warps;
+
+use sardonyx_compiler::{Group, Opaque, Strided};
+use sardonyx_ir::{Attention, AttentionOperands, DType, Dim, Graph, NanGuard, Value};
+
+use crate::codegen::{Writer, stored_type};
+use crate::lower::Lowering;
+
+/// An attention node as the kernels see it. Every view is over `[batch, head, row, column]`.
+struct Problem {
+    result: Value,
+    attention: Attention,
+    dtype: DType,
+    operands: AttentionOperands<Strided>,
+    output: Strided,
+    batches: Dim,
+    heads: Dim,
+    /// How many neighbouring heads share a key head.
+    group: Dim,
+    queries: Dim,
+    keys: Dim,
+    head_size: u32,
+    value_size: u32,
+}
+
+impl Problem {
+    fn of(graph: &Graph, result: Value, attention: Attention) -> Self {
+        let values = attention.operands(&graph[result].inputs);
+        let [query, key, value] = [values.query, values.key, values.value].map(|x| aligned_rows(graph, x));
+        let (bias, spans) = (values.bias, values.spans);
+        let (bias, spans) = (bias.map(|x| Strided::of(graph, x)), spans.map(|x| Strided::dense(graph, x)));
+        let mut output = Strided::dense(graph, result);
+        output.strides.swap(1, 2);
+        let (queries, keys) = (&graph[values.query].shape, &graph[values.key].shape);
+        let mut problem = Self {
+            result,
+            attention,
+            dtype: graph[result].dtype,
+            operands: AttentionOperands { query, key, value, bias, spans },
+            output,
+            batches: queries[0],
+            heads: queries[1],
+            group: queries[1].div_floor(keys[1]),
+            queries: queries[2],
+            keys: keys[2],
+            head_size: graph.sizes.fix(queries[3]) as u32,
+            value_size: graph.sizes.fix(graph[result].columns()) as u32,
+        };
+        if problem.queries == Dim::ONE && attention.causal.is_none() {
+            problem.stack_heads(keys[1]);
+        }
+        problem
+    }
+
+    /// Makes the single queries of heads that share their keys the rows of one head, so that the keys are read once.
+    fn stack_heads(&mut self, key_heads: Dim) {
+        for view in [&mut self.operands.query, &mut self.output].into_iter().chain(&mut self.operands.bias) {
+            view.strides[2] = if self.group == Dim::ONE { Dim::ZERO } else { view.strides[1] };
+            view.strides[1] = view.strides[1] * self.group;
+        }
+        (self.heads, self.queries, self.group) = (key_heads, self.group, Dim::ONE);
+    }
+
+    /// How many pieces of `rows` queries there are in all heads.
+    fn pieces(&self, rows: u32) -> Dim {
+        self.batches * self.heads * self.queries.div_ceil(i64::from(rows))
+    }
+
+    fn flops(&self) -> Dim {
+        self.batches * self.heads * self.queries * self.keys * i64::from(2 * (self.head_size + self.value_size))
+    }
+
+    /// Declares `Kernel`, the template `kernel` for this problem and these further members.
+    fn declare(&self, graph: &Graph, kernel: &str, members: &[(&str, u32)], shared_bytes: u32) -> String {
+        let bias = self.operands.bias.as_ref();
+        let bias_type = stored_type(bias.map_or(self.dtype, |bias| graph[bias.base].dtype));
+        let bias = bias.map_or("none", |bias| if bias.strides[2] == Dim::ZERO { "per_key" } else { "per_score" });
+        let guard = match self.attention.guard {
+            NanGuard::Never => "never",
+            NanGuard::Masked => "masked",
+            NanGuard::Always => "always",
+        };
+        let causal = self.attention.causal.is_some().into();
+        let shared = [("head_size", self.head_size), ("value_size", self.value_size), ("causal", causal)];
+        let members: Vec<String> =
+            shared.iter().chain(members).map(|(name, value)| format!("{name} = {value}")).collect();
+        format!(
+            "struct Shape {{ enum {{ {} }}; }};\n\
+             using Kernel = {kernel}<AttentionConfig<{}, {bias_type}, Bias::{bias}, NanGuard::{guard}, Shape>>;\n\
+             static_assert(Kernel::shared_bytes <= {shared_bytes});\n",
+            members.join(", "),
+            stored_type(self.dtype),
+        )
+    }
+
+    /// The kernels' argument of type `AttentionSizes`.
+    fn sizes(&self, writer: &mut Writer) -> String {
+        let offset = self.attention.causal.unwrap_or(Dim::ZERO);
+        let sizes =
+            [self.batches, self.heads, self.group, self.queries, self.keys, offset].map(|size| writer.int(size));
+        format!("{{{}, {:e}f}}", sizes.join(", "), self.attention.scale() as f32)
+    }
+
+    /// The kernels' argument of type `Biases`.
+    fn bias(&self, writer: &mut Writer) -> String {
+        let Some(bias) = &self.operands.bias else { return "{}".into() };
+        format!("{{{}, {}}}", operand(writer, bias), writer.long(bias.strides[3]))
+    }
+}
+
+/// A value where it lies, if each of its rows is contiguous and aligned there, and else in memory of its own.
+fn aligned_rows(graph: &Graph, value: Value) -> Strided {
+    let (view, chunk) = (Strided::of(graph, value), 16 / graph[value].dtype.bytes(1));
+    let aligned = view.strides[..3].iter().chain([&view.offset]).all(|&step| graph.sizes.divisible(step, chunk));
+    if aligned && view.strides[3] == Dim::ONE { view } else { Strided::dense(graph, value) }
+}
+
+/// An argument of type `Heads`.
+fn heads(writer: &mut Writer, pointer: &str, strides: &[Dim]) -> String {
+    format!("{{{pointer}, {}}}", [0, 1, 2].map(|axis| writer.long(strides[axis])).join(", "))
+}
+
+fn operand(writer: &mut Writer, view: &Strided) -> String {
+    let pointer = writer.operand(view);
+    heads(writer, &pointer, &view.strides)
+}
+
+pub(super) fn opaque(graph: &Graph, value: Value, attention: Attention) -> Opaque {
+    let AttentionOperands { query, key, value, bias, spans } = Problem::of(graph, value, attention).operands;
+    let reads = [query, key, value].into_iter().chain(bias).chain(spans).map(|view| view.base).collect();
+    Opaque { reads, takes_epilogue: false }
+}
+
+pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, attention: Attention) {
+    let problem = Problem::of(lowering.graph, anchor, attention);
+    match hopper::Tiling::choose(&problem, &lowering.graph.sizes, lowering.target) {
+        Some(tiling) => tiling.lower(lowering, group, &problem),
+        None => {
+            warps::Tiling::choose(&problem, &lowering.graph.sizes, lowering.target).lower(lowering, group, &problem)
+        }
+    }
+}
