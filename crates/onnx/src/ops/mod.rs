@@ -2,6 +2,8 @@
 
 mod activation;
 mod arguments;
+mod attention;
+mod attention_microsoft;
 mod cast;
 mod causal_conv;
 mod conv;
@@ -14,6 +16,7 @@ mod normalize;
 mod pool;
 mod quantize;
 mod reduce;
+mod rotary;
 mod select;
 mod shape;
 mod slice;
@@ -39,6 +42,9 @@ const FAMILIES: &[(&str, Table)] = &[
     ("Reductions", reduce::OPERATORS),
     ("Normalizations", normalize::OPERATORS),
     ("Matrix products", matmul::OPERATORS),
+    ("Attention", attention::OPERATORS),
+    ("Fused attention", attention_microsoft::OPERATORS),
+    ("Rotary embedding", rotary::OPERATORS),
     ("Convolutions", conv::OPERATORS),
     ("Causal convolution", causal_conv::OPERATORS),
     ("Pools", pool::OPERATORS),
