@@ -32,7 +32,6 @@ functions!(Api {
     cuMemcpyHtoDAsync_v2(CUdeviceptr, *const c_void, usize, CUstream);
     cuMemcpyDtoHAsync_v2(*mut c_void, CUdeviceptr, usize, CUstream);
     cuMemcpyDtoDAsync_v2(CUdeviceptr, CUdeviceptr, usize, CUstream);
-    cuMemsetD8Async(CUdeviceptr, u8, usize, CUstream);
     cuStreamCreate(*mut CUstream, u32);
     cuStreamDestroy_v2(CUstream);
     cuStreamSynchronize(CUstream);

@@ -82,13 +82,6 @@ impl Stream {
         // SAFETY: the caller's promise.
         unsafe { call!(self.context.api, cuMemcpyDtoDAsync_v2(to, from, bytes, self.raw)) }
     }
-
-    /// # Safety
-    /// As for [`Stream::upload`].
-    pub unsafe fn zero(&self, to: u64, bytes: usize) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { call!(self.context.api, cuMemsetD8Async(to, 0, bytes, self.raw)) }
-    }
 }
 
 impl Drop for Stream {

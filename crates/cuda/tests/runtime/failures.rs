@@ -1,0 +1,61 @@
+//! Errors end one run and leave the session usable.
+
+use sardonyx_cuda::DeviceTensor;
+use sardonyx_emulator::fail_call;
+use sardonyx_ir::{DType, Error};
+
+use crate::programs::*;
+
+#[test]
+fn a_fault_fails_only_its_run() {
+    let executable = gpu().compile(unary("refuse_negatives", &["a value is negative"])).unwrap();
+    for _ in 0..3 {
+        assert_eq!(run_on_host(&executable, &ramp(9, -1.0)), Err(Error::Input("a value is negative".into())));
+        assert_eq!(run_on_host(&executable, &ramp(9, 1.0)).unwrap(), ramp(9, 1.0).floats());
+    }
+}
+
+#[test]
+fn any_call_may_fail() {
+    let mut errors = 0;
+    for nth in 1.. {
+        let gpu = gpu();
+        let executable = gpu.compile(products()).unwrap();
+        fail_call(nth);
+        for count in [6, 6, 6, 20_000, 6, 6] {
+            let expected = ramp(count, 4.0).floats();
+            let result = run_on_host(&executable, &ramp(count, 1.0)).or_else(|error| {
+                assert!(matches!(error, Error::Device(_) | Error::Memory(_)), "{error}");
+                errors += 1;
+                run_on_host(&executable, &ramp(count, 1.0))
+            });
+            assert!(result.unwrap() == expected, "after call {nth} failed");
+        }
+        if fail_call(0) {
+            break;
+        }
+    }
+    assert!(errors > 20, "only {errors} failures were reported");
+}
+
+#[test]
+fn the_limit_drops_what_can_be_made_again_and_then_names_the_sizes() {
+    let gpu = gpu_with_limit(Some(3 << 20));
+    let executable = gpu.compile(doubling(3)).unwrap();
+    let small = || assert_eq!(run_on_host(&executable, &ramp(9, 1.0)).unwrap(), ramp(9, 8.0).floats());
+    small();
+    drop(DeviceTensor::uninit(&gpu, DType::U8, &[3 << 20]).unwrap());
+    small();
+    let Err(Error::Memory(text)) = run_on_host(&executable, &ramp(1 << 20, 1.0)) else {
+        panic!("the limit was ignored")
+    };
+    assert!(text.contains("16.0 MiB") && text.contains("gpu_mem_limit is 3.0 MiB"), "{text}");
+    small();
+    assert!(gpu.peak_bytes() <= 3 << 20);
+}
+
+#[test]
+fn a_full_device_is_an_error() {
+    let Err(Error::Memory(text)) = DeviceTensor::uninit(&gpu(), DType::U8, &[1 << 39]) else { panic!("it fitted") };
+    assert!(text.contains("524288.0 MiB are needed"), "{text}");
+}
