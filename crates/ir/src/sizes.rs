@@ -63,6 +63,11 @@ impl Sizes {
         self.0.lock().guards.clone()
     }
 
+    /// How many guards there are so far.
+    pub fn guard_count(&self) -> usize {
+        self.0.lock().guards.len()
+    }
+
     /// The current value, with no guard: for messages, and for choices that are right either way.
     pub fn hint(&self, dim: Dim) -> i64 {
         dim.as_constant().unwrap_or_else(|| dim.eval(&self.0.lock().hints))

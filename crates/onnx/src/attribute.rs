@@ -16,6 +16,13 @@ pub(crate) enum Attribute {
     Other,
 }
 
+impl Attribute {
+    /// The value as a `T`, or an error that calls the attribute `name`.
+    pub fn read<'a, T: FromAttribute<'a>>(&'a self, name: &str) -> Result<T> {
+        T::convert(self).ok_or_else(|| Error::Model(format!("the attribute {name:?} must be {}", T::KIND)))?
+    }
+}
+
 /// A type that an attribute can be read as.
 pub(crate) trait FromAttribute<'a>: Sized {
     /// What the attribute must be, for messages.

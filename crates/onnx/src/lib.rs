@@ -2,8 +2,21 @@
 #![allow(dead_code)]
 
 mod attribute;
+mod code;
+mod file;
+mod flatten;
+pub mod limits;
+mod model;
 mod node;
 mod ops;
+mod port;
+mod proto;
+mod tensors;
 mod trace;
 
+pub use flatten::{BUILT_IN, OPSETS};
+pub use model::{Metadata, Model};
 pub use node::Item;
+pub use port::{Port, Size};
+pub use tensors::read_tensor;
+pub use trace::{End, Entry, Evaluate, Layout, Next, Probe, Segment, Source};

@@ -38,7 +38,7 @@ impl<T> Item<T> {
     }
 
     /// The same structure with each tensor converted.
-    pub fn try_map<U>(&self, mut convert: impl FnMut(&T) -> Result<U>) -> Result<Item<U>> {
+    pub fn try_map<'a, U>(&'a self, mut convert: impl FnMut(&'a T) -> Result<U>) -> Result<Item<U>> {
         Ok(match self {
             Self::None => Item::None,
             Self::Tensor(tensor) => Item::Tensor(convert(tensor)?),
@@ -47,7 +47,7 @@ impl<T> Item<T> {
     }
 
     /// The same structure with each tensor converted.
-    pub fn map<U>(&self, mut convert: impl FnMut(&T) -> U) -> Item<U> {
+    pub fn map<'a, U>(&'a self, mut convert: impl FnMut(&'a T) -> U) -> Item<U> {
         self.try_map(|tensor| Ok(convert(tensor))).unwrap_or(Item::None)
     }
 }
@@ -113,6 +113,11 @@ impl<'g> Node<'g> {
         self.inputs.get(number).cloned().unwrap_or_default()
     }
 
+    /// Every input, whatever it is.
+    pub fn items(&self) -> &[Item<Expr<'g>>] {
+        &self.inputs
+    }
+
     /// How many outputs the node lists.
     pub fn output_count(&self) -> usize {
         self.wanted.len()
@@ -134,10 +139,7 @@ impl<'g> Node<'g> {
     }
 
     pub fn optional_attribute<T: FromAttribute<'g>>(&self, name: &str) -> Result<Option<T>> {
-        let Some(attribute) = self.take_attribute(name) else { return Ok(None) };
-        T::convert(attribute)
-            .ok_or_else(|| Error::Model(format!("the attribute {name:?} must be {}", T::KIND)))?
-            .map(Some)
+        self.take_attribute(name).map(|attribute| attribute.read(name)).transpose()
     }
 
     /// What a string attribute stands for in `choices`. The first is the default.

@@ -18,6 +18,7 @@ mod quantize;
 mod reduce;
 mod rotary;
 mod select;
+mod sequence;
 mod shape;
 mod slice;
 mod window;
@@ -49,6 +50,7 @@ const FAMILIES: &[(&str, Table)] = &[
     ("Causal convolution", causal_conv::OPERATORS),
     ("Pools", pool::OPERATORS),
     ("Quantization", quantize::OPERATORS),
+    ("Sequences and optionals", sequence::OPERATORS),
 ];
 
 /// The operator with this domain and name.

@@ -1,0 +1,75 @@
+//! A model that has been read and checked, ready to be traced.
+
+use std::path::Path;
+
+use prost::bytes::Bytes;
+use sardonyx_ir::Result;
+
+use crate::code::Code;
+use crate::file::{self, ExternalFiles};
+use crate::port::Port;
+use crate::proto::{ModelProto, text};
+use crate::tensors::Decoder;
+
+/// An ONNX model. It may hold operators that Sardonyx lacks: [`Self::refusals`] lists them.
+pub struct Model {
+    pub inputs: Vec<Port>,
+    pub outputs: Vec<Port>,
+    pub metadata: Metadata,
+    /// The operators and types that are known to be missing without tracing.
+    pub(crate) unsupported: Vec<String>,
+    pub(crate) code: Code,
+}
+
+/// What a model says about itself.
+#[derive(Debug, Clone, Default)]
+pub struct Metadata {
+    pub producer: String,
+    pub producer_version: String,
+    pub graph_name: String,
+    pub graph_description: String,
+    pub domain: String,
+    pub description: String,
+    pub version: i64,
+    pub ir_version: i64,
+    /// Each imported domain with its version.
+    pub opsets: Vec<(String, i64)>,
+    pub properties: Vec<(String, String)>,
+}
+
+impl Model {
+    /// Reads a model and its external data. Files of 16 MiB or more are mapped into memory, and must not be changed
+    /// while the model or anything made from it lives.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self> {
+        let path = path.as_ref();
+        Self::load(file::read(path)?, ExternalFiles::beside(path)).map_err(|error| error.at(path.display()))
+    }
+
+    /// Reads a serialized model, whose external data, if it has any, is in `folder`.
+    pub fn from_bytes(bytes: Vec<u8>, folder: Option<&Path>) -> Result<Self> {
+        Self::load(bytes.into(), folder.map(ExternalFiles::inside).unwrap_or_default())
+    }
+
+    fn load(bytes: Bytes, files: ExternalFiles) -> Result<Self> {
+        let proto = file::decode(bytes)?;
+        crate::flatten::flatten(&proto, Decoder::new(files), Metadata::new(&proto))
+    }
+}
+
+impl Metadata {
+    fn new(proto: &ModelProto) -> Self {
+        let graph = proto.graph.as_ref();
+        Self {
+            producer: text(&proto.producer_name),
+            producer_version: text(&proto.producer_version),
+            graph_name: graph.map(|graph| text(&graph.name)).unwrap_or_default(),
+            graph_description: graph.map(|graph| text(&graph.doc_string)).unwrap_or_default(),
+            domain: text(&proto.domain),
+            description: text(&proto.doc_string),
+            version: proto.model_version,
+            ir_version: proto.ir_version,
+            opsets: proto.opset_import.iter().map(|opset| (opset.domain.clone(), opset.version)).collect(),
+            properties: proto.metadata_props.iter().map(|entry| (text(&entry.key), text(&entry.value))).collect(),
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! Compiles and runs one segment, on the CPU or on a GPU.
+
+use sardonyx_compiler::Folder;
+use sardonyx_cuda::program::Target;
+use sardonyx_cuda::{DeviceTensor, Executable, Gpu, Input, Output};
+use sardonyx_ir::{Error, Graph, Result, bail};
+
+use super::plan::{Choice, Plan, on_host};
+use super::values::{Register, Registers};
+use super::{Data, Destination, List};
+
+/// Host tensors up to this size travel with each launch for next to nothing.
+const MOST_RESENT_BYTES: usize = 16 << 10;
+
+pub(super) struct Backend {
+    gpu: Option<(Gpu, Target)>,
+    folder: Folder,
+}
+
+pub(super) enum Compiled {
+    /// The segment only hands values on.
+    Nothing,
+    Cpu(sardonyx_cpu::Plan),
+    Gpu(Executable),
+}
+
+impl Backend {
+    pub fn new(gpu: Option<Gpu>, use_tf32: bool) -> Self {
+        let target = gpu.as_ref().map(|gpu| gpu.target(use_tf32));
+        Self { gpu: gpu.zip(target), folder: Folder::default() }
+    }
+
+    pub fn compile(&self, graph: &Graph) -> Result<Compiled> {
+        Ok(match &self.gpu {
+            _ if graph.outputs.is_empty() => Compiled::Nothing,
+            Some((gpu, target)) => Compiled::Gpu(gpu.compile(sardonyx_cuda::lower(graph, *target, &self.folder)?)?),
+            None => Compiled::Cpu(sardonyx_cpu::Plan::new(&self.folder.fold(graph)?)?),
+        })
+    }
+
+    /// Where values stay between segments.
+    pub fn own_memory(&self) -> Destination {
+        if self.gpu.is_some() { Destination::Device } else { Destination::Host }
+    }
+
+    /// Moves the large inputs of a plan to the GPU for good, so that later segments don't send them again.
+    pub fn bring_near(&self, plan: &Plan, inputs: &mut Registers) -> Result<()> {
+        let Some((gpu, _)) = &self.gpu else { return Ok(()) };
+        for &number in &plan.reads {
+            if let Some(Data::Host(tensor)) = inputs[number].data()
+                && tensor.bytes().len() > MOST_RESENT_BYTES
+            {
+                inputs[number] = Register::Made(Data::Device(DeviceTensor::upload(gpu, tensor)?));
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs a plan and waits for it. There is a destination, and then a tensor, for each output of its graph.
+    pub fn run(&self, choice: &Choice, inputs: &mut Registers, destinations: &[&Destination]) -> Result<List<Data>> {
+        for &number in &choice.plan.reads {
+            if inputs[number].data().is_none() {
+                inputs[number] = Register::Made(Data::Host(inputs[number].to_host()?));
+            }
+        }
+        match (&choice.plan.compiled, &self.gpu) {
+            (Compiled::Gpu(executable), Some((gpu, _))) => run_on_gpu(gpu, executable, choice, inputs, destinations),
+            (Compiled::Cpu(plan), _) => {
+                let tensors = plan.run(&choice.symbols, &on_host(&choice.plan.reads, inputs)?)?;
+                let deliver = |(tensor, destination): (_, &&Destination)| match destination {
+                    Destination::Into(buffer) => buffer.write(&tensor).map(|()| Data::Device(buffer.clone())),
+                    Destination::Device => {
+                        bail!(Input, "an output is wanted on the GPU, but the session runs on the CPU")
+                    }
+                    _ => Ok(Data::Host(tensor)),
+                };
+                tensors.into_iter().zip(destinations).map(deliver).collect()
+            }
+            _ => Ok(List::new()),
+        }
+    }
+}
+
+fn run_on_gpu(
+    gpu: &Gpu,
+    executable: &Executable,
+    choice: &Choice,
+    inputs: &Registers,
+    destinations: &[&Destination],
+) -> Result<List<Data>> {
+    let mut buffers = List::new();
+    for (number, destination) in destinations.iter().enumerate() {
+        let (dtype, shape) = choice.output(number);
+        buffers.push(match destination {
+            Destination::Into(buffer) => Some(buffer.clone()),
+            Destination::Device => Some(DeviceTensor::uninit(gpu, dtype, shape)?),
+            _ => None,
+        });
+    }
+    let inputs = inputs.iter().map(|register| match register.data() {
+        Some(Data::Host(tensor)) => Input::Host(tensor),
+        Some(Data::Device(tensor)) => Input::Device(tensor),
+        None => Input::Unused,
+    });
+    let outputs = buffers.iter().enumerate().map(|(number, buffer)| {
+        let (dtype, shape) = choice.output(number);
+        buffer.as_ref().map_or(Output::Host(dtype, shape), Output::Device)
+    });
+    let mut landed =
+        executable.run(&choice.symbols, &inputs.collect::<List<_>>(), &outputs.collect::<List<_>>())?.into_iter();
+    let made = buffers.into_iter().map(|buffer| buffer.map(Data::Device).or_else(|| landed.next().map(Data::Host)));
+    made.collect::<Option<_>>().ok_or_else(|| Error::Internal("a program lacks an output".into()))
+}

@@ -1,0 +1,153 @@
+//! The plans that a session keeps. No lock here is held while anything is compiled, run or freed.
+
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::{Arc, Weak};
+
+use parking_lot::{Mutex, RwLock};
+use rustc_hash::FxHashMap;
+use sardonyx_onnx::{Entry, Item};
+use smallvec::SmallVec;
+
+use super::plan::{Choice, Plan};
+use super::{Destination, Value};
+
+/// The most plans in all, and for one entry. The one that has gone unused for longest makes room.
+const MOST_PLANS: usize = 2048;
+const MOST_PLANS_PER_ENTRY: usize = 64;
+
+/// How many signatures are remembered with what they lead to.
+const MOST_STARTS: usize = 32;
+
+#[derive(Default)]
+pub(super) struct Cache {
+    stages: Mutex<FxHashMap<Entry, Arc<Stage>>>,
+    /// The newest comes first.
+    starts: RwLock<Vec<Arc<Start>>>,
+    clock: AtomicU64,
+}
+
+/// The plans of one entry, oldest first: while a plan is kept, no newer one takes its runs and changes their bits.
+#[derive(Default)]
+pub(super) struct Stage(Mutex<Arc<[Arc<Plan>]>>);
+
+/// Finds a stage again without hashing its entry. It is weak because the stages of a loop form a ring.
+pub(super) type Shortcut = Mutex<Weak<Stage>>;
+
+/// The way to the plans of an entry.
+#[derive(Clone, Copy)]
+pub(super) struct Link<'a> {
+    pub entry: &'a Entry,
+    shortcut: &'a Shortcut,
+}
+
+impl<'a> Link<'a> {
+    pub fn new(entry: &'a Entry, shortcut: &'a Shortcut) -> Self {
+        Self { entry, shortcut }
+    }
+}
+
+/// The types and sizes of a run's inputs, and which outputs it wants.
+#[derive(PartialEq)]
+pub(super) struct Signature(SmallVec<[usize; 32]>);
+
+impl Signature {
+    pub fn new(inputs: &[Value], outputs: &[Destination]) -> Self {
+        let mut words = SmallVec::new();
+        for input in inputs {
+            words.push(input.tensors().len() << 1 | usize::from(matches!(input, Item::Sequence(_))));
+            for tensor in input.tensors() {
+                words.push(tensor.shape().len() << 8 | tensor.dtype() as usize);
+                words.extend_from_slice(tensor.shape());
+            }
+        }
+        words.extend(outputs.iter().map(|output| usize::from(matches!(output, Destination::Skip))));
+        Self(words)
+    }
+}
+
+/// What a signature leads to.
+pub(super) struct Start {
+    pub signature: Signature,
+    pub entry: Entry,
+    pub stage: Shortcut,
+    pub symbols: Vec<i64>,
+    /// The first segment's plan, unless that depends on the inputs' values.
+    pub choice: Option<Choice>,
+}
+
+impl Start {
+    pub fn link(&self) -> Link<'_> {
+        Link::new(&self.entry, &self.stage)
+    }
+}
+
+impl Cache {
+    pub fn recall(&self, signature: &Signature) -> Option<Arc<Start>> {
+        self.starts.read().iter().find(|start| start.signature == *signature).cloned()
+    }
+
+    pub fn remember(&self, start: Start) -> Arc<Start> {
+        let start = Arc::new(start);
+        let _oldest = {
+            let mut starts = self.starts.write();
+            starts.insert(0, start.clone());
+            (starts.len() > MOST_STARTS).then(|| starts.pop())
+        };
+        start
+    }
+
+    pub fn plans(&self, link: Link) -> Arc<[Arc<Plan>]> {
+        let known = link.shortcut.lock().upgrade();
+        let stage = known.or_else(|| {
+            let stage = self.stages.lock().get(link.entry).cloned()?;
+            *link.shortcut.lock() = Arc::downgrade(&stage);
+            Some(stage)
+        });
+        stage.map(|stage| stage.plans()).unwrap_or_default()
+    }
+
+    pub fn touch(&self, plan: &Plan) {
+        plan.last_used.store(self.clock.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
+    }
+
+    pub fn insert(&self, entry: &Entry, plan: Arc<Plan>) {
+        self.touch(&plan);
+        let mut evicted = Vec::new();
+        let mut stages = self.stages.lock();
+        let stage = stages.entry(entry.clone()).or_default().clone();
+        let plans = stage.plans();
+        // Another thread may have compiled the same plan meanwhile.
+        if !plans.iter().any(|known| known.repeats(&plan)) {
+            *stage.0.lock() = plans.iter().cloned().chain([plan]).collect();
+        }
+        evicted.extend(evict(&[&stage], MOST_PLANS_PER_ENTRY));
+        evicted.extend(evict(&stages.values().collect::<Vec<_>>(), MOST_PLANS));
+        stages.retain(|_, stage| !stage.0.lock().is_empty());
+        drop(stages);
+    }
+
+    #[cfg(test)]
+    pub fn plan_count(&self) -> usize {
+        self.stages.lock().values().map(|stage| stage.plans().len()).sum()
+    }
+}
+
+impl Stage {
+    fn plans(&self) -> Arc<[Arc<Plan>]> {
+        self.0.lock().clone()
+    }
+}
+
+/// Takes out the plan that has gone unused for longest, if the stages have more than `most` together.
+fn evict(stages: &[&Arc<Stage>], most: usize) -> Option<Arc<Plan>> {
+    if stages.iter().map(|stage| stage.0.lock().len()).sum::<usize>() <= most {
+        return None;
+    }
+    let age = |plan: &Arc<Plan>| plan.last_used.load(Ordering::Relaxed);
+    let oldest =
+        stages.iter().filter_map(|stage| Some((stage, stage.plans().iter().min_by_key(|plan| age(plan))?.clone())));
+    let (stage, plan) = oldest.min_by_key(|(_, plan)| age(plan))?;
+    let others = stage.plans().iter().filter(|other| !Arc::ptr_eq(other, &plan)).cloned().collect();
+    *stage.0.lock() = others;
+    Some(plan)
+}

@@ -1,0 +1,170 @@
+//! Runs a model: finds or compiles the plan of each segment in turn, and carries values from one to the next.
+
+mod backend;
+mod cache;
+mod plan;
+mod values;
+
+use std::sync::Arc;
+
+use sardonyx_cuda::Gpu;
+use sardonyx_ir::{Error, Graph, Result, Tensor, bail, ensure};
+use sardonyx_onnx::{End, Item, Layout, Model, Next, Source};
+use smallvec::SmallVec;
+
+use self::backend::Backend;
+use self::cache::{Cache, Link, Signature, Start};
+use self::plan::{Choice, Plan};
+pub use self::values::{Data, Destination, Value};
+use self::values::{Register, Registers};
+
+/// The most causes that the refusal of a model lists.
+const MOST_REFUSALS: usize = 100;
+
+/// A list that is short in most models, and then needs no allocation.
+type List<T> = SmallVec<[T; 8]>;
+
+pub(crate) struct Engine {
+    model: Model,
+    backend: Backend,
+    cache: Cache,
+}
+
+/// Fails for a model that can't run, with every cause that can be found.
+pub(crate) fn refuse_if_unable(model: &Model) -> Result<()> {
+    let refusals = model.refusals(&evaluate_alone);
+    if refusals.is_empty() {
+        return Ok(());
+    }
+    let mut causes: Vec<String> = refusals.iter().take(MOST_REFUSALS).map(Error::to_string).collect();
+    causes.extend((refusals.len() > MOST_REFUSALS).then(|| format!("and {} more", refusals.len() - MOST_REFUSALS)));
+    let message = match &causes[..] {
+        [cause] => cause.clone(),
+        _ => format!("the model can't be run, for {} reasons:\n  {}", refusals.len(), causes.join("\n  ")),
+    };
+    let is_valid = refusals.iter().any(|refusal| matches!(refusal, Error::Unsupported(_)));
+    Err(if is_valid { Error::Unsupported(message) } else { Error::Model(message) })
+}
+
+/// The segments of a run with these inputs, as far as they can be told without running it.
+#[cfg(any(test, feature = "command"))]
+pub(crate) fn outline(model: &Model, inputs: &[Value]) -> Vec<Result<sardonyx_onnx::Segment>> {
+    model.outline(&layouts(inputs), &evaluate_alone)
+}
+
+fn evaluate_alone(graph: &Graph) -> Result<Tensor> {
+    plan::evaluate(graph, &[])
+}
+
+fn layouts(inputs: &[Value]) -> Vec<Item<Layout<'_>>> {
+    inputs.iter().map(|input| input.map(|data| (data.dtype(), data.shape()))).collect()
+}
+
+impl Engine {
+    pub fn new(model: Model, gpu: Option<Gpu>, use_tf32: bool) -> Result<Self> {
+        refuse_if_unable(&model)?;
+        Ok(Self { model, backend: Backend::new(gpu, use_tf32), cache: Cache::default() })
+    }
+
+    pub fn model(&self) -> &Model {
+        &self.model
+    }
+
+    /// Runs the model with a value for each input and a destination for each output. `cancelled` is asked between
+    /// segments.
+    ///
+    /// Only the last segment writes to the caller's buffers, so they may be those of inputs.
+    pub fn run(&self, inputs: &[Value], outputs: &[Destination], cancelled: &dyn Fn() -> bool) -> Result<Vec<Value>> {
+        let mut registers: Registers = inputs.iter().flat_map(Item::tensors).map(Register::Given).collect();
+        let start = self.start(inputs, outputs, &registers)?;
+        let mut chosen;
+        let mut choice = match &start.choice {
+            Some(choice) => choice,
+            None => {
+                chosen = self.choose(start.link(), &start.symbols, &registers)?;
+                &chosen
+            }
+        };
+        loop {
+            let next = match &choice.plan.end {
+                End::Return(results) => return self.finish(choice, results, &mut registers, outputs),
+                End::Next(next) => next,
+            };
+            registers = self.advance(choice, next, registers)?;
+            ensure!(!cancelled(), Cancelled, "the run was cancelled");
+            let symbols: List<i64> = next.symbols.iter().map(|dim| dim.eval(&choice.symbols)).collect();
+            chosen = self.choose(Link::new(&next.entry, &choice.plan.next), &symbols, &registers)?;
+            choice = &chosen;
+        }
+    }
+
+    /// What inputs of these types and sizes lead to. They are checked only when they are new.
+    fn start(&self, inputs: &[Value], outputs: &[Destination], registers: &Registers) -> Result<Arc<Start>> {
+        let signature = Signature::new(inputs, outputs);
+        if let Some(start) = self.cache.recall(&signature) {
+            return Ok(start);
+        }
+        let wanted = outputs.iter().map(|output| !matches!(output, Destination::Skip)).collect();
+        let (entry, symbols) = self.model.enter(&layouts(inputs), wanted)?;
+        let mut start = Start { signature, entry, stage: Default::default(), symbols, choice: None };
+        start.choice =
+            Some(self.choose(start.link(), &start.symbols, registers)?).filter(Choice::depends_only_on_sizes);
+        Ok(self.cache.remember(start))
+    }
+
+    /// The plan that suits these symbols and inputs, which is compiled if there is none yet.
+    fn choose(&self, link: Link, symbols: &[i64], inputs: &Registers) -> Result<Choice> {
+        for plan in self.cache.plans(link).iter() {
+            if let Some(choice) = Choice::new(plan, symbols, inputs)? {
+                self.cache.touch(plan);
+                return Ok(choice);
+            }
+        }
+        let segment = self.model.trace(link.entry, symbols, &|graph| plan::evaluate(graph, inputs))?;
+        tracing::debug!(nodes = segment.graph.nodes.len(), ?symbols, "compiling a plan");
+        let sizes = segment.graph.sizes.clone();
+        let plan = Arc::new(Plan::new(segment, &self.backend)?);
+        self.cache.insert(link.entry, plan.clone());
+        Ok(Choice::with_symbols(plan, sizes.hints()))
+    }
+
+    /// Runs a segment that is not the last, and gives the next one's inputs.
+    fn advance<'a>(&self, choice: &Choice, next: &Next, mut inputs: Registers<'a>) -> Result<Registers<'a>> {
+        self.backend.bring_near(&choice.plan, &mut inputs)?;
+        let destinations: List<&Destination> = choice.plan.destinations.iter().collect();
+        let outputs = self.backend.run(choice, &mut inputs, &destinations)?;
+        let mut take = |number: usize| std::mem::replace(&mut inputs[number], Register::Pile(Vec::new()));
+        let hand_over = |source: &Source| match *source {
+            Source::Input(number) => Ok(take(number)),
+            Source::Output(number) => Ok(Register::Made(outputs[number].clone())),
+            Source::Pile { below, top } => Register::pile(below.map(&mut take), &outputs[top]),
+        };
+        next.inputs.iter().map(hand_over).collect()
+    }
+
+    /// Runs the last segment, and gives the model's outputs.
+    fn finish(
+        &self,
+        choice: &Choice,
+        results: &[Item<usize>],
+        inputs: &mut Registers,
+        outputs: &[Destination],
+    ) -> Result<Vec<Value>> {
+        let mut destinations = List::new();
+        for ((result, destination), port) in results.iter().zip(outputs).zip(&self.model.outputs) {
+            if let Destination::Into(buffer) = destination {
+                let name = &port.name;
+                let Item::Tensor(number) = result else {
+                    bail!(Input, "output {name:?} is no tensor, so it can't go into a buffer")
+                };
+                let (dtype, shape) = choice.output(*number);
+                let fits = (dtype, shape) == (buffer.dtype(), buffer.shape());
+                ensure!(fits, Input, "output {name:?} is {dtype}{shape:?}, but the buffer bound to it is {buffer:?}");
+            }
+            destinations.extend(result.tensors().iter().map(|_| destination));
+        }
+        let mut made = self.backend.run(choice, inputs, &destinations)?.into_iter();
+        let mut next = |_: &usize| made.next().ok_or_else(|| Error::Internal("a segment lacks an output".into()));
+        results.iter().map(|result| result.try_map(&mut next)).collect()
+    }
+}

@@ -1,0 +1,166 @@
+//! A compiled segment, and the test of whether it suits a run.
+
+use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
+
+use rustc_hash::FxHashSet;
+use sardonyx_ir::{DType, Dim, Graph, Guard, Op, Result, Tensor};
+use sardonyx_onnx::{End, Layout, Segment, Source};
+
+use super::backend::{Backend, Compiled};
+use super::cache::Shortcut;
+use super::values::Register;
+use super::{Destination, List};
+
+pub(super) struct Plan {
+    pub compiled: Compiled,
+    /// The numbers of the inputs that it reads.
+    pub reads: Vec<usize>,
+    pub end: End,
+    /// Where its outputs go, if another segment follows.
+    pub destinations: Vec<Destination>,
+    pub next: Shortcut,
+    /// The cache's clock when this was last chosen.
+    pub last_used: AtomicU64,
+    guards: Vec<Guard>,
+    probes: Vec<Probe>,
+    outputs: Vec<(DType, Vec<Dim>)>,
+    /// The shapes that vary. No guard keeps them within the limit of a tensor's size.
+    shapes: FxHashSet<Vec<Dim>>,
+}
+
+/// A [`sardonyx_onnx::Probe`] that is ready to run.
+struct Probe {
+    guards: usize,
+    formula: Formula,
+    expected: Option<Tensor>,
+}
+
+/// A small graph with one output, on the host.
+enum Formula {
+    Input(usize),
+    Graph(sardonyx_cpu::Plan, Vec<usize>),
+}
+
+impl Formula {
+    fn new(graph: &Graph) -> Result<Self> {
+        Ok(match graph[graph.outputs[0]].op {
+            Op::Input(number) => Self::Input(number),
+            _ => Self::Graph(sardonyx_cpu::Plan::new(graph)?, reads(graph)),
+        })
+    }
+
+    fn evaluate(&self, symbols: &[i64], inputs: &[Register]) -> Result<Tensor> {
+        match self {
+            Self::Input(number) => inputs[*number].to_host(),
+            Self::Graph(plan, reads) => Ok(plan.run(symbols, &on_host(reads, inputs)?)?.remove(0)),
+        }
+    }
+}
+
+/// Computes a value for the tracer. The result is a copy, since a plan may keep it, and inputs may be borrowed.
+pub(super) fn evaluate(graph: &Graph, inputs: &[Register]) -> Result<Tensor> {
+    let tensor = Formula::new(graph)?.evaluate(&graph.sizes.hints(), inputs)?;
+    Tensor::from_storage(tensor.dtype(), tensor.shape(), tensor.bytes().to_vec())
+}
+
+fn reads(graph: &Graph) -> Vec<usize> {
+    graph.nodes.iter().filter_map(|node| if let Op::Input(number) = node.op { Some(number) } else { None }).collect()
+}
+
+/// The inputs with these numbers on the host, with a placeholder for the others.
+pub(super) fn on_host(reads: &[usize], inputs: &[Register]) -> Result<Vec<Tensor>> {
+    let mut tensors = vec![Tensor::scalar(false); inputs.len()];
+    for &number in reads {
+        tensors[number] = inputs[number].to_host()?;
+    }
+    Ok(tensors)
+}
+
+impl Plan {
+    pub fn new(Segment { graph, probes, end }: Segment, backend: &Backend) -> Result<Self> {
+        let prepare = |probe: sardonyx_onnx::Probe| {
+            Ok(Probe { guards: probe.guards, formula: Formula::new(&probe.graph)?, expected: probe.expected })
+        };
+        let probes = probes.into_iter().map(prepare).collect::<Result<_>>()?;
+        let compiled = backend.compile(&graph)?;
+        let mut destinations = Vec::new();
+        if let End::Next(next) = &end {
+            destinations.resize(graph.outputs.len(), backend.own_memory());
+            let piled = next
+                .inputs
+                .iter()
+                .filter_map(|source| if let Source::Pile { top, .. } = source { Some(top) } else { None });
+            piled.chain(&next.read_back).for_each(|&output| destinations[output] = Destination::Host);
+        }
+        let varying = graph.nodes.iter().filter(|node| node.shape.iter().any(|size| size.as_constant().is_none()));
+        Ok(Self {
+            compiled,
+            reads: reads(&graph),
+            end,
+            destinations,
+            next: Shortcut::default(),
+            last_used: AtomicU64::default(),
+            // Compiling has added to them.
+            guards: graph.sizes.guards(),
+            probes,
+            outputs: graph.outputs.iter().map(|&output| (graph[output].dtype, graph[output].shape.clone())).collect(),
+            shapes: varying.map(|node| node.shape.clone()).collect(),
+        })
+    }
+
+    /// Whether two plans of one entry serve the same runs.
+    pub fn repeats(&self, other: &Self) -> bool {
+        self.guards == other.guards && self.probes.is_empty() && other.probes.is_empty()
+    }
+}
+
+/// A plan with the values of its symbols for one run.
+pub(super) struct Choice {
+    pub plan: Arc<Plan>,
+    pub symbols: Vec<i64>,
+    shapes: Vec<Shape>,
+}
+
+type Shape = List<usize>;
+
+fn evaluate_shape(shape: &[Dim], symbols: &[i64]) -> Shape {
+    shape.iter().map(|size| size.eval(symbols) as usize).collect()
+}
+
+impl Choice {
+    /// `None` unless the plan is right for these symbols of its entry and these inputs.
+    pub fn new(plan: &Arc<Plan>, symbols: &[i64], inputs: &[Register]) -> Result<Option<Self>> {
+        let hold = |guards: &[Guard], symbols: &[i64]| guards.iter().all(|guard| guard.holds(symbols));
+        let (mut symbols, mut checked) = (symbols.to_vec(), 0);
+        for probe in &plan.probes {
+            if !hold(&plan.guards[checked..probe.guards], &symbols) {
+                return Ok(None);
+            }
+            checked = probe.guards;
+            let value = probe.formula.evaluate(&symbols, inputs)?;
+            match &probe.expected {
+                Some(expected) if expected.bytes() != value.bytes() => return Ok(None),
+                Some(_) => {}
+                None => symbols.extend(sardonyx_onnx::Probe::symbols(&value)),
+            }
+        }
+        let allowed = |shape: &Vec<Dim>| Tensor::checked_count(&evaluate_shape(shape, &symbols)).is_ok();
+        let suits = hold(&plan.guards[checked..], &symbols) && plan.shapes.iter().all(allowed);
+        Ok(suits.then(|| Self::with_symbols(plan.clone(), symbols)))
+    }
+
+    pub fn with_symbols(plan: Arc<Plan>, symbols: Vec<i64>) -> Self {
+        let shapes = plan.outputs.iter().map(|(_, shape)| evaluate_shape(shape, &symbols)).collect();
+        Self { plan, symbols, shapes }
+    }
+
+    /// Whether any inputs of the same sizes would lead to this choice too.
+    pub fn depends_only_on_sizes(&self) -> bool {
+        self.plan.probes.is_empty()
+    }
+
+    pub fn output(&self, number: usize) -> Layout<'_> {
+        (self.plan.outputs[number].0, &self.shapes[number])
+    }
+}

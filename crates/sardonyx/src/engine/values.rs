@@ -1,0 +1,105 @@
+//! The values that go into a run, come out of it, and pass between its segments.
+
+use sardonyx_cuda::DeviceTensor;
+use sardonyx_ir::{DType, Result, Tensor, bail};
+use sardonyx_onnx::Item;
+
+/// A tensor, wherever it lies.
+#[derive(Debug, Clone)]
+pub enum Data {
+    /// In the host's memory.
+    Host(Tensor),
+    /// In a GPU's memory.
+    Device(DeviceTensor),
+}
+
+/// An input or output of a model: a tensor, a sequence of them, or nothing.
+pub type Value = Item<Data>;
+
+/// Where an output of a run goes.
+#[derive(Debug, Clone)]
+pub enum Destination {
+    /// Nowhere: it is not computed.
+    Skip,
+    /// To a new tensor on the host.
+    Host,
+    /// To a new tensor on the session's GPU.
+    Device,
+    /// Into this buffer, which must have the output's type and shape. It may be that of an input.
+    Into(DeviceTensor),
+}
+
+impl Data {
+    /// The type of the elements.
+    pub fn dtype(&self) -> DType {
+        match self {
+            Self::Host(tensor) => tensor.dtype(),
+            Self::Device(tensor) => tensor.dtype(),
+        }
+    }
+
+    /// The size of each axis.
+    pub fn shape(&self) -> &[usize] {
+        match self {
+            Self::Host(tensor) => tensor.shape(),
+            Self::Device(tensor) => tensor.shape(),
+        }
+    }
+
+    /// The tensor on the host, to which it is copied if it is on a GPU.
+    pub fn to_host(&self) -> Result<Tensor> {
+        match self {
+            Self::Host(tensor) => Ok(tensor.clone()),
+            Self::Device(tensor) => tensor.download(),
+        }
+    }
+}
+
+/// The inputs of a segment.
+pub(super) type Registers<'a> = super::List<Register<'a>>;
+
+pub(super) enum Register<'a> {
+    Given(&'a Data),
+    Made(Data),
+    /// A scan output of each trip of a loop so far. They are joined when a segment reads them.
+    Pile(Vec<Tensor>),
+}
+
+impl Register<'_> {
+    pub fn pile(below: Option<Self>, top: &Data) -> Result<Self> {
+        let mut layers = match below {
+            None => Vec::new(),
+            Some(Self::Pile(layers)) => layers,
+            Some(_) => bail!(Internal, "a scan output was read before its loop ended"),
+        };
+        layers.push(top.to_host()?);
+        Ok(Self::Pile(layers))
+    }
+
+    /// The tensor, unless this is a pile.
+    pub fn data(&self) -> Option<&Data> {
+        match self {
+            Self::Given(data) => Some(data),
+            Self::Made(data) => Some(data),
+            Self::Pile(_) => None,
+        }
+    }
+
+    pub fn to_host(&self) -> Result<Tensor> {
+        match self {
+            Self::Given(data) => data.to_host(),
+            Self::Made(data) => data.to_host(),
+            Self::Pile(layers) => stack(layers),
+        }
+    }
+}
+
+fn stack(layers: &[Tensor]) -> Result<Tensor> {
+    let Some(first) = layers.first() else { bail!(Internal, "a value is read after it was handed on") };
+    let (dtype, shape) = (first.dtype(), [&[layers.len()], first.shape()].concat());
+    if dtype.bits() < 8 && dtype.is_integer() {
+        let elements: Vec<i64> = layers.iter().filter_map(Tensor::integers).flatten().collect();
+        return Tensor::from_integers(dtype, &shape, &elements);
+    }
+    Tensor::from_storage(dtype, &shape, layers.iter().map(Tensor::bytes).collect::<Vec<_>>().concat())
+}
