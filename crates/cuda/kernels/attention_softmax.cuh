@@ -57,13 +57,12 @@ inline constexpr float LOWEST_FLOAT = -3.4028234663852886e38f;
 
 __device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xff800000u); }
 
-// A bias as a power of two. In a graph, the lowest finite value of a type swallows the score that it is added to, so a
+// A bias as a power of two. In a graph, the lowest finite float swallows the score that it is added to, so a
 // query with nothing but that bias weighs all keys alike. Here it stays finite and does the same.
 template <class T>
 __device__ __forceinline__ float bias_exponent(T bias) {
-  constexpr float swallowing = same_type<T, f16> ? -65504.0f : LOWEST_FLOAT / 2;
   const float value = float(bias);
-  return value <= swallowing && value != minus_infinity() ? LOWEST_FLOAT : value * LOG2_E;
+  return !same_type<T, f16> && value <= LOWEST_FLOAT / 2 && value != minus_infinity() ? LOWEST_FLOAT : value * LOG2_E;
 }
 
 // The place of a warp's 16 queries by 2N keys in the score matrix. A thread holds N of the scores, laid out as the sums

@@ -102,21 +102,22 @@ fn scale_and_bias<'g>(steps: &Steps<'g>, shape: &[Dim]) -> Result<(f64, Option<E
     let (mut scale, mut bias) = (1.0, None::<Expr>);
     for step in steps[1..].iter().filter(|step| step.get("cast").is_none()) {
         let inner = step["inner"];
-        bias = bias.map(|bias| bias.cast(inner.dtype()));
+        bias = bias.map(|bias| if inner.dtype().is_half() { bias } else { bias.widen() });
         let term = |name: &str| step.get(name).map(|term| term.reshape(shape));
         let earlier = bias.unwrap_or_else(|| inner.builder.full(inner.dtype(), shape, 0.0));
-        let lowest = lowest(inner.dtype());
         if let Some(factor) = step.number("factor").or(step.number("divisor").map(f64::recip)) {
             (scale, bias) = (scale * factor, bias.map(|bias| bias * factor));
         } else if let Some(term) = term("bias").or(term("penalty").map(|penalty| -penalty)) {
             bias = Some(bias.map_or(term, |bias| bias + term));
         } else if let Some(fill) = step.number("fill").or(step.number("floor")) {
-            // A fill replaces the score where a bias is added to it. That is the same only if the bias swallows it.
+            // A fill replaces the score where a bias is added to it. That is the same if the bias swallows the score.
+            let swallowing = if inner.dtype() == DType::F16 { -65504.0 } else { -1e9 };
             let alone = steps[1..].iter().filter(|step| is_mask(step)).count() == 1 && step.get("floor").is_none();
-            let fill = if alone && fill <= -1e9 { fill.min(lowest) } else { fill };
-            if fill > lowest || fill.is_nan() {
-                return Err(Mismatch { depth: 0, found: inner, wanted: "a mask with its type's lowest value".into() });
-            }
+            let (earlier, fill) = match alone && fill <= swallowing {
+                true => (earlier.widen(), fill.min(f32::MIN.into())),
+                false if fill <= lowest(inner.dtype()) => (earlier, fill),
+                false => return Err(Mismatch { depth: 0, found: inner, wanted: "a mask with a lower value".into() }),
+            };
             let seen = term("seen").or(term("hidden").map(|hidden| !hidden));
             bias = Some(seen.map_or_else(|| earlier.max(fill), |seen| seen.select(earlier, fill)));
         }
