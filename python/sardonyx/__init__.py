@@ -1,0 +1,57 @@
+"""Runs ONNX models on NVIDIA GPUs as a few fused kernels, behind ONNX Runtime's Python interface.
+
+import sardonyx as ort
+
+session = ort.InferenceSession("model.onnx")
+outputs = session.run(None, {"input": array})
+"""
+
+from . import _libraries
+from ._binding import IOBinding
+from ._errors import Cancelled, DeviceError, Error, InvalidArgument, InvalidModel, Unsupported
+from ._native import __version__
+from ._options import (
+    ExecutionMode,
+    ExecutionOrder,
+    GraphOptimizationLevel,
+    RunOptions,
+    SessionOptions,
+    disable_telemetry_events,
+    enable_telemetry_events,
+    preload_dlls,
+    set_default_logger_severity,
+    set_default_logger_verbosity,
+)
+from ._providers import get_all_providers, get_available_providers, get_device
+from ._session import InferenceSession, ModelMetadata, NodeArg
+from ._value import OrtValue
+
+__all__ = [
+    "Cancelled",
+    "DeviceError",
+    "Error",
+    "ExecutionMode",
+    "ExecutionOrder",
+    "GraphOptimizationLevel",
+    "IOBinding",
+    "InferenceSession",
+    "InvalidArgument",
+    "InvalidModel",
+    "ModelMetadata",
+    "NodeArg",
+    "OrtValue",
+    "RunOptions",
+    "SessionOptions",
+    "Unsupported",
+    "__version__",
+    "disable_telemetry_events",
+    "enable_telemetry_events",
+    "get_all_providers",
+    "get_available_providers",
+    "get_device",
+    "preload_dlls",
+    "set_default_logger_severity",
+    "set_default_logger_verbosity",
+]
+
+_libraries.register()

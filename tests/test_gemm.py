@@ -1,0 +1,84 @@
+"""Gemm in every float type, with each attribute and each broadcast of C, against float64 NumPy."""
+
+import numpy as np
+import onnx
+import pytest
+
+from harness import F32, Backend, assert_close, assert_rounds_to, each_float, model, normal, spell
+
+SIZES = [(1, 67, 136), (5, 7, 3), (33, 40, 72), (130, 72, 65), (0, 4, 3), (3, 4, 0)]
+
+
+def gemm(
+    dtype: np.dtype, attributes: str, feeds: dict[str, np.ndarray], weights: dict[str, np.ndarray]
+) -> onnx.ModelProto:
+    t = spell(dtype)
+    inputs = ", ".join(f"{t}{[f'{name}{axis}' for axis in range(x.ndim)] or ''} {name}" for name, x in feeds.items())
+    node = f"y = Gemm{attributes}({', '.join(sorted(feeds | weights))})"
+    return model(f"({inputs}) => ({t}[?, ?] y)".replace("'", ""), node, opset=23, **weights)
+
+
+@pytest.mark.grid
+@each_float
+@pytest.mark.parametrize("constant", [False, True], ids=["fed", "constant"])
+@pytest.mark.parametrize(("flip_a", "flip_b"), [(0, 0), (0, 1), (1, 0), (1, 1)])
+@pytest.mark.parametrize(("m", "n", "k"), SIZES)
+def test_transposes_and_sizes(
+    backend: Backend,
+    random: np.random.Generator,
+    m: int,
+    n: int,
+    k: int,
+    flip_a: int,
+    flip_b: int,
+    constant: bool,
+    dtype: np.dtype,
+) -> None:
+    a, b, c = normal(random, dtype, m, k), normal(random, dtype, k, n), normal(random, dtype, n)
+    first, rest = {"a": a.T if flip_a else a}, {"b": b.T if flip_b else b, "c": c}
+    feeds, weights = (first, rest) if constant else (first | rest, {})
+    session = backend.open(gemm(dtype, f"<transA = {flip_a}, transB = {flip_b}>", feeds, weights))
+    exact = a.astype(np.float64) @ b.astype(np.float64) + c.astype(np.float64)
+    assert_rounds_to(session.run(None, feeds)[0], exact, dtype, magnitude=k + 1)
+
+
+@pytest.mark.grid
+@each_float
+@pytest.mark.parametrize("m", [1, 9])
+@pytest.mark.parametrize("c_shape", ["", "1", "n", "1n", "m1", "11", "mn"])
+def test_alpha_beta_and_broadcasts_of_c(
+    backend: Backend, random: np.random.Generator, c_shape: str, m: int, dtype: np.dtype
+) -> None:
+    n, k = 9, 24
+    c = normal(random, dtype, *({"m": m, "n": n, "1": 1}[size] for size in c_shape))
+    feeds = {"a": normal(random, dtype, m, k), "b": normal(random, dtype, k, n), "c": c}
+    a, b, c = (x.astype(np.float64) for x in feeds.values())
+    (y,) = backend.open(gemm(dtype, "<alpha = 0.3, beta = -1.7>", feeds, {})).run(None, feeds)
+    assert_rounds_to(y, 0.3 * a @ b - 1.7 * c, dtype, magnitude=k)
+
+
+@each_float
+def test_c_is_unread_when_beta_is_zero(backend: Backend, random: np.random.Generator, dtype: np.dtype) -> None:
+    feeds = {"a": normal(random, dtype, 4, 8), "b": normal(random, dtype, 8, 6), "c": np.full(6, np.nan, dtype)}
+    (y,) = backend.open(gemm(dtype, "<beta = 0.0>", feeds, {})).run(None, feeds)
+    assert_rounds_to(y, feeds["a"].astype(np.float64) @ feeds["b"].astype(np.float64), dtype, magnitude=8)
+
+
+@each_float
+def test_sliced_operand_and_fused_activation(backend: Backend, random: np.random.Generator, dtype: np.dtype) -> None:
+    t, w, c = spell(dtype), normal(random, dtype, 24, 16), normal(random, dtype, 24)
+    nodes = ["a = Slice(x, starts, ends)", "sums = Gemm<transB = 1>(a, w, c)", "y = Relu(sums)"]
+    bounds = {"starts": np.array([1, 3]), "ends": np.array([999, 19])}
+    session = backend.open(model(f"({t}[m, 21] x) => ({t}[?, 24] y)", *nodes, opset=23, w=w, c=c, **bounds))
+    for rows in (2, 8, 71):
+        x = normal(random, dtype, rows, 21)
+        exact = np.maximum(x[1:, 3:19].astype(np.float64) @ w.astype(np.float64).T + c.astype(np.float64), 0)
+        assert_rounds_to(session.run(None, {"x": x})[0], exact, dtype, magnitude=16)
+
+
+@pytest.mark.parametrize("m", [1, 64, 1024])
+def test_float32_keeps_its_precision_by_default(backend: Backend, random: np.random.Generator, m: int) -> None:
+    """TF32 keeps 10 bits of a mantissa, so a product with the identity shows it."""
+    feeds = {"a": normal(random, F32, m, 128)}
+    (y,) = backend.open(gemm(F32, "", feeds, {"b": np.eye(128, dtype=F32)})).run(None, feeds)
+    assert_close(y, feeds["a"], rtol=1e-6)

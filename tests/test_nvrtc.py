@@ -1,0 +1,75 @@
+"""NVRTC compiles generated and tuned kernels for Ampere and Hopper. Spills are reported as warnings."""
+
+import re
+import subprocess
+import sys
+import warnings
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+
+from harness import BF16, DIGITS, F16, model, normal, spell
+
+pytestmark = [pytest.mark.on("cpu"), pytest.mark.parametrize("capability", ["80", "90"])]
+
+
+def compile_kernels(path: Path, capability: str, *arguments: str) -> None:
+    command = [sys.executable, "-m", "sardonyx", "inspect", str(path), "--compile", "--capability", capability]
+    child = subprocess.run([*command, *arguments], capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr
+    assert re.search(r"^kernels compiled: [1-9]", child.stdout, re.MULTILINE)
+    for spill in re.findall(r"^spills .*", child.stdout, re.MULTILINE):
+        warnings.warn(f"sm_{capability} {spill}", stacklevel=1)
+
+
+def test_example(capability: str) -> None:
+    compile_kernels(DIGITS / "model.onnx", capability, "--dim", "batch=8")
+
+
+@pytest.mark.parametrize(("batch", "length", "options"), [(1, 128, []), (1, 128, ["--tf32"]), (64, 256, ["--tf32"])])
+def test_minilm(minilm: Path, capability: str, batch: int, length: int, options: list[str]) -> None:
+    sizes = ["--dim", f"batch_size={batch}", "--dim", f"sequence_length={length}"]
+    compile_kernels(minilm / "onnx/model.onnx", capability, *sizes, *options)
+
+
+@pytest.mark.parametrize("rows", [1, 128, 8192])
+@pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
+def test_transformer_layer(
+    capability: str, dtype: np.dtype, rows: int, random: np.random.Generator, tmp_path: Path
+) -> None:
+    t = spell(dtype)
+    layer = model(
+        f"({t}[1, n, 256] x) => ({t}[1, n, 256] y)",
+        "normed = LayerNormalization(x, gain)",
+        "mixed = Attention<q_num_heads = 4, kv_num_heads = 4>(normed, x, x)",
+        "wide = MatMul(mixed, up)",
+        "gated = Gelu(wide)",
+        "narrow = MatMul(gated, down)",
+        "y = Add(narrow, x)",
+        gain=normal(random, dtype, 256),
+        up=normal(random, dtype, 256, 1024),
+        down=normal(random, dtype, 1024, 256),
+    )
+    onnx.save(layer, tmp_path / "model.onnx")
+    compile_kernels(tmp_path / "model.onnx", capability, "--dim", f"n={rows}")
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "activations_keep_nan",
+        "causal_conv_dilated_channels_last",
+        "conv_same_padding_dilated_grouped",
+        "dequantize_blocked_int4_partial_block",
+        "dynamic_quantize_all_zero_round_trip",
+        "nonzero_changing_counts",
+        "quantize_per_axis_on_a_cube",
+        "topk_ties_prefer_the_lower_index",
+    ],
+)
+def test_case(capability: str, case: str) -> None:
+    folder = Path(__file__).parent / "cases" / "valid" / case
+    inputs = [f"--input={path}" for path in folder.glob("test_data_set_0/input_*.pb")]
+    compile_kernels(folder / "model.onnx", capability, *inputs)
