@@ -21,6 +21,7 @@ functions!(Api {
     cuDevicePrimaryCtxRetain(*mut CUcontext, CUdevice);
     cuCtxGetCurrent(*mut CUcontext);
     cuCtxSetCurrent(CUcontext);
+    cuCtxSynchronize();
     cuMemGetInfo_v2(*mut usize, *mut usize);
     cuMemAlloc_v2(*mut CUdeviceptr, usize);
     cuMemFree_v2(CUdeviceptr);
@@ -48,6 +49,10 @@ functions!(Api {
     cuFuncGetAttribute(*mut i32, CUfunction_attribute, CUfunction);
     cuFuncSetAttribute(CUfunction, CUfunction_attribute, i32);
     cuLaunchKernelEx(*const CUlaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void);
+    cuTensorMapEncodeIm2col(
+        *mut c_void, CUtensorMapDataType, u32, CUdeviceptr, *const u64, *const u64, *const i32, *const i32, u32, u32,
+        *const u32, CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill
+    );
     cuTensorMapEncodeTiled(
         *mut c_void, CUtensorMapDataType, u32, CUdeviceptr, *const u64, *const u64, *const u32, *const u32,
         CUtensorMapInterleave, CUtensorMapSwizzle, CUtensorMapL2promotion, CUtensorMapFloatOOBfill

@@ -102,6 +102,15 @@ impl Context {
         }
     }
 
+    /// Waits for the work of every stream, other libraries' too.
+    pub fn synchronize(&'static self) -> Result<()> {
+        let _entered = self.enter()?;
+        // The driver refuses the wait while a stream is being captured, and spoils the capture.
+        let _no_captures = crate::graph::CAPTURING.write();
+        // SAFETY: takes nothing.
+        unsafe { call!(self.api, cuCtxSynchronize()) }
+    }
+
     pub fn free_bytes(&'static self) -> Result<usize> {
         let (_entered, mut free, mut total) = (self.enter()?, 0, 0);
         // SAFETY: writes two sizes.

@@ -3,15 +3,20 @@
 use std::ptr::{null, null_mut};
 
 use cudarc::driver::sys::{CUDA_KERNEL_NODE_PARAMS, CUgraph, CUgraphExec, CUgraphNode, CUstreamCaptureMode};
+use parking_lot::{RwLock, RwLockReadGuard};
 
 use crate::library::call;
 use crate::{Arguments, Context, Error, Geometry, Kernel, Result, Stream};
 
+/// Held for reading by each capture.
+pub(crate) static CAPTURING: RwLock<()> = RwLock::new(());
+
 /// While this lives, work queued on the stream is recorded instead of run. Other threads are not held up.
 pub struct Capture<'a> {
     stream: &'a Stream,
-    /// A capture ends on the thread that began it.
-    thread: std::marker::PhantomData<*const ()>,
+    /// Also keeps the capture on the thread that began it, as the driver demands.
+    _capturing: RwLockReadGuard<'static, ()>,
+    ended: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -22,10 +27,11 @@ unsafe impl Send for Node {}
 
 impl<'a> Capture<'a> {
     pub fn begin(stream: &'a Stream) -> Result<Self> {
+        let _capturing = CAPTURING.read();
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
         // SAFETY: the handle is live.
         unsafe { call!(stream.context.api, cuStreamBeginCapture_v2(stream.raw, mode)) }?;
-        Ok(Self { stream, thread: std::marker::PhantomData })
+        Ok(Self { stream, _capturing, ended: false })
     }
 
     /// The node of the kernel that was just launched.
@@ -45,14 +51,15 @@ impl<'a> Capture<'a> {
         Err(Error::Call { call: "cuStreamGetCaptureInfo", reason: format!("the capture ends in {count} nodes") })
     }
 
-    pub fn finish(self) -> Result<Graph> {
-        let mut graph = std::mem::ManuallyDrop::new(self).end()?;
+    pub fn finish(mut self) -> Result<Graph> {
+        let mut graph = self.end()?;
         // SAFETY: the graph is live.
         unsafe { call!(graph.context.api, cuGraphInstantiateWithFlags(&mut graph.executable, graph.nodes, 0)) }?;
         Ok(graph)
     }
 
-    fn end(&self) -> Result<Graph> {
+    fn end(&mut self) -> Result<Graph> {
+        self.ended = true;
         let (context, mut nodes) = (self.stream.context, null_mut());
         // SAFETY: this thread began the capture.
         unsafe { call!(context.api, cuStreamEndCapture(self.stream.raw, &mut nodes)) }?;
@@ -63,7 +70,9 @@ impl<'a> Capture<'a> {
 impl Drop for Capture<'_> {
     fn drop(&mut self) {
         // Ending frees the stream for other work even when it fails.
-        let _ = self.end();
+        if !self.ended {
+            let _ = self.end();
+        }
     }
 }
 

@@ -123,6 +123,9 @@ pub struct Tiling {
     pub tile: Vec<u32>,
     /// 0, 32, 64 or 128.
     pub swizzle_bytes: u32,
+    /// To gather a convolution's windows, in tiles `[channels, windows]`: the lower corner, the upper corner and the
+    /// stride on each spatial axis.
+    pub windows: Vec<(i32, i32, u32)>,
 }
 
 impl TensorMap {
@@ -146,29 +149,27 @@ impl TensorMap {
             _ => return Err(invalid()),
         };
         let rank = tiling.sizes.len();
-        if rank > 5 || tiling.strides.len() + 1 != rank || tiling.tile.len() != rank {
+        let gathers = !tiling.windows.is_empty();
+        let is_whole = if gathers { tiling.tile.len() == 2 && tiling.windows.len() + 2 == rank } else { tiling.tile.len() == rank };
+        if rank > 5 || tiling.strides.len() + 1 != rank || !is_whole {
             return Err(invalid());
         }
-        let (mut map, steps) = (Self([0; 16]), [1; 5]);
+        let (mut map, mut steps, mut lower, mut upper) = (Self([0; 16]), [1; 5], [0; 3], [0; 3]);
+        for (axis, &window) in tiling.windows.iter().enumerate() {
+            (lower[axis], upper[axis], steps[axis + 1]) = window;
+        }
+        let (to, rank, sizes, strides) = ((&raw mut map).cast(), rank as u32, tiling.sizes.as_ptr(), tiling.strides.as_ptr());
+        let (tile, steps, lower, upper) = (&tiling.tile, steps.as_ptr(), lower.as_ptr(), upper.as_ptr());
+        let plain = sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
+        let promotion = sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
+        let zeros = sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
         // SAFETY: the lists are as long as the rank requires, and the address is only recorded.
         unsafe {
-            call!(
-                context.api,
-                cuTensorMapEncodeTiled(
-                    (&raw mut map).cast(),
-                    element,
-                    rank as u32,
-                    address,
-                    tiling.sizes.as_ptr(),
-                    tiling.strides.as_ptr(),
-                    tiling.tile.as_ptr(),
-                    steps.as_ptr(),
-                    sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE,
-                    swizzle,
-                    sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
-                    sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
-                )
-            )
+            if gathers {
+                call!(context.api, cuTensorMapEncodeIm2col(to, element, rank, address, sizes, strides, lower, upper, tile[0], tile[1], steps, plain, swizzle, promotion, zeros))
+            } else {
+                call!(context.api, cuTensorMapEncodeTiled(to, element, rank, address, sizes, strides, tile.as_ptr(), steps, plain, swizzle, promotion, zeros))
+            }
         }
         .map_err(|_| invalid())?;
         Ok(map)

@@ -65,4 +65,5 @@ EXPORT Status cuDeviceGetAttribute(int* value, int attribute, int) {
   return refuse(kInvalidValue, "device attribute %d is not emulated", attribute);
 }
 
+EXPORT Status cuTensorMapEncodeIm2col() { return refuse(kNotSupported, "tensor maps need compute capability 9.0"); }
 EXPORT Status cuTensorMapEncodeTiled() { return refuse(kNotSupported, "tensor maps need compute capability 9.0"); }

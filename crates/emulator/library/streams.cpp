@@ -143,6 +143,15 @@ EXPORT Status cuStreamSynchronize(Stream* stream) {
   return drain(stream);
 }
 
+EXPORT Status cuCtxSynchronize() {
+  ENTER(kSuccess);
+  for (Stream& stream : streams) {
+    if (stream.capture) return refuse(kCaptureUnsupported, "a wait for the device while a stream is being captured");
+  }
+  drain_all_streams();
+  return kSuccess;
+}
+
 EXPORT Status cuStreamWaitEvent(Stream* stream, Event* event, unsigned) {
   ENTER(kSuccess);
   return enqueue(stream, [event = *event] { return run_until(event), kSuccess; }, uncounted);

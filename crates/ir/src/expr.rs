@@ -178,7 +178,8 @@ impl<'g> Expr<'g> {
 
     /// The int64 positions that put `axis` in order.
     pub fn argsort(self, axis: usize, descending: bool) -> Self {
-        self.along(axis, Op::Sort { descending }, DType::I64)
+        let whole_bytes = if self.dtype().bits() < 8 { self.cast(DType::I8) } else { self };
+        whole_bytes.along(axis, Op::Sort { descending }, DType::I64)
     }
 
     pub fn softmax(self, axis: usize) -> Self {

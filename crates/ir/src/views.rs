@@ -1,7 +1,7 @@
 //! The ways to rearrange a value's elements: views, joins, gathers and scatters.
 
 use crate::index::Affine;
-use crate::{Binary, Builder, Dim, Error, Expr, Op, Operand};
+use crate::{Binary, Builder, DType, Dim, Error, Expr, Op, Operand};
 
 impl Builder {
     /// The shape that NumPy's broadcasting gives.
@@ -159,6 +159,11 @@ impl<'g> Expr<'g> {
 
     /// This value with `updates` written to, or combined with, the elements that `indices` name on `axis`.
     pub fn scatter_elements(self, axis: usize, indices: Self, updates: Self, combine: Option<Binary>) -> Self {
+        if self.dtype().bits() < 8 && combine.is_none() {
+            // Threads can't write parts of a byte.
+            let [data, updates] = [self, updates].map(|x| x.cast(DType::I8));
+            return data.scatter_elements(axis, indices, updates, None).cast(self.dtype());
+        }
         self.builder.add(Op::Scatter { axis, combine }, &[self, indices, updates], self.dtype(), &self.shape())
     }
 }

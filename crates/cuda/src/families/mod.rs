@@ -1,7 +1,12 @@
 //! The hand-written kernels. Each family says which values it needs in memory, and then adds its launches.
 
 mod attention;
+mod conv;
+mod compact;
 mod product;
+mod scan;
+mod scatter;
+mod sort;
 
 use sardonyx_compiler::{Group, Opaque};
 use sardonyx_ir::{Graph, Op, Result, Value, bail};
@@ -13,9 +18,11 @@ use crate::program::Target;
 pub(crate) fn opaque(graph: &Graph, value: Value, _target: Target) -> Option<Opaque> {
     let node = &graph[value];
     match node.op {
+        Op::Conv(ref op) => Some(conv::opaque(graph, value, op)),
         Op::MatMul => Some(product::opaque(graph, value)),
         Op::Attention(op) => Some(attention::opaque(graph, value, op)),
-        Op::Scan(_) | Op::Sort { .. } | Op::Scatter { .. } | Op::Compact { .. } => {
+        Op::Scatter { axis, .. } => Some(scatter::opaque(graph, value, axis)),
+        Op::Scan(_) | Op::Sort { .. } | Op::Compact { .. } => {
             Some(Opaque { reads: node.inputs.clone(), takes_epilogue: false })
         }
         _ => None,
@@ -26,8 +33,13 @@ pub(crate) fn opaque(graph: &Graph, value: Value, _target: Target) -> Option<Opa
 pub(crate) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) -> Result<()> {
     let node = &lowering.graph[anchor];
     match &node.op {
+        Op::Conv(op) => conv::lower(lowering, group, anchor, op),
         Op::MatMul => product::lower(lowering, group, anchor),
         Op::Attention(op) => attention::lower(lowering, group, anchor, *op),
+        Op::Scan(op) if node.dtype.bits() >= 8 => scan::lower(lowering, group, anchor, *op),
+        Op::Sort { descending } => sort::lower(lowering, group, anchor, *descending),
+        Op::Scatter { axis, combine } if node.dtype.bits() >= 8 => scatter::lower(lowering, group, anchor, *axis, *combine),
+        Op::Compact { shape } => compact::lower(lowering, group, anchor, shape),
         op => bail!(Unsupported, "{}: there is no GPU kernel for {op:?}", node.origin),
     }
     Ok(())

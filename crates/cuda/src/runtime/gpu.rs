@@ -107,6 +107,11 @@ impl Gpu {
         unsafe { Stream::borrowed(self.0.context, stream) }.synchronize().map_err(failed)
     }
 
+    /// Waits for all work on the device, other libraries' too.
+    pub fn synchronize(&self) -> Result<()> {
+        self.0.context.synchronize().map_err(failed)
+    }
+
     /// Times every launch from now on, one at a time and outside graphs.
     pub fn start_profile(&self) {
         self.0.profile.lock().clear();

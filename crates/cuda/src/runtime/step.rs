@@ -148,6 +148,7 @@ impl Step {
 
 fn tiling(map: &program::TensorMap, symbols: &[i64]) -> Tiling {
     let values = |dims: &[Dim]| dims.iter().map(|dim| dim.eval(symbols) as u64).collect();
+    let window = |axis: &program::WindowBox| (axis.first.eval(symbols) as i32, axis.last.eval(symbols) as i32, axis.stride as u32);
     Tiling {
         element_bytes: map.dtype.bytes(1),
         tf32: map.tf32,
@@ -155,5 +156,6 @@ fn tiling(map: &program::TensorMap, symbols: &[i64]) -> Tiling {
         strides: values(&map.strides),
         tile: map.tile.clone(),
         swizzle_bytes: map.swizzle_bytes,
+        windows: map.windows.iter().map(window).collect(),
     }
 }

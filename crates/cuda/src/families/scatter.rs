@@ -1,0 +1,147 @@
+//! Scatters (`kernels/scatter.cuh`): a copy of the data, then one of three ways to settle indices that collide.
+
+use sardonyx_compiler::{Group, Opaque, Strided};
+use sardonyx_ir::{Binary, Dim, Graph, Value, index};
+
+use super::scan::combiner;
+use super::sort::Sort;
+use crate::codegen::{Geometry, Writer, computed_type};
+use crate::lower::Lowering;
+
+const THREADS: u32 = 256;
+/// Up to this many indices along the axis are compared with each other.
+const MOST_SEARCHED: usize = 32;
+/// The most updates of one element that a thread combines one by one.
+const CHUNK: usize = 256;
+
+/// The indices without their broadcast over the axes after `axis`, if they have one and are dense otherwise.
+fn row_indices(graph: &Graph, indices: Value, axis: usize) -> Option<Strided> {
+    let (view, shape) = (Strided::of(graph, indices), &graph[indices].shape);
+    let dense = index::strides(&shape[..=axis]).into_iter().chain(std::iter::repeat(Dim::ZERO));
+    let agree = |((dense, &stride), &size): ((Dim, &Dim), &Dim)| size == Dim::ONE || stride == dense;
+    dense.zip(&view.strides).zip(shape).all(agree).then_some(view)
+}
+
+pub(super) fn opaque(graph: &Graph, value: Value, axis: usize) -> Opaque {
+    let mut reads = graph[value].inputs.clone();
+    reads[1] = row_indices(graph, reads[1], axis).map_or(reads[1], |view| view.base);
+    Opaque { reads, takes_epilogue: false }
+}
+
+struct Scatter<'a> {
+    group: &'a Group,
+    anchor: Value,
+    axis: usize,
+    indices: Strided,
+    /// As the fields of the kernels' `Scatter`.
+    outer: Dim,
+    size: Dim,
+    count: Dim,
+    inner: Dim,
+    varying: Dim,
+    /// Of a position.
+    bits: usize,
+}
+
+pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, axis: usize, combine: Option<Binary>) {
+    let (graph, node) = (lowering.graph, &lowering.graph[anchor]);
+    let [data, indices, updates] = [0, 1, 2].map(|input| node.inputs[input]);
+    let [outer, inner] = [&node.shape[..axis], &node.shape[axis + 1..]].map(Dim::product);
+    let (size, count) = (node.shape[axis], graph[updates].shape[axis]);
+    let (indices, varying) = row_indices(graph, indices, axis)
+        .map_or_else(|| (Strided::dense(graph, indices), inner), |rows| (rows, Dim::ONE));
+    let is_narrow = [anchor, updates].iter().all(|&value| graph.sizes.less(graph[value].count(), 1i64 << 31));
+    if ![indices.base, graph.storage(updates)].contains(&graph.storage(data)) {
+        lowering.allow_in_place(anchor, data);
+    }
+    let bits = if is_narrow { 32 } else { 64 };
+    let scatter = Scatter { group, anchor, axis, indices, outer, size, count, inner, varying, bits };
+    scatter.copy(lowering);
+    match combine {
+        _ if graph.sizes.at_most(count, MOST_SEARCHED) => scatter.by_search(lowering, combine),
+        None => scatter.by_claim(lowering),
+        Some(op) => scatter.by_sort(lowering, op),
+    }
+}
+
+impl Scatter<'_> {
+    fn copy(&self, lowering: &mut Lowering) {
+        let node = &lowering.graph[self.anchor];
+        let pointers = [node.inputs[0], self.anchor].map(|value| lowering.pointer(value));
+        // Enough blocks to fill the GPU, and few enough that an update in place costs next to nothing.
+        let most = Dim::from(lowering.target.multiprocessors as usize * 8);
+        let blocks = lowering.graph.sizes.min(node.bytes().div_ceil(THREADS as usize * 16), most);
+        let mut writer = Writer::new(lowering, self.group);
+        let ([from, to], bytes) = (pointers.map(|pointer| writer.memory("u8", pointer)), writer.long(node.bytes()));
+        writer.include("scatter.cuh");
+        writer.launch("copy", Geometry::new(blocks, THREADS), &format!("copy_unless_in_place({from}, {to}, {bytes});"));
+    }
+
+    fn by_search(&self, lowering: &mut Lowering, combine: Option<Binary>) {
+        let combine = combine.map_or_else(|| "[](auto, auto b) { return b; }".into(), combiner);
+        self.launch(lowering, "scatter", self.count * self.inner, |writer| {
+            let ([data, updates], computed) = (self.tensors(writer), self.computed(writer));
+            format!("by_search<{computed}>({data}, {updates}, {combine})")
+        });
+    }
+
+    fn by_claim(&self, lowering: &mut Lowering) {
+        let last = lowering.scratch(self.outer * self.varying * self.size * (self.bits / 8));
+        let last = |writer: &mut Writer| writer.memory(&format!("u{}", self.bits), last);
+        for pass in ["clear_claims", "claim"] {
+            let (name, threads) = (format!("scatter_{pass}"), self.count * self.varying);
+            self.launch(lowering, &name, threads, |writer| format!("{pass}({})", last(writer)));
+        }
+        self.launch(lowering, "scatter_by_claim", self.count * self.inner, |writer| {
+            let [data, updates] = self.tensors(writer);
+            format!("by_claim({data}, {updates}, {})", last(writer))
+        });
+    }
+
+    fn by_sort(&self, lowering: &mut Lowering, op: Binary) {
+        let sort = Sort { group: self.group, rows: self.outer * self.varying, columns: self.count, bits: self.bits };
+        let (entry, sorted, combine) = (sort.entry(), sort.entries(lowering), combiner(op));
+        sort.lower(lowering, (&entry, sorted), |writer| format!("{}.target(row, column)", self.object(writer)));
+
+        let (chunks, dtype) = (self.count.div_ceil(CHUNK), lowering.graph[self.anchor].dtype);
+        let heads = lowering.scratch(self.outer * chunks * self.inner * dtype.widened().bytes(1));
+        let rest = |writer: &mut Writer| {
+            let (heads, updates) = (writer.memory(&self.computed(writer), heads), self.updates(writer));
+            format!("{heads}, {updates}, {}, {combine}", writer.memory(&entry, sorted))
+        };
+        self.launch(lowering, "scatter_heads", chunks * self.inner, |w| format!("combine_heads<{CHUNK}>({})", rest(w)));
+        self.launch(lowering, "scatter_by_sort", self.count * self.inner, |writer| {
+            format!("by_sort<{CHUNK}>({}, {})", writer.pointer(self.anchor), rest(writer))
+        });
+    }
+
+    /// A kernel that makes `call` on the scatter, with `threads` for each outer position.
+    fn launch(&self, lowering: &mut Lowering, name: &str, threads: Dim, call: impl FnOnce(&mut Writer) -> String) {
+        let mut writer = Writer::new(lowering, self.group);
+        let body = format!("{}.{};", self.object(&mut writer), call(&mut writer));
+        writer.launch(name, Geometry::new((self.outer * threads).div_ceil(THREADS as usize), THREADS), &body);
+    }
+
+    /// An expression for the kernels' `Scatter`.
+    fn object(&self, writer: &mut Writer) -> String {
+        let (graph, axis, bits) = (writer.graph, self.axis, self.bits);
+        let sizes = [self.outer, self.size, self.count, self.inner, self.varying];
+        let sizes = sizes.map(|size| format!("u{bits}({})", writer.long(size))).join(", ");
+        let fault = writer.fault(format!("{}: an index is out of range for axis {axis}", graph[self.anchor].origin));
+        let (given, indices) = (computed_type(graph[self.indices.base].dtype), writer.operand(&self.indices));
+        writer.include("scatter.cuh");
+        format!("Scatter<u{bits}, {given}>{{{indices}, {sizes}, {fault}}}")
+    }
+
+    fn updates(&self, writer: &mut Writer) -> String {
+        writer.pointer(writer.graph[self.anchor].inputs[2])
+    }
+
+    fn tensors(&self, writer: &mut Writer) -> [String; 2] {
+        [writer.pointer(self.anchor), self.updates(writer)]
+    }
+
+    fn computed(&self, writer: &Writer) -> String {
+        computed_type(writer.graph[self.anchor].dtype)
+    }
+}
