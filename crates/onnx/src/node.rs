@@ -238,7 +238,12 @@ impl<'g> Node<'g> {
     ///
     /// List every value that is needed afterwards: the node's other inputs keep only their types and shapes.
     pub fn settle<const N: usize>(&self, mut values: [Expr<'g>; N]) -> Result<[Expr<'g>; N]> {
-        self.reader.settle(&mut values)?;
+        self.settle_all(&mut values)?;
         Ok(values)
+    }
+
+    /// [`Self::settle`], in place.
+    pub fn settle_all(&self, values: &mut [Expr<'g>]) -> Result<()> {
+        self.reader.settle(values)
     }
 }

@@ -21,6 +21,17 @@ mod select;
 mod sequence;
 mod shape;
 mod slice;
+mod integer_product;
+mod quantized;
+mod resize;
+mod sample;
+mod einsum;
+mod determinant;
+mod loss;
+mod fourier;
+mod signal;
+mod suppression;
+mod recurrent;
 mod window;
 
 use crate::node::Operator;
@@ -51,6 +62,16 @@ const FAMILIES: &[(&str, Table)] = &[
     ("Pools", pool::OPERATORS),
     ("Quantization", quantize::OPERATORS),
     ("Sequences and optionals", sequence::OPERATORS),
+    ("Integer products", integer_product::OPERATORS),
+    ("Quantized operators", quantized::OPERATORS),
+    ("Resizing", resize::OPERATORS),
+    ("Sampling", sample::OPERATORS),
+    ("Einstein summation", einsum::OPERATORS),
+    ("Determinant", determinant::OPERATORS),
+    ("Losses", loss::OPERATORS),
+    ("Signals", signal::OPERATORS),
+    ("Non-maximum suppression", suppression::OPERATORS),
+    ("Recurrent layers", recurrent::OPERATORS),
 ];
 
 /// The operator with this domain and name.

@@ -63,6 +63,12 @@ fn quantize_linear<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     round_to(quotient.widen(), zero, to)
 }
 
+/// The float32 `y` quantized with the scale in the input with this number and the optional zero point after it.
+pub(super) fn requantize<'g>(node: &Node<'g>, y: Expr<'g>, input: usize, to: DType) -> Result<Expr<'g>> {
+    let zero = node.optional(input + 1).map(|zero| node.single(zero)).transpose()?;
+    round_to(y / node.single(node.input(input)?)?.widen(), zero, to)
+}
+
 /// `(x - zero) * scale` in float32.
 pub(super) fn dequantize<'g>(x: Expr<'g>, scale: Expr<'g>, zero: Option<Expr<'g>>) -> Expr<'g> {
     let exact = if x.dtype().bits() <= 16 { DType::F32 } else { x.dtype() };

@@ -58,12 +58,20 @@ fn log_sum_exp<'g>(x: Expr<'g>, axes: &[usize]) -> Expr<'g> {
     (x - shift).exp().sum(axes).log() + shift
 }
 
-/// Before opset 13 a row is everything from `axis` on.
 fn rowwise<'g>(node: &Node<'g>, function: fn(Expr<'g>, usize) -> Expr<'g>) -> Result<Expr<'g>> {
     let x = node.float_input(0)?;
-    let axis = node.axis_of(x, if node.opset < 13 { 1 } else { -1 })?;
-    let is_one_axis = node.opset >= 13 || axis == x.rank() - 1;
-    Ok(if is_one_axis { function(x, axis) } else { function(as_matrix(x, axis), 1).reshape(&x.shape()) })
+    Ok(over_rows(x, node.axis_of(x, if node.opset < 13 { 1 } else { -1 })?, node.opset, function))
+}
+
+/// Applies `function` along `axis`. Before opset 13 a row is everything from `axis` on.
+pub(super) fn over_rows<'g>(
+    x: Expr<'g>,
+    axis: usize,
+    opset: i64,
+    function: fn(Expr<'g>, usize) -> Expr<'g>,
+) -> Expr<'g> {
+    let is_one_axis = opset >= 13 || axis == x.rank() - 1;
+    if is_one_axis { function(x, axis) } else { function(as_matrix(x, axis), 1).reshape(&x.shape()) }
 }
 
 pub(super) fn log_softmax(x: Expr, axis: usize) -> Expr {

@@ -93,10 +93,26 @@ fn split<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
 
 /// Which element of an axis stands in for a position outside it.
 #[derive(Clone, Copy, PartialEq)]
-enum Border {
+pub(super) enum Border {
+    /// A reflection that does not repeat the outermost element.
     Reflect,
+    /// A reflection that does.
+    Mirror,
     Edge,
     Wrap,
+}
+
+impl Border {
+    /// The positions within an axis of `size` that stand in for any integer `places`.
+    pub fn source(self, places: Expr, size: Dim) -> Expr {
+        let wrap = |period: Dim| floor_remainder(places, places.builder.integer(places.dtype(), period));
+        match self {
+            Self::Wrap => wrap(size),
+            Self::Mirror => wrap(size * 2).min(-wrap(size * 2) + (size * 2 - 1)),
+            Self::Reflect if size != Dim::ONE => wrap(size * 2 - 2).min(-wrap(size * 2 - 2) + (size * 2 - 2)),
+            Self::Reflect | Self::Edge => places.max(0.0).min(size - 1),
+        }
+    }
 }
 
 fn pad<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
@@ -143,15 +159,7 @@ fn extend(x: Expr, axis: usize, before: Dim, after: Dim, border: Border) -> Expr
     if (before, after) == (Dim::ZERO, Dim::ZERO) {
         return x;
     }
-    let (size, places) = (x.dim(axis), x.builder.iota(x.dim(axis) + before + after) - before);
-    let wrap = |period: Dim| floor_remainder(places, x.builder.integer(places.dtype(), period));
-    let last = x.builder.integer(places.dtype(), size - 1);
-    let sources = match border {
-        Border::Wrap => wrap(size),
-        Border::Reflect if size != Dim::ONE => last - (wrap(size * 2 - 2) - last).abs(),
-        Border::Reflect | Border::Edge => places.max(0.0).min(last),
-    };
-    x.take(axis, sources)
+    x.take(axis, border.source(x.builder.iota(x.dim(axis) + before + after) - before, x.dim(axis)))
 }
 
 fn center_crop_pad<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
