@@ -1,6 +1,7 @@
 //! Rewrites a graph into a faster one with the same meaning, and groups its nodes into fused kernels.
 
 mod attention;
+mod convolution;
 mod fold;
 mod fuse;
 mod layout;
@@ -9,6 +10,7 @@ mod products;
 mod split;
 
 pub use attention::unfused_attention;
+pub use convolution::is_direct;
 pub use fold::Folder;
 pub use fuse::{Domain, Group, Opaque, fuse};
 pub use layout::Strided;
@@ -17,6 +19,7 @@ use sardonyx_ir::{Graph, Op, Result};
 /// The graph as a GPU should run it, ready for [`fuse`].
 pub fn optimize(graph: &Graph, folder: &Folder) -> Result<Graph> {
     let graph = attention::recognize(&folder.fold(graph)?)?;
+    let graph = convolution::prepare(graph, folder)?;
     let graph = graph.decompose(|node| node.op == Op::Softmax || node.op == Op::MatMul && !node.dtype.is_float())?;
     let graph = products::merge_siblings(&products::flatten_batches(&graph)?, folder)?;
     let graph = products::pack_weights(&graph, folder)?;

@@ -7,6 +7,18 @@
 #include "product.cuh"
 #include "ptx_hopper.cuh"
 
+// The operand `a` loads the rows of a step, and tells where in k that step starts.
+template <class T>
+struct DenseTiles {
+  const TensorMap& map;
+
+  static __device__ __forceinline__ int start(int step) { return step * int(128 / sizeof(T)); }
+
+  __device__ __forceinline__ void load(void* to, Barrier& done, int row, int step) const {
+    load_tile(to, map, done, start(step), row);
+  }
+};
+
 // Exact:      float32 operands keep their precision.
 // GroupRows:  the rows that each of the `Groups` warpgroups multiplies by `Columns` columns.
 // TakeTurns:  two warpgroups work on tiles of their own, so that one's epilogue runs under the other's products.
@@ -66,18 +78,19 @@ struct HopperProduct {
     return {int(at.row * Tall + rank % Tall) * rows, int(at.column * Wide + rank / Tall % Wide) * Columns};
   }
 
-  __device__ __forceinline__ void load_a(const TensorMap& map, int stage, int row, int step) const {
+  template <class A>
+  __device__ __forceinline__ void load_a(const A& a, int stage, int row, int step) const {
     const int offset = rank / Tall % Wide * (rows / Wide), x = (first_step + step) * depth;
     u8* to = shared.stages[stage][0].a + offset * 128;
     if constexpr (Wide == 1) {
-      load_tile(to, map, shared.loaded[stage], x, row);
+      a.load(to, shared.loaded[stage], row, first_step + step);
     } else {
-      multicast_tile(to, map, shared.loaded[stage], ((1 << sharers) - 1) / ((1 << Tall) - 1) << rank % Tall, x, row + offset);
+      multicast_tile(to, a.map, shared.loaded[stage], ((1 << sharers) - 1) / ((1 << Tall) - 1) << rank % Tall, x, row + offset);
     }
   }
 
-  __device__ __forceinline__ void load_b(const TensorMap& map, int stage, int column, int step) const {
-    const int offset = rank % Tall * (Columns / Tall), x = (first_step + step) * depth, band = u32(column + offset) / (4 * V);
+  __device__ __forceinline__ void load_b(const TensorMap& map, int stage, int column, int x) const {
+    const int offset = rank % Tall * (Columns / Tall), band = u32(column + offset) / (4 * V);
     u8* to = shared.stages[stage][0].b + offset * 128;
     shared.loaded[stage].arrive_expecting(sizeof(Operands));
     if constexpr (Tall == 1) {
@@ -87,16 +100,17 @@ struct HopperProduct {
     }
   }
 
-  __device__ __forceinline__ void load(const TensorMap& a, const TensorMap& b) const {
+  template <class A>
+  __device__ __forceinline__ void load(const A& a, const TensorMap& b) const {
     Corner at = corner(first_tile);
     int step = 0;
     Cursor cursor;
     const int early = min(Stages, steps);
 #pragma unroll 1
-    for (int i = 0; i < early; ++i) load_b(b, i, at.column, i);
+    for (int i = 0; i < early; ++i) load_b(b, i, at.column, a.start(first_step + i));
 #ifdef L2_PREFETCH
 #pragma unroll 1
-    for (int i = early; i < min(steps, 32); ++i) prefetch_tile(b, (first_step + i) * depth, 0, 0, 0, at.column / (4 * V) + rank % Tall * (Columns / Tall / (4 * V)));
+    for (int i = early; i < min(steps, 32); ++i) prefetch_tile(b, a.start(first_step + i), 0, 0, 0, at.column / (4 * V) + rank % Tall * (Columns / Tall / (4 * V)));
 #endif
     wait_for_inputs();
 #pragma unroll 1
@@ -108,7 +122,7 @@ struct HopperProduct {
 #pragma unroll 1
       for (; step < steps; ++step, cursor.next()) {
         shared.free[cursor.stage].wait(cursor.parity ^ 1);
-        load_b(b, cursor.stage, at.column, step);
+        load_b(b, cursor.stage, at.column, a.start(first_step + step));
         load_a(a, cursor.stage, at.row, step);
       }
     }
@@ -289,16 +303,17 @@ struct HopperProduct {
     }
   }
 
-  template <class Epilogue>
-  __device__ __forceinline__ void run(const TensorMap& a, const TensorMap& b, Epilogue epilogue) const {
+  template <class A, class Epilogue>
+  __device__ __forceinline__ void run(const A& a, const TensorMap& b, Epilogue epilogue) const {
 #ifndef LATE_RELEASE
     release_dependents();
 #endif
     if (first_tile >= tiles) return;
+    if (first_tile >= tiles) return;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp == 4 * Groups && elect_lane()) {
       prefetch_map(b);
-      prefetch_map(a);
+      prefetch_map(a.map);
 #pragma unroll
       for (int stage = 0; stage < Stages; ++stage) {
         shared.loaded[stage].init(1);

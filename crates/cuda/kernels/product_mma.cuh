@@ -2,6 +2,15 @@
 #pragma once
 #include "product.cuh"
 
+// An operand tells where each chunk of each row lies. It may find that a `valid` one is zeros.
+template <class T>
+struct DenseRows {
+  const T* const from;
+  const i64 stride;
+
+  __device__ __forceinline__ const T* find(int row, int x, bool& valid) const { return from + row * stride + (valid ? x : 0); }
+};
+
 // Exact: float32 operands keep their precision.
 // The block's warps divide the tile `Down` by `Across`, and each step of k into `Deep` panels of 128 bytes.
 // The rows of both operands start at multiples of 16 bytes, and k is a multiple of 16 bytes.
@@ -34,14 +43,16 @@ struct MmaProduct {
   const int panel = warp / (Down * Across);
 
   // Rows past the end repeat the last one: their sums are dropped.
-  template <int Height>
-  __device__ __forceinline__ void copy(Tile<Height>& tile, const T* from, i64 stride, int first, int end, int step) const {
+  template <int Height, class Operand>
+  __device__ __forceinline__ void copy(Tile<Height>& tile, const Operand& operand, int first, int end, int step) const {
     const int c = threadIdx.x % chunks, x = step * depth + c * chunk;
 #pragma unroll
     for (int top = 0; top < Height; top += threads / chunks) {
       const int r = top + threadIdx.x / chunks;
       if (Height % (threads / chunks) == 0 || r < Height) {
-        copy_async(&tile[r][c ^ r % 8], from + min(first + r, end - 1) * stride + (x < k ? x : 0), x < k);
+        bool valid = x < k;
+        const T* from = operand.find(min(first + r, end - 1), x, valid);
+        copy_async(&tile[r][c ^ r % 8], from, valid);
       }
     }
   }
@@ -111,15 +122,15 @@ struct MmaProduct {
   }
 
   // The grid has a block for each tile.
-  template <class Epilogue>
-  __device__ __forceinline__ void run(const T* a, i64 a_stride, const T* b, i64 b_stride, Epilogue epilogue) const {
+  template <class Operand, class Epilogue>
+  __device__ __forceinline__ void run(const Operand& a, DenseRows<T> b, Epilogue epilogue) const {
 #ifndef LATE_RELEASE
     release_dependents();
 #endif
     const Corner at = tile_corner(blockIdx.x, (m - 1u) / Rows + 1, (n - 1u) / Columns + 1);
     const int top = at.row * Rows, left = at.column * Columns, steps = (k - 1u) / depth + 1;
-    const auto copy_a = [&](int step) { copy<Rows>(shared.stages[step % Stages].a, a, a_stride, top, m, step); };
-    const auto copy_b = [&](int step) { copy<Columns>(shared.stages[step % Stages].b, b, b_stride, left, n, step); };
+    const auto copy_a = [&](int step) { copy<Rows>(shared.stages[step % Stages].a, a, top, m, step); };
+    const auto copy_b = [&](int step) { copy<Columns>(shared.stages[step % Stages].b, b, left, n, step); };
 #pragma unroll 1
     for (int step = 0; step < min(Stages - 1, steps); ++step) copy_b(step);
     wait_for_inputs();

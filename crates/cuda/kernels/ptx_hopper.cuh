@@ -119,6 +119,23 @@ __device__ __forceinline__ void multicast_tile(void* to, const TensorMap& map, B
             "r"(v), "h"(blocks));
 }
 
+// The same for a map of windows: loads a run of them from the one whose first pixel is `corner` in `image`, and of each
+// the pixel that lies `shift` further. Both start with the innermost of `Rank` spatial axes.
+template <int Rank>
+__device__ __forceinline__ void load_windows(void* to, const TensorMap& map, Barrier& done, int channel,
+                                             const int (&corner)[3], int image, const u16 (&shift)[3]) {
+  if constexpr (Rank == 1) {
+    LOAD_TILE("3d", ".im2col [%0], [%1, {%3, %4, %5}], [%2], {%6};", "r"(channel), "r"(corner[0]), "r"(image),
+              "h"(shift[0]));
+  } else if constexpr (Rank == 2) {
+    LOAD_TILE("4d", ".im2col [%0], [%1, {%3, %4, %5, %6}], [%2], {%7, %8};", "r"(channel), "r"(corner[0]),
+              "r"(corner[1]), "r"(image), "h"(shift[0]), "h"(shift[1]));
+  } else {
+    LOAD_TILE("5d", ".im2col [%0], [%1, {%3, %4, %5, %6, %7}], [%2], {%8, %9, %10};", "r"(channel), "r"(corner[0]),
+              "r"(corner[1]), "r"(corner[2]), "r"(image), "h"(shift[0]), "h"(shift[1]), "h"(shift[2]));
+  }
+}
+
 #undef LOAD_TILE
 
 // Brings a box into the L2 cache.

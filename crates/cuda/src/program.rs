@@ -126,6 +126,16 @@ pub struct TensorMap {
     pub tile: Vec<u32>,
     /// 0, 32, 64 or 128.
     pub swizzle_bytes: u32,
+    /// If not empty, the axes are channels, these spatial ones and the batch, and a tile is `[channels, windows]`.
+    pub windows: Vec<WindowBox>,
+}
+
+/// Where the windows of a [`TensorMap`] start along one axis: `stride` apart, from `first` to `last` past its last pixel.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct WindowBox {
+    pub first: Dim,
+    pub last: Dim,
+    pub stride: i64,
 }
 
 /// `d = relu(alpha * a * b + beta * c + bias)` through cuBLASLt, for `batch` products of `[m, k]` by `[k, n]`.

@@ -150,7 +150,11 @@ impl TensorMap {
         };
         let rank = tiling.sizes.len();
         let gathers = !tiling.windows.is_empty();
-        let is_whole = if gathers { tiling.tile.len() == 2 && tiling.windows.len() + 2 == rank } else { tiling.tile.len() == rank };
+        let is_whole = if gathers {
+            tiling.tile.len() == 2 && tiling.windows.len() + 2 == rank
+        } else {
+            tiling.tile.len() == rank
+        };
         if rank > 5 || tiling.strides.len() + 1 != rank || !is_whole {
             return Err(invalid());
         }
@@ -158,7 +162,8 @@ impl TensorMap {
         for (axis, &window) in tiling.windows.iter().enumerate() {
             (lower[axis], upper[axis], steps[axis + 1]) = window;
         }
-        let (to, rank, sizes, strides) = ((&raw mut map).cast(), rank as u32, tiling.sizes.as_ptr(), tiling.strides.as_ptr());
+        let (to, rank, sizes, strides) =
+            ((&raw mut map).cast(), rank as u32, tiling.sizes.as_ptr(), tiling.strides.as_ptr());
         let (tile, steps, lower, upper) = (&tiling.tile, steps.as_ptr(), lower.as_ptr(), upper.as_ptr());
         let plain = sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
         let promotion = sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
@@ -166,9 +171,31 @@ impl TensorMap {
         // SAFETY: the lists are as long as the rank requires, and the address is only recorded.
         unsafe {
             if gathers {
-                call!(context.api, cuTensorMapEncodeIm2col(to, element, rank, address, sizes, strides, lower, upper, tile[0], tile[1], steps, plain, swizzle, promotion, zeros))
+                call!(
+                    context.api,
+                    cuTensorMapEncodeIm2col(
+                        to, element, rank, address, sizes, strides, lower, upper, tile[0], tile[1], steps, plain,
+                        swizzle, promotion, zeros
+                    )
+                )
             } else {
-                call!(context.api, cuTensorMapEncodeTiled(to, element, rank, address, sizes, strides, tile.as_ptr(), steps, plain, swizzle, promotion, zeros))
+                call!(
+                    context.api,
+                    cuTensorMapEncodeTiled(
+                        to,
+                        element,
+                        rank,
+                        address,
+                        sizes,
+                        strides,
+                        tile.as_ptr(),
+                        steps,
+                        plain,
+                        swizzle,
+                        promotion,
+                        zeros
+                    )
+                )
             }
         }
         .map_err(|_| invalid())?;

@@ -185,6 +185,7 @@ impl Builder {
             (Op::Scatter { .. }, &[data, indices, _]) if indices.node().is_empty() => Some(data),
             (Op::Reduce(op), &[x]) if x.node().is_empty() => Some(self.full(dtype, shape, op.identity())),
             (Op::Reduce(_) | Op::Scan(_), &[x]) if x.node().columns() == Dim::ONE => Some(x),
+            (Op::Conv(_), &[x, _]) if x.node().is_empty() => Some(self.full(dtype, shape, 0.0)),
             (Op::MatMul, &[a, _]) if a.node().is_empty() => Some(self.full(dtype, shape, 0.0)),
             (Op::Attention(attention), _) if inputs.iter().any(|x| x.node().is_empty()) => {
                 Some(attention.decompose(inputs))
@@ -224,6 +225,7 @@ impl Builder {
                 products.sum(&[rank]).squeeze(rank).cast(a.dtype())
             }
             (Op::Attention(attention), _) => attention.decompose(inputs),
+            (Op::Conv(conv), &[x, weights]) => conv.decompose(x, weights),
             _ => return None,
         })
     }

@@ -2,6 +2,7 @@
 
 mod attention;
 mod builder;
+mod conv;
 mod dim;
 mod dtype;
 mod error;
@@ -17,6 +18,7 @@ mod views;
 
 pub use attention::{Attention, AttentionOperands, NanGuard};
 pub use builder::Builder;
+pub use conv::{Conv, Slide};
 pub use dim::{Atom, Dim, Term};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};

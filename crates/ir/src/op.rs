@@ -1,7 +1,7 @@
 //! The operations of a graph, and what each one means on every back end.
 
 use crate::index::Affine;
-use crate::{Attention, Constant, DType, Dim};
+use crate::{Attention, Constant, Conv, DType, Dim};
 
 /// How many words of its mask [`Op::Compact`] has one running count for.
 pub const COMPACT_BLOCK_WORDS: usize = 256;
@@ -69,6 +69,7 @@ pub enum Op {
     /// Along the last axis.
     Softmax,
     Attention(Attention),
+    Conv(Conv),
 }
 
 impl Op {
@@ -84,7 +85,7 @@ impl Op {
 
     /// Whether this is made of primitives, which [`crate::Builder::decompose`] spells out.
     pub fn is_structured(&self) -> bool {
-        matches!(self, Self::MatMul | Self::Softmax | Self::Attention(_))
+        matches!(self, Self::MatMul | Self::Softmax | Self::Attention(_) | Self::Conv(_))
     }
 }
 

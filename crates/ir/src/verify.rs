@@ -84,6 +84,7 @@ pub(crate) fn verify(node: &Node, inputs: &[&Node], sizes: &Sizes) -> Result<()>
             one_type(inputs).and(defined(a.dtype != DType::Bool))
         }
         (Op::Attention(_), [query, key, value, ..]) => Attention::check([query, key, value], sizes),
+        (Op::Conv(_), _) => one_type(inputs),
         (Op::Softmax, [x]) => defined(x.dtype.is_float()),
         _ => Ok(()),
     }

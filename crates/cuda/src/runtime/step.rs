@@ -148,7 +148,9 @@ impl Step {
 
 fn tiling(map: &program::TensorMap, symbols: &[i64]) -> Tiling {
     let values = |dims: &[Dim]| dims.iter().map(|dim| dim.eval(symbols) as u64).collect();
-    let window = |axis: &program::WindowBox| (axis.first.eval(symbols) as i32, axis.last.eval(symbols) as i32, axis.stride as u32);
+    let window = |axis: &program::WindowBox| {
+        (axis.first.eval(symbols) as i32, axis.last.eval(symbols) as i32, axis.stride as u32)
+    };
     Tiling {
         element_bytes: map.dtype.bytes(1),
         tf32: map.tf32,

@@ -4,7 +4,7 @@ use sardonyx_ir::{Binary, Dim, Expr, Result, ensure};
 
 use super::activation::swish;
 use super::arguments::{at, plus};
-use super::window::{combine_taps, sliding};
+use super::window::combine_taps;
 use super::{MICROSOFT, Table};
 use crate::node::Node;
 use crate::node::Operator::Many;
@@ -60,7 +60,7 @@ fn causal_conv<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let history = node.builder.concat(&[past.unwrap_or(zeros), x], time);
 
     let operands =
-        [sliding(history, time, length, 1, taps, dilation), weight.reshape(&[&channel_shape[..], &[taps]].concat())];
+        [history.sliding(time, length, 1, taps, dilation), weight.reshape(&[&channel_shape[..], &[taps]].concat())];
     let sum = plus(combine_taps(Binary::Add, &operands, 1, &|pair| pair[0].widen() * pair[1].widen()), bias);
     let y = if has_activation { swish(sum, 1.0) } else { sum }.cast(x.dtype());
 

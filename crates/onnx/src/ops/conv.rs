@@ -1,10 +1,11 @@
-//! Convolutions, as matrix products over sliding windows.
+//! Convolutions, plain and transposed.
 
-use sardonyx_ir::{Binary, Dim, Expr, Result, ensure};
+use sardonyx_ir::{Conv, Dim, Expr, Result, Slide, ensure};
 
-use super::arguments::{merge, plus, regroup};
+use super::arguments::{flip, merge, plus, regroup};
 use super::named_activation::Activation;
-use super::window::{AutoPad, Windows, combine_taps, overlap_add, per_axis, slides};
+use super::slice::resize_ends;
+use super::window::{AutoPad, Windows, overlap_add, per_axis, slides};
 use super::{MICROSOFT, Table};
 use crate::node::Node;
 use crate::node::Operator::One;
@@ -47,26 +48,10 @@ fn check_channels(node: &Node, x: Expr, weight: Expr, expected: Dim) -> Result<(
 /// The convolution of `x` with `weight` under the node's attributes.
 pub(super) fn convolve<'g>(node: &Node<'g>, x: Expr<'g>, weight: Expr<'g>) -> Result<Expr<'g>> {
     let (kernel, groups) = kernel_and_groups(node, x, weight)?;
-    apply_filters(node, Windows::new(node, &x.shape()[2..], &kernel, false)?.over(x, 0.0), weight, groups)
-}
-
-/// Multiplies `[batch, channels, windows.., taps..]` by a convolution's weights.
-pub(super) fn apply_filters<'g>(node: &Node, taps: Expr<'g>, weight: Expr<'g>, groups: Dim) -> Result<Expr<'g>> {
-    let (rank, depth) = (weight.rank() - 2, weight.dim(1));
-    check_channels(node, taps, weight, depth * groups)?;
-    let filters = node.divided("the number of filters", weight.dim(0), groups)?;
-    let (batch, counts) = (taps.dim(0), &taps.shape()[2..2 + rank]);
-    let y = if depth == Dim::ONE && groups != Dim::ONE {
-        let weight = regroup(weight, 0..2, &[&[groups, filters], &vec![Dim::ONE; rank][..]].concat());
-        combine_taps(Binary::Add, &[taps.unsqueeze(2), weight], rank, &|pair| pair[0].widen() * pair[1].widen())
-            .cast(taps.dtype())
-    } else {
-        let terms = Dim::product(&weight.shape()[1..]);
-        let order: Vec<usize> = (0..2).chain(2 + rank..2 + 2 * rank).chain(2..2 + rank).collect();
-        let columns = taps.transpose(&order).reshape(&[batch, groups, terms, Dim::product(counts)]);
-        weight.reshape(&[groups, filters, terms]).matmul(columns)
-    };
-    Ok(y.reshape(&[&[batch, weight.dim(0)], counts].concat()))
+    let slides = Windows::new(node, &x.shape()[2..], &kernel, false)?.slides;
+    check_channels(node, x, weight, weight.dim(1) * groups)?;
+    node.divided("the number of filters", weight.dim(0), groups)?;
+    Ok(Conv { slides, groups }.apply(x.channels_last(), weight.channels_last()).channels_first())
 }
 
 /// `y` plus the optional input with this number, which has an element for each channel.
@@ -105,10 +90,42 @@ fn conv_transpose<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
         }
         slide.after = slide.after - extras[i];
     }
-    let filters = merge(regroup(weight, 0..1, &[groups, depth]), 2..rank + 3).transposed();
-    let columns = filters.matmul(x.reshape(&[x.dim(0), groups, depth, Dim::product(&input)]));
-    let columns = windows_first(columns, x.dim(0), groups * weight.dim(1), &kernel, &input);
-    Ok(add_bias(node, overlap_add(columns, &slides), 2)?.cast(x.dtype()))
+    add_bias(node, by_phases(x, regroup(weight, 0..1, &[groups, depth]), &slides), 2)
+}
+
+/// The transposed convolution with the weights `[groups, channels, filters, taps..]`, as a plain one that has a filter
+/// for each position within a stride: the tap `turn * stride + phase` of pixel `i` lands on `(i + turn) * stride + phase`.
+fn by_phases<'g>(x: Expr<'g>, mut weight: Expr<'g>, slides: &[Slide]) -> Expr<'g> {
+    let (rank, sizes, groups, filters) = (slides.len(), x.builder.sizes(), weight.dim(0), weight.dim(2));
+    let (mut plain, mut skipped) = (Vec::new(), Vec::new());
+    for (slide, axis) in slides.iter().zip(3..) {
+        let dilation = if slide.stride == 1 { slide.dilation } else { 1 };
+        let spread = weight.unsqueeze(axis + 1).pad(axis + 1, 0, slide.dilation / dilation - 1, 0.0);
+        let span = (slide.taps - 1) * (slide.dilation / dilation) + 1;
+        let turns = span.div_ceil(slide.stride);
+        let whole = merge(spread, axis..axis + 2).slice(axis, 0, span).pad(axis, 0, turns * slide.stride - span, 0.0);
+        weight = flip(whole.sliding(axis, turns, slide.stride, slide.stride.into(), 1), axis);
+
+        // Strides that lie wholly in the padding are left out, for as long as one is left.
+        let margin = (turns - 1) * dilation;
+        let skip = |padding: Dim, most: Dim| sizes.max(sizes.min(padding.div_floor(slide.stride), most), 0);
+        let before = skip(slide.before, margin);
+        let after = skip(slide.after, sizes.min(margin, x.dim(axis - 1) + margin - before - 1));
+        plain.push(Slide { dilation, before: margin - before, after: margin - after, ..Slide::plain(turns) });
+        skipped.push(before * slide.stride);
+    }
+    let phases = weight.shape().split_off(3 + rank);
+    let order: Vec<usize> = [0].into_iter().chain(3 + rank..3 + 2 * rank).chain(2..3 + rank).chain([1]).collect();
+    let y = Conv { slides: plain, groups }.apply(x.channels_last(), merge(weight.transpose(&order), 0..rank + 2));
+
+    let y = regroup(y, rank + 1..rank + 2, &[&[groups], &phases[..], &[filters]].concat());
+    let pairs = (1..=rank).flat_map(|axis| [axis, rank + 1 + axis]);
+    let y = y.transpose(&[0].into_iter().chain(pairs).chain([rank + 1, 2 * rank + 2]).collect::<Vec<_>>());
+    let y = (1..=rank + 1).fold(y, |y, axis| merge(y, axis..axis + 2)).channels_first();
+    slides.iter().zip(skipped).zip(2..).fold(y, |y, ((slide, skipped), axis)| {
+        let (start, end) = (slide.before - skipped, slide.reach(x.dim(axis)) - slide.after - skipped);
+        resize_ends(y, axis, -start, end - y.dim(axis), x.builder.scalar(x.dtype(), 0.0))
+    })
 }
 
 /// The elements `[batch, channels, taps.., windows..]` as the view `[batch, channels, windows.., taps..]`.

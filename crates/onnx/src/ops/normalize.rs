@@ -5,7 +5,7 @@ use sardonyx_ir::{Binary, DType, Dim, Expr, Result, ensure};
 use super::activation::swish;
 use super::arguments::{merge, move_axis, plus, regroup};
 use super::reduce::sum_of_squares;
-use super::window::{combine_taps, sliding};
+use super::window::combine_taps;
 use super::{MICROSOFT, Table};
 use crate::node::Node;
 use crate::node::Operator::{Many, One};
@@ -196,7 +196,7 @@ fn mean_variance_norm<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
 fn local_response_norm<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let (x, size) = (node.with_axes("X", node.float_input(0)?, 2)?, node.positive("size", None)?);
     let (alpha, beta): (f64, f64) = (node.attribute("alpha", 1e-4f32.into())?, node.attribute("beta", 0.75)?);
-    let neighbours = sliding(x.pad(1, (size - 1) / 2, size / 2, 0.0), 1, x.dim(1), 1, size.into(), 1);
+    let neighbours = x.pad(1, (size - 1) / 2, size / 2, 0.0).sliding(1, x.dim(1), 1, size.into(), 1);
     let squares = combine_taps(Binary::Add, &[neighbours], 1, &|taps| taps[0].widen().pow(2.0));
     Ok((x.widen() / (squares * (alpha / size as f64) + node.attribute("bias", 1.0)?).pow(beta)).cast(x.dtype()))
 }

@@ -1,7 +1,7 @@
 //! Sliding windows: the geometry and the views that convolutions and pools share.
 
 use sardonyx_ir::index::{Affine, unflatten};
-use sardonyx_ir::{Binary, Dim, Expr, Result, ensure};
+use sardonyx_ir::{Binary, Dim, Expr, Result, Slide, ensure};
 
 use super::arguments::{at, merge, regroup, without};
 use super::elementwise::fold;
@@ -9,34 +9,6 @@ use crate::node::Node;
 
 /// The most taps that become terms of one elementwise formula. More are a reduction.
 const MOST_UNROLLED_TAPS: i64 = 32;
-
-/// How a window moves along one spatial axis.
-#[derive(Clone, Copy)]
-pub(super) struct Slide {
-    pub taps: Dim,
-    pub stride: i64,
-    pub dilation: i64,
-    pub before: Dim,
-    pub after: Dim,
-}
-
-impl Slide {
-    /// The distance from the first tap to the last, inclusive.
-    pub fn span(self) -> Dim {
-        (self.taps - 1) * self.dilation + 1
-    }
-
-    /// The length that `count` windows cover, padding included.
-    pub fn reach(self, count: Dim) -> Dim {
-        (count - 1) * self.stride + self.span()
-    }
-
-    /// With `total` padding shared between the ends. An odd cell goes to the end if `upper`, else to the start.
-    pub fn padded_by(self, total: Dim, upper: bool) -> Self {
-        let before = if upper { total.div_floor(2) } else { total.div_ceil(2) };
-        Self { before, after: total - before, ..self }
-    }
-}
 
 /// The attribute `auto_pad`.
 #[derive(Clone, Copy, PartialEq)]
@@ -133,22 +105,13 @@ impl Windows {
         let extend = |x: Expr<'g>, (slide, axis): (&Slide, usize)| x.pad(axis, 0, slide.stride - 1, fill);
         let x = if self.overhangs { self.slides.iter().zip(2..).fold(x, extend) } else { x };
         let axes = self.slides.iter().zip(&self.counts).zip(2..);
-        axes.fold(x, |x, ((slide, &count), axis)| sliding(x, axis, count, slide.stride, slide.taps, slide.dilation))
+        axes.fold(x, |x, ((slide, &count), axis)| x.sliding(axis, count, slide.stride, slide.taps, slide.dilation))
     }
 
     /// The view `[batch, channels, windows.., taps..]` of `x` padded with `fill`.
     pub fn over<'g>(&self, x: Expr<'g>, fill: f64) -> Expr<'g> {
         self.over_padded(self.pad(x, fill), fill)
     }
-}
-
-/// The view of `x` in which `axis` counts windows and a new last axis counts their taps.
-pub(super) fn sliding(x: Expr, axis: usize, count: Dim, stride: i64, taps: Dim, dilation: i64) -> Expr {
-    let (mut shape, rank) = (x.shape(), x.rank());
-    let mut map: Vec<Affine> = (0..rank).map(|axis| Affine::along(axis, rank + 1)).collect();
-    (shape[axis], map[axis]) = (count, Affine::fixed(0, rank + 1).plus(axis, stride).plus(rank, dilation));
-    shape.push(taps);
-    x.reindex(&shape, map)
 }
 
 /// Combines `term` of the `operands` over their last `tap_axes` axes, which they have in common and the result lacks.

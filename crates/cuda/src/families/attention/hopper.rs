@@ -70,6 +70,7 @@ impl Tiling {
                 strides: vec![stride(2), stride(1), stride(0)],
                 tile: vec![PANEL, tile_rows, 1, 1],
                 swizzle_bytes: 2 * PANEL,
+                windows: Vec::new(),
             };
             arguments.push(writer.tensor_map(map));
         }

@@ -27,7 +27,8 @@ impl Tile {
         let small = Self { group_rows: 64, groups: 1, take_turns: false, columns: 0, tall: 1, splits: 1 };
         let mut tiles = Vec::new();
         if work.tiles(128, 128) >= 2 * multiprocessors {
-            let large = Self { groups: 2, columns: 128, tall: 2, ..small };
+            let columns = work.n.div_ceil(work.n.div_ceil(128)).next_multiple_of(if work.n > 16 { 32 } else { 16 });
+            let large = Self { groups: 2, columns, tall: if columns == 128 { 2 } else { 1 }, ..small };
             tiles.push(if work.is_exact { large } else { Self { group_rows: 128, take_turns: true, ..large } });
         } else {
             for (groups, columns) in
@@ -41,7 +42,7 @@ impl Tile {
     }
 
     fn is_possible(self, work: Workload) -> bool {
-        work.n.is_multiple_of(16)
+        work.has_bands(4)
             && (self.columns / 8).is_multiple_of(self.splits)
             && (self.splits == 1 || work.panels >= 3 * self.splits && self.rows() * self.columns <= 64 * 128)
             && (!work.is_exact || self.columns <= 128)
@@ -60,6 +61,11 @@ impl Tile {
         if self.take_turns { self.group_rows } else { self.group_rows * self.groups }
     }
 
+    /// Whether each block goes on to further tiles, loading for the next while it finishes one.
+    fn is_persistent(self, work: Workload, target: Target) -> bool {
+        self.splits == 1 && work.tiles(self.rows(), self.columns) > target.multiprocessors as usize
+    }
+
     fn threads(self, work: Workload) -> usize {
         let moves_registers = self.groups > 1 && self.group_rows * self.columns / 128 > 96;
         128 * self.groups + if work.is_exact || moves_registers { 128 } else { 32 }
@@ -69,7 +75,11 @@ impl Tile {
     fn memory(self, work: Workload, target: Target) -> (usize, usize) {
         let stage = (self.rows() + self.columns) * PANEL_BYTES * if work.is_exact { 2 } else { 1 };
         let rest = BARRIER_BYTES + if self.splits > 1 { self.rows() * self.columns * 4 } else { 0 };
-        let needed = if self.tall > 1 { MOST_STAGES } else { work.panels.div_ceil(self.splits).clamp(2, MOST_STAGES) };
+        let needed = if self.is_persistent(work, target) {
+            MOST_STAGES
+        } else {
+            work.panels.div_ceil(self.splits).clamp(2, MOST_STAGES)
+        };
         let stages = needed.min((target.shared_bytes as usize - rest) / stage);
         (stages, stages * stage + rest)
     }
@@ -77,7 +87,7 @@ impl Tile {
     /// How many neighbouring columns the epilogue gets.
     fn lanes(self, product: &Product, work: Workload) -> usize {
         let lanes = VECTOR_BYTES / product.element_bytes();
-        let fits = work.n.is_multiple_of(4 * lanes) && self.columns.is_multiple_of(4 * lanes * self.tall);
+        let fits = work.has_bands(lanes) && self.columns.is_multiple_of(4 * lanes * self.tall);
         if fits && self.splits == 1 { lanes } else { 4 }
     }
 
@@ -89,32 +99,38 @@ impl Tile {
         let prelude = product.prelude(&mut writer, "product_hopper.cuh", lanes);
 
         // Each axis after k has a size, a stride in rows and a tile's length.
-        let mut map = |operand: &Operand, axes: &[(Dim, usize, usize)]| {
-            let map = TensorMap {
-                pointer: writer.lowering.start(&operand.view),
-                dtype: product.dtype,
-                tf32: product.dtype == DType::F32 && !work.is_exact,
-                sizes: [k].into_iter().chain(axes.iter().map(|axis| axis.0)).collect(),
-                strides: axes.iter().map(|axis| operand.leading * (axis.1 * product.element_bytes())).collect(),
-                tile: [PANEL_BYTES / product.element_bytes()]
-                    .into_iter()
-                    .chain(axes.iter().map(|axis| axis.2))
-                    .map(|length| length as u32)
-                    .collect(),
-                swizzle_bytes: PANEL_BYTES as u32,
-            };
-            writer.tensor_map(map)
+        let mut map = |operand: &Operand, axes: &[(Dim, usize, usize)]| TensorMap {
+            pointer: writer.lowering.start(&operand.view),
+            dtype: product.dtype,
+            tf32: product.dtype == DType::F32 && !work.is_exact,
+            sizes: [k].into_iter().chain(axes.iter().map(|axis| axis.0)).collect(),
+            strides: axes.iter().map(|axis| operand.leading * (axis.1 * product.element_bytes())).collect(),
+            tile: [PANEL_BYTES / product.element_bytes()]
+                .into_iter()
+                .chain(axes.iter().map(|axis| axis.2))
+                .map(|length| length as u32)
+                .collect(),
+            swizzle_bytes: PANEL_BYTES as u32,
+            windows: Vec::new(),
         };
         let (whole, band) = (|size: usize, stride| (size.into(), stride, size), 4 * lanes);
         let a = map(a, &[(m, 1, self.rows())]);
-        let bands = (n.div_floor(band), band, columns / tall / band);
+        let bands = (n.div_ceil(band), band, columns / tall / band);
         let b = map(b, &[whole(2, 1), whole(4, lanes), whole(lanes / 2, 2), bands]);
+        let (a, k) = match &product.windows {
+            Some(windows) => {
+                (windows.tensor_map(writer.graph, a), (work.panels * PANEL_BYTES / product.element_bytes()).into())
+            }
+            None => (a, k),
+        };
+        let (a, b) = (writer.tensor_map(a), writer.tensor_map(b));
+        let tiles = product.tiles(&mut writer, &a);
 
         let body = format!(
-            "{prelude}using Product = HopperProduct<{}, {}, {group_rows}, {groups}, {take_turns}, {columns}, {stages}, \
+            "{prelude}{tiles}using Product = HopperProduct<{}, {}, {group_rows}, {groups}, {take_turns}, {columns}, {stages}, \
              {lanes}, {tall}, 1, {splits}>;\n\
              static_assert(sizeof(Product::Shared) <= {shared_bytes} && Product::threads == {});\n\
-             Product{{{}, {}, {}}}.run({a}, {b}, epilogue);",
+             Product{{{}, {}, {}}}.run(a, {b}, epilogue);",
             product.element(),
             work.is_exact,
             self.threads(work),
@@ -123,7 +139,8 @@ impl Tile {
             writer.int(k),
         );
         let tiles = m.div_ceil(self.rows() * tall) * n.div_ceil(columns);
-        let clusters = if tall > 1 { (target.multiprocessors as usize / tall).into() } else { tiles };
+        let clusters =
+            if self.is_persistent(work, target) { (target.multiprocessors as usize / tall).into() } else { tiles };
         let geometry = Geometry {
             shared_bytes: shared_bytes as u32,
             cluster: (tall * splits) as u32,

@@ -31,22 +31,21 @@ impl Tile {
 
     pub fn launch(self, mut writer: Writer, product: &Product, work: Workload) {
         let Self { rows, columns, warps: [down, across, deep] } = self;
-        let Product { m, n, k, ref a, ref b, .. } = *product;
+        let Product { m, n, k, ref b, .. } = *product;
         let stage_bytes = (rows + columns) * deep * PANEL_BYTES;
         let room = (writer.lowering.target.shared_bytes as usize).min(100 << 10) / stage_bytes;
         let stages = room.min(work.panels.div_ceil(deep) + 1).min(6);
         let lanes = 1 << work.n.trailing_zeros().min(2);
         let body = format!(
-            "{}using Product = MmaProduct<{}, {}, {rows}, {columns}, {down}, {across}, {deep}, {stages}, {lanes}>;\n\
-             Product{{{}, {}, {}}}.run({}, {}, {}, {}, epilogue);",
+            "{}{}using Product = MmaProduct<{}, {}, {rows}, {columns}, {down}, {across}, {deep}, {stages}, {lanes}>;\n\
+             Product{{{}, {}, {}}}.run(a, {{{}, {}}}, epilogue);",
             product.prelude(&mut writer, "product_mma.cuh", lanes),
+            product.rows(&mut writer),
             product.element(),
             work.is_exact,
             writer.int(m),
             writer.int(n),
             writer.int(k),
-            writer.operand(&a.view),
-            writer.long(a.leading),
             writer.operand(&b.view),
             writer.long(b.leading),
         );

@@ -4,10 +4,14 @@ mod gemv;
 mod hopper;
 mod library;
 mod mma;
+mod windows;
 
 use sardonyx_compiler::{Group, Opaque, Strided};
 use sardonyx_ir::{DType, Dim, Graph, Value};
 
+pub(super) use windows::lower_windows;
+
+use super::conv::Windows;
 use crate::codegen::{Writer, stored_type};
 use crate::lower::Lowering;
 use crate::program::Target;
@@ -73,6 +77,8 @@ struct Product {
     k: Dim,
     a: Operand,
     b: Operand,
+    /// If set, these are the rows of `a`.
+    windows: Option<Windows>,
 }
 
 impl Product {
@@ -81,7 +87,7 @@ impl Product {
         let (batch, matrix) = node.shape.split_at(node.shape.len() - 2);
         let [a, b] = [0, 1].map(|number| Operand::of(graph, node.inputs[number]));
         let (m, n, k) = (matrix[0], matrix[1], graph[node.inputs[0]].columns());
-        Self { value, dtype: node.dtype, batch: Dim::product(batch), m, n, k, a, b }
+        Self { value, dtype: node.dtype, batch: Dim::product(batch), m, n, k, a, b, windows: None }
     }
 
     fn flops(&self) -> Dim {
@@ -115,6 +121,8 @@ impl Product {
 struct Workload {
     m: usize,
     n: usize,
+    /// How many columns of `b` may be read: at least `n`.
+    readable: usize,
     panels: usize,
     /// Whether the operands are float32 and may not be rounded to TF32.
     is_exact: bool,
@@ -132,10 +140,16 @@ impl Workload {
             Self {
                 m: m.as_constant().unwrap_or_else(class) as usize,
                 n: columns,
+                readable: columns,
                 panels: product.dtype.bytes(depth).div_ceil(PANEL_BYTES),
                 is_exact: product.dtype == DType::F32 && !target.use_tf32,
             }
         })
+    }
+
+    /// Whether the columns are whole runs of `lanes`, and can be read in bands of four runs.
+    fn has_bands(self, lanes: usize) -> bool {
+        self.n.is_multiple_of(lanes) && self.n.next_multiple_of(4 * lanes) <= self.readable
     }
 
     fn tiles(self, rows: usize, columns: usize) -> usize {

@@ -1,0 +1,122 @@
+//! Brings each convolution into a form that a kernel does well, with its weights laid out as that kernel reads them.
+
+mod channels_last;
+
+use sardonyx_ir::{Conv, DType, Dim, Expr, Graph, Op, Result, Slide};
+
+use crate::Folder;
+
+/// Tensor cores read runs of this many bytes.
+const VECTOR_BYTES: usize = 16;
+
+/// Packed weights are followed by zeros up to a multiple of this many filters, so that whole bands of them can be read.
+const FILTER_BAND: usize = 32;
+
+/// Up to this many channels leave most of a tensor core's step empty.
+const NARROW: usize = 4;
+
+/// Sums of at most this many terms over narrow channels are not worth a tensor core.
+const SHORT_SUM: usize = 32;
+
+/// The kernels count pixels, taps and channels in 32 bits.
+const MOST_SIZE: i64 = 1 << 28;
+const MOST_RESULTS: i64 = 1 << 31;
+
+/// Whether a convolution with these weights is computed term by term, and not on tensor cores.
+pub fn is_direct(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
+    let at_most = |size: Dim, most: usize| size.as_constant().is_some_and(|size| size <= most as i64);
+    let is_short = at_most(weights[weights.len() - 1], NARROW) && at_most(Dim::product(&weights[1..]), SHORT_SUM);
+    dtype.is_float() && (conv.groups != Dim::ONE || is_short)
+}
+
+/// The graph with channels last around its convolutions. Those that no kernel covers are spelled out.
+pub(crate) fn prepare(graph: Graph, folder: &Folder) -> Result<Graph> {
+    if !graph.nodes.iter().any(|node| matches!(node.op, Op::Conv(_))) {
+        return Ok(graph);
+    }
+    let graph = channels_last::carry(&graph)?;
+    graph.rewrite(|builder, value, new| {
+        let node = &graph[value];
+        let Op::Conv(conv) = &node.op else { return Ok(None) };
+        let (x, weights) = (new[node.inputs[0].0], new[node.inputs[1].0]);
+        if !has_kernel(conv, x, weights, &node.shape) {
+            return Ok(builder.decompose(&node.op, &[x, weights]));
+        }
+        let (conv, x, weights) = match is_direct(conv, x.dtype(), &weights.shape()) {
+            true => (conv.clone(), x, weights),
+            false => for_tensor_cores(conv, x, weights),
+        };
+        let weights = pack(&conv, weights, folder)?;
+        Ok(Some(conv.apply(x, weights).reshape(&node.shape)))
+    })
+}
+
+fn has_kernel(conv: &Conv, x: Expr, weights: Expr, result: &[Dim]) -> bool {
+    let pixels = |shape: &[Dim]| Dim::product(&shape[..shape.len() - 1]);
+    let reaches = conv.slides.iter().flat_map(|slide| [slide.before, slide.after, slide.stride.into(), slide.span()]);
+    let mut counts = reaches.chain([pixels(&x.shape()), pixels(result), weights.count()]);
+    matches!(x.dtype(), DType::F16 | DType::BF16 | DType::F32)
+        && conv.slides.len() <= 3
+        && weights.count().as_constant().is_some()
+        && x.builder.sizes().less(Dim::product(result), MOST_RESULTS)
+        && counts.all(|count| x.builder.sizes().less(count, MOST_SIZE))
+}
+
+fn for_tensor_cores<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> (Conv, Expr<'g>, Expr<'g>) {
+    let last = x.rank() - 1;
+    if x.builder.sizes().less(NARROW, weights.dim(last)) || conv.slides.iter().any(|slide| slide.dilation != 1) {
+        return (conv.clone(), whole_vectors(x), whole_vectors(weights));
+    }
+    let (x, weights) = strides_to_channels(conv, x, weights);
+    let (x, weights) = (whole_vectors(x), whole_vectors(weights));
+
+    // The taps along the last axis are neighbours in memory, and become one tap over more channels.
+    let (row, taps, depth) = (last - 1, weights.dim(last - 1), weights.dim(last));
+    let line = |x: Expr<'g>| x.reshape(&[&x.shape()[..row], &[x.dim(row) * depth]].concat());
+    let windows = line(x).sliding(row, x.dim(row) - taps + 1, x.builder.sizes().fix(depth), taps * depth, 1);
+    let weights = line(weights).unsqueeze(row);
+    let slides = weights.shape()[1..last].iter().map(|&taps| Slide::plain(taps)).collect();
+    (Conv { slides, groups: Dim::ONE }, windows, weights)
+}
+
+/// The operands of an equal convolution with no strides or padding: each block of one stride's pixels becomes a pixel.
+fn strides_to_channels<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> (Expr<'g>, Expr<'g>) {
+    let (mut blocks, mut filters) = (x, weights);
+    for (slide, axis) in conv.slides.iter().zip(1..) {
+        let (turns, block) = (slide.taps.div_ceil(slide.stride), x.builder.sizes().min(slide.stride, slide.taps));
+        let surplus = turns * block - slide.taps;
+        let padded = blocks.pad(axis, slide.before, slide.after + surplus, 0.0);
+        blocks = padded.sliding(axis, slide.count(x.dim(axis)) + turns - 1, slide.stride, block, 1);
+        filters = filters.pad(axis, 0, surplus, 0.0).sliding(axis, turns, slide.stride, block, 1);
+    }
+    let merged = |blocks: Expr<'g>| {
+        let shape = blocks.shape();
+        let (pixels, channels) = shape.split_at(x.rank() - 1);
+        blocks.reshape(&[pixels, &[Dim::product(channels)]].concat())
+    };
+    (merged(blocks), merged(filters))
+}
+
+/// `x` with channels of zeros that fill its last vector.
+fn whole_vectors(x: Expr) -> Expr {
+    let last = x.rank() - 1;
+    let channels = x.builder.sizes().fix(x.dim(last)) as usize;
+    x.pad(last, 0, channels.next_multiple_of(VECTOR_BYTES / x.dtype().bytes(1)) - channels, 0.0)
+}
+
+/// Constant weights as a view of a copy: with the filters last for a direct convolution, else first.
+fn pack<'g>(conv: &Conv, weights: Expr<'g>, folder: &Folder) -> Result<Expr<'g>> {
+    let (builder, rank, filters) = (weights.builder, weights.rank(), weights.dim(0));
+    let only_moves = |op: &Op| op.is_view() || matches!(op, Op::Constant(_) | Op::Concat { .. });
+    let is_stored = builder.graph(&[weights]).nodes.iter().all(|node| only_moves(&node.op));
+    let store = |x: Expr<'g>| folder.evaluate(&builder.graph(&[x])).map(|tensor| builder.constant(tensor));
+    if !is_stored {
+        Ok(weights)
+    } else if is_direct(conv, weights.dtype(), &weights.shape()) {
+        let packed = store(weights.transpose(&(1..rank).chain([0]).collect::<Vec<_>>()))?;
+        Ok(packed.transpose(&[rank - 1].into_iter().chain(0..rank - 1).collect::<Vec<_>>()))
+    } else {
+        let surplus = filters.div_ceil(FILTER_BAND) * FILTER_BAND - filters;
+        Ok(store(weights.pad(0, 0, surplus, 0.0))?.slice(0, 0, filters))
+    }
+}

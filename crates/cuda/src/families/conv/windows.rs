@@ -1,0 +1,147 @@
+//! Where a convolution's windows lie in memory, in the terms of `kernels/windows.cuh` and of Hopper's copy engine.
+
+use sardonyx_compiler::Strided;
+use sardonyx_ir::{Atom, Conv, DType, Dim, Graph, Node, Slide};
+
+use crate::codegen::Writer;
+use crate::program::{TensorMap, WindowBox};
+
+const VECTOR_BYTES: usize = 16;
+
+/// A batch size that varies is tuned for the first of these not below it, or else the last.
+const USUAL_BATCHES: [i64; 3] = [4, 16, 64];
+
+/// The lengths that a spatial size that varies is tuned for: up to the first, the second, and else the third. All
+/// layers change class together and seldom, so that a new image size or audio length compiles nothing.
+const LENGTH_CLASSES: (i64, i64, i64) = (4096, 256, 32768);
+
+/// The copy engine's longest stride between windows.
+const MOST_GATHERED_STRIDE: i64 = 8;
+
+#[derive(Debug, Clone)]
+pub(in crate::families) struct Windows {
+    pub view: Strided,
+    pub dtype: DType,
+    /// The input's: `[batch, sizes.., channels]`.
+    pub shape: Vec<Dim>,
+    pub slides: Vec<Slide>,
+    /// How many windows there are along each spatial axis.
+    pub counts: Vec<Dim>,
+}
+
+impl Windows {
+    /// The input where it lies if the kernel `reads_singly` or finds its vectors there, else in memory of its own.
+    pub fn of(graph: &Graph, node: &Node, conv: &Conv, reads_singly: bool) -> Self {
+        let (input, rank) = (&graph[node.inputs[0]], conv.slides.len());
+        let mut windows = Self {
+            view: Strided::of(graph, node.inputs[0]),
+            dtype: input.dtype,
+            shape: input.shape.clone(),
+            slides: conv.slides.clone(),
+            counts: node.shape[1..=rank].to_vec(),
+        };
+        let advances = |(&size, &pitch): (&Dim, &Dim)| size == Dim::ONE || graph.sizes.less(0, pitch);
+        let has_vectors = || {
+            windows.is_aligned(graph, VECTOR_BYTES / input.dtype.bytes(1))
+                && windows.shape.iter().zip(&windows.view.strides).all(advances)
+        };
+        if !reads_singly && !has_vectors() {
+            windows.view = Strided::dense(graph, node.inputs[0]);
+        }
+        windows
+    }
+
+    pub fn channels(&self) -> Dim {
+        self.shape[self.shape.len() - 1]
+    }
+
+    pub fn channel_pitch(&self) -> Dim {
+        self.view.strides[self.shape.len() - 1]
+    }
+
+    pub fn taps(&self) -> Dim {
+        self.slides.iter().fold(Dim::ONE, |taps, slide| taps * slide.taps)
+    }
+
+    /// The number of windows in the whole batch.
+    pub fn count(&self) -> Dim {
+        self.shape[0] * Dim::product(&self.counts)
+    }
+
+    /// The number of windows that the kernel is tuned for.
+    pub fn usual_count(&self, graph: &Graph) -> usize {
+        let ([classes @ .., last], sizes) = (USUAL_BATCHES, &graph.sizes);
+        let class = || classes.into_iter().find(|&batch| sizes.at_most(self.shape[0], batch)).unwrap_or(last);
+        let (mut symbols, mut pending) = (sizes.hints(), self.counts.clone());
+        while let Some(size) = pending.pop() {
+            for atom in size.terms().into_iter().flat_map(|term| term.atoms) {
+                let (short, usual, long) = LENGTH_CLASSES;
+                match atom {
+                    Atom::Symbol(id) => symbols[id as usize] = if sizes.at_most(atom, short) { usual } else { long },
+                    Atom::Quotient(a, b) => pending.extend([a, b]),
+                    Atom::Index { .. } => {}
+                }
+            }
+        }
+        let batch = self.shape[0].as_constant().unwrap_or_else(class);
+        self.counts.iter().fold(batch, |all, count| (all * count.eval(&symbols).clamp(1, 1 << 28)).min(1 << 28))
+            as usize
+    }
+
+    /// Whether every pixel's channels are whole vectors of `lanes`.
+    pub fn is_aligned(&self, graph: &Graph, lanes: usize) -> bool {
+        let pitches = &self.view.strides[..self.shape.len() - 1];
+        let mut distances = [self.channels(), self.view.offset].into_iter().chain(pitches.iter().copied());
+        lanes == 1
+            || self.channel_pitch() == Dim::ONE && distances.all(|distance| graph.sizes.divisible(distance, lanes))
+    }
+
+    /// The distance between windows, if each is one pixel and they are evenly spaced: the rows of a plain matrix.
+    pub fn leading(&self) -> Option<Dim> {
+        let is_pixel = |slide: &Slide| Slide { stride: 1, dilation: 1, ..*slide } == Slide::plain(Dim::ONE);
+        let steps = self.slides.iter().zip(&self.view.strides[1..]).map(|(slide, &pitch)| pitch * slide.stride);
+        let axes = [(self.shape[0], self.view.strides[0])].into_iter().chain(self.counts.iter().copied().zip(steps));
+        let axes: Vec<(Dim, Dim)> = axes.filter(|&(count, _)| count != Dim::ONE).collect();
+        let is_even = axes.windows(2).all(|pair| pair[0].1 == pair[1].0 * pair[1].1);
+        (self.slides.iter().all(is_pixel) && is_even).then(|| axes.last().map_or(self.channels(), |axis| axis.1))
+    }
+
+    /// C++ that defines the type `Geometry`, and `windows` of that type.
+    pub fn declaration(&self, writer: &mut Writer) -> String {
+        writer.include("windows.cuh");
+        let absent = 3 - self.slides.len();
+        let (mut types, mut values) = (vec!["Axis<1, 1, 1>".to_string(); absent], vec!["{1, 1, 0, 0}".into(); absent]);
+        for (axis, Slide { taps, stride, dilation, before, .. }) in self.slides.iter().enumerate() {
+            let [size, count, before] = [self.shape[axis + 1], self.counts[axis], *before].map(|size| writer.int(size));
+            let pitch = writer.long(self.view.strides[axis + 1]);
+            types.push(format!("Axis<{taps}, {stride}, {dilation}>"));
+            values.push(format!("{{u32({size}), u32({count}), u32({before}), {pitch}}}"));
+        }
+        values.push(writer.long(self.view.strides[0]));
+        format!("using Geometry = Windows<{}>;\nconst Geometry windows{{{}}};\n", types.join(", "), values.join(", "))
+    }
+
+    /// The windows' origins as the copy engine takes them, if they are within its limits.
+    pub fn gathered(&self, graph: &Graph) -> Option<Vec<WindowBox>> {
+        let bits = [16, 8, 5][self.slides.len() - 1];
+        let fits = |size: Dim| graph.sizes.less(size, 1 << (bits - 1));
+        let axis = |slide: &Slide| {
+            let origins =
+                WindowBox { first: -slide.before, last: slide.after - slide.span() + 1, stride: slide.stride };
+            (slide.stride <= MOST_GATHERED_STRIDE && [slide.before, slide.after, slide.span()].into_iter().all(fits))
+                .then_some(origins)
+        };
+        self.slides.iter().rev().map(axis).collect()
+    }
+
+    /// Turns the map of a matrix's tiles into that of as many windows.
+    pub fn tensor_map(&self, graph: &Graph, matrix: TensorMap) -> TensorMap {
+        let pitch = |&pitch: &Dim| if pitch == Dim::ZERO { VECTOR_BYTES.into() } else { pitch * self.dtype.bytes(1) };
+        TensorMap {
+            sizes: self.shape.iter().rev().copied().collect(),
+            strides: self.view.strides.iter().rev().skip(1).map(pitch).collect(),
+            windows: self.gathered(graph).unwrap_or_default(),
+            ..matrix
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Convolutions as products: a row for each window, a column for each filter.
+
+use sardonyx_compiler::{Group, Strided};
+use sardonyx_ir::{DType, Dim, Value};
+
+use super::{Operand, PANEL_BYTES, Product, Workload, gemv, hopper, mma};
+use crate::codegen::Writer;
+use crate::families::conv::Windows;
+use crate::lower::Lowering;
+
+/// Adds the kernel for windows whose channels are whole vectors, and for dense `weights`.
+pub(in crate::families) fn lower_windows(
+    lowering: &mut Lowering,
+    group: &Group,
+    anchor: Value,
+    windows: Windows,
+    weights: Strided,
+) {
+    let (graph, target, dtype) = (lowering.graph, lowering.target, windows.dtype);
+    let (n, k, leading) = (graph[anchor].columns(), windows.taps() * windows.channels(), windows.leading());
+    let [taps, channels, filters, stored] =
+        [windows.taps(), windows.channels(), n, graph[weights.base].count()].map(|size| graph.sizes.fix(size) as usize);
+    let work = Workload {
+        m: windows.usual_count(graph),
+        n: filters,
+        readable: stored / (taps * channels),
+        panels: dtype.bytes(taps * channels).div_ceil(PANEL_BYTES),
+        is_exact: dtype == DType::F32 && !target.use_tf32,
+    };
+    let by_taps = Workload { panels: taps * dtype.bytes(channels).div_ceil(PANEL_BYTES), ..work };
+    let fits_hopper = target.is_hopper() && (leading.is_some() || windows.gathered(graph).is_some());
+    let operand = |view, row_major, leading| Operand { view, row_major, leading, batch_stride: Dim::ZERO };
+    let (m, a, b) =
+        (windows.count(), operand(windows.view.clone(), true, leading.unwrap_or(k)), operand(weights, false, k));
+    let windows = leading.is_none().then_some(windows);
+    let product = &Product { value: anchor, dtype, batch: Dim::ONE, m, n, k, a, b, windows };
+
+    let writer = Writer::new(lowering, group);
+    if product.windows.is_none() && gemv::suits(product) {
+        gemv::launch(writer, product);
+    } else if let Some(tile) = fits_hopper.then(|| hopper::Tile::choose(by_taps, target)).flatten() {
+        tile.launch(writer, product, by_taps);
+    } else {
+        mma::Tile::choose(work, target).launch(writer, product, work);
+    }
+}
+
+impl Product {
+    /// C++ that defines `a`, the rows that `kernels/product_mma.cuh` reads.
+    pub(super) fn rows(&self, writer: &mut Writer) -> String {
+        let (element, from) = (self.element(), writer.operand(&self.a.view));
+        let Some(windows) = &self.windows else {
+            return format!("const DenseRows<{element}> a{{{from}, {}}};\n", writer.long(self.a.leading));
+        };
+        let (declaration, channels) = (windows.declaration(writer), windows.channels());
+        format!("{declaration}const WindowRows<{element}, {channels}, Geometry> a{{{from}, windows}};\n")
+    }
+
+    /// C++ that defines `a`, the tiles that `kernels/product_hopper.cuh` reads through `map`.
+    pub(super) fn tiles(&self, writer: &mut Writer, map: &str) -> String {
+        let element = self.element();
+        let Some(windows) = &self.windows else { return format!("const DenseTiles<{element}> a{{{map}}};\n") };
+        writer.include("windows_hopper.cuh");
+        let (declaration, channels, rank) = (windows.declaration(writer), windows.channels(), windows.slides.len());
+        format!("{declaration}const WindowTiles<{element}, {channels}, {rank}, Geometry> a{{{map}, windows}};\n")
+    }
+}

@@ -1,0 +1,100 @@
+//! Sliding windows, and the convolution over them with its definition in simpler operations.
+
+use crate::index::Affine;
+use crate::{Dim, Expr, Op};
+
+/// How a window moves along one spatial axis.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Slide {
+    pub taps: Dim,
+    pub stride: i64,
+    pub dilation: i64,
+    pub before: Dim,
+    pub after: Dim,
+}
+
+impl Slide {
+    /// Neighbouring taps that move one step at a time, with no padding.
+    pub fn plain(taps: Dim) -> Self {
+        Self { taps, stride: 1, dilation: 1, before: Dim::ZERO, after: Dim::ZERO }
+    }
+
+    /// The distance from the first tap to the last, inclusive.
+    pub fn span(self) -> Dim {
+        (self.taps - 1) * self.dilation + 1
+    }
+
+    /// The length that `count` windows cover, padding included.
+    pub fn reach(self, count: Dim) -> Dim {
+        (count - 1) * self.stride + self.span()
+    }
+
+    /// How many whole windows fit along an axis of `size` and its padding.
+    pub fn count(self, size: Dim) -> Dim {
+        (size + self.before + self.after - self.span()).div_floor(self.stride) + 1
+    }
+
+    /// With `total` padding shared between the ends. An odd cell goes to the end if `upper`, else to the start.
+    pub fn padded_by(self, total: Dim, upper: bool) -> Self {
+        let before = if upper { total.div_floor(2) } else { total.div_ceil(2) };
+        Self { before, after: total - before, ..self }
+    }
+}
+
+impl Expr<'_> {
+    /// The view in which `axis` counts windows and a new last axis counts their taps.
+    pub fn sliding(self, axis: usize, count: Dim, stride: i64, taps: Dim, dilation: i64) -> Self {
+        let (mut shape, rank) = (self.shape(), self.rank());
+        let mut map: Vec<Affine> = (0..rank).map(|axis| Affine::along(axis, rank + 1)).collect();
+        (shape[axis], map[axis]) = (count, Affine::fixed(0, rank + 1).plus(axis, stride).plus(rank, dilation));
+        shape.push(taps);
+        self.reindex(&shape, map)
+    }
+
+    /// The view `[batch, .., channels]` of `[batch, channels, ..]`.
+    pub fn channels_last(self) -> Self {
+        self.transpose(&[0].into_iter().chain(2..self.rank()).chain([1]).collect::<Vec<_>>())
+    }
+
+    /// The view `[batch, channels, ..]` of `[batch, .., channels]`.
+    pub fn channels_first(self) -> Self {
+        self.transpose(&[0, self.rank() - 1].into_iter().chain(1..self.rank() - 1).collect::<Vec<_>>())
+    }
+}
+
+/// The convolution of `[batch, sizes.., channels]` with the weights `[filters, taps.., channels / groups]`, as
+/// `[batch, windows.., filters]`. The padding is zeros and never negative. Floats are summed in at least float32.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Conv {
+    pub slides: Vec<Slide>,
+    pub groups: Dim,
+}
+
+impl Conv {
+    /// Adds the operation. The operands' shapes must fit it and each other.
+    pub fn apply<'g>(self, x: Expr<'g>, weights: Expr<'g>) -> Expr<'g> {
+        let counts = self.slides.iter().zip(1..).map(|(slide, axis)| slide.count(x.dim(axis)));
+        let shape: Vec<Dim> = [x.dim(0)].into_iter().chain(counts).chain([weights.dim(0)]).collect();
+        x.builder.add(Op::Conv(self), &[x, weights], x.dtype(), &shape)
+    }
+
+    pub(crate) fn decompose<'g>(&self, x: Expr<'g>, weights: Expr<'g>) -> Expr<'g> {
+        let (rank, groups) = (self.slides.len(), self.groups);
+        let windows = self
+            .slides
+            .iter()
+            .zip(1..)
+            .fold(x, |padded, (slide, axis)| padded.pad(axis, slide.before, slide.after, 0.0));
+        let windows = self.slides.iter().zip(1..).fold(windows, |windows, (slide, axis)| {
+            windows.sliding(axis, slide.count(x.dim(axis)), slide.stride, slide.taps, slide.dilation)
+        });
+        let (pixels, filters) = (&windows.shape()[..=rank], weights.dim(0).div_floor(groups));
+        let (rows, taps) = (Dim::product(pixels), Dim::product(&weights.shape()[1..=rank]));
+        let depth = weights.dim(rank + 1);
+        let order: Vec<usize> = (0..=rank).chain(rank + 2..2 * rank + 2).chain([rank + 1]).collect();
+        let windows = windows.transpose(&order).reshape(&[rows, taps, groups, depth]).transpose(&[2, 0, 1, 3]);
+        let weights = weights.reshape(&[groups, filters, taps * depth]).transposed();
+        let products = windows.reshape(&[groups, rows, taps * depth]).matmul(weights);
+        products.swap_axes(0, 1).reshape(&[pixels, &[groups * filters]].concat())
+    }
+}
