@@ -55,10 +55,11 @@ pub(crate) fn path() -> Result<&'static Path> {
     Ok(PATH.get_or_init(|| path))
 }
 
-pub(crate) fn options(capability: u32) -> [String; 4] {
+pub(crate) fn options(capability: u32) -> [String; 5] {
     // Only sm_90a has Hopper's warpgroup instructions.
     let target = format!("--gpu-architecture=sm_{capability}{}", if capability == 90 { "a" } else { "" });
-    [target, "--std=c++17".into(), "--minimal".into(), "--ptxas-options=-v".into()]
+    // Without `-default-device`, NVRTC takes a generic lambda for a host function.
+    [target, "--std=c++17".into(), "--minimal".into(), "-default-device".into(), "--ptxas-options=-v".into()]
 }
 
 impl Nvrtc {

@@ -74,15 +74,13 @@ void write_file(const string& path, const string& text) {
 
 string entry_of(const std::vector<File>& files) { return files[0].name.substr(0, files[0].name.rfind('.')); }
 
-// The kernel's file and those that it reaches, with twins in place of the headers that have one.
-std::vector<File> files_to_compile(std::vector<File> headers) {
+// The kernel's file and the headers that it reaches.
+std::vector<File> reached_files(std::vector<File> headers) {
   std::vector<File> reached = {headers[0]};
-  reached[0].text += "\n#include \"entry.h\"\nEMULATOR_EXPORT(" + entry_of(headers) + ")\n";
   for (size_t i = 0; i < reached.size(); i++) {
     for (File& header : headers) {
       if (header.name.empty() || reached[i].text.find("#include \"" + header.name + '"') == string::npos) continue;
-      string twin = read_file(kRoot + "/twins/" + header.name);
-      reached.push_back({header.name, twin.empty() ? header.text : twin});
+      reached.push_back(header);
       header.name.clear();
     }
   }
@@ -110,8 +108,11 @@ bool run_compiler(const string& folder, const string& source) {
 }
 
 // The path of the shared object, or nothing and a log.
-string build(const std::vector<File>& given, string& log) {
-  std::vector<File> files = files_to_compile(given);
+string build(std::vector<File> files, string& log) {
+  for (File& file : files) {
+    if (string twin = read_file(kRoot + "/twins/" + file.name); !twin.empty()) file.text = twin;
+  }
+  files[0].text += "\n#include \"entry.h\"\nEMULATOR_EXPORT(" + entry_of(files) + ")\n";
   string key;
   for (const char* option : kOptions) key += option;
   for (const char* name : kDeviceHeaders) key += read_file(kRoot + "/device/" + name);
@@ -147,6 +148,7 @@ EXPORT int nvrtcCreateProgram(Program** program, const char* text, const char* n
 
 EXPORT int nvrtcCompileProgram(Program* program, int, const char* const*) {
   counters.compilations++;
+  program->files = reached_files(program->files);
   program->cubin.assign(kMagic, sizeof kMagic);
   for (const File& file : program->files) program->cubin += file.name + '\0' + file.text + '\0';
   program->cubin += '\0';
