@@ -41,8 +41,8 @@ def test_without_a_gpu_a_list_with_the_cpu_warns() -> None:
 
 
 @pytest.mark.on("cpu")
-def test_a_driver_that_cannot_be_loaded_gets_a_warning(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
-    (tmp_path / "libcuda.so.1").write_text("not a library")
+def test_a_driver_that_lacks_functions_gets_a_warning(tmp_path: Path, monkeypatch: pytest.MonkeyPatch) -> None:
+    (tmp_path / "libcuda.so.1").symlink_to(sardonyx._native.__file__)
     monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
     child = without_a_gpu(None)
     assert child.stdout.strip() == CPU and "RuntimeWarning" in child.stderr and "libcuda" in child.stderr

@@ -85,10 +85,17 @@ def test_threads_get_the_same_bits_as_one_thread(backend: Backend, random: np.ra
         assert_close(y, alone.run(None, feeds)[0])
 
 
+@pytest.fixture
+def pooled_buffers(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Isolated buffers, which the other tests on the emulator use, are allocated anew for each run."""
+    monkeypatch.delenv("SARDONYX_ISOLATE_BUFFERS", raising=False)
+
+
 WORK = ("graph_launches", "kernel_launches", "library_calls", "graphs_built", "allocations", "compilations")
 
 
 @pytest.mark.on("emulator")
+@pytest.mark.usefixtures("pooled_buffers")
 @pytest.mark.parametrize("rows", [1, 12, 1100])
 def test_steady_state_is_one_graph_launch(backend: Backend, random: np.random.Generator, rows: int) -> None:
     session = backend.open(network())
@@ -106,6 +113,7 @@ def test_steady_state_is_one_graph_launch(backend: Backend, random: np.random.Ge
 
 
 @pytest.mark.on("emulator")
+@pytest.mark.usefixtures("pooled_buffers")
 def test_steady_state_with_numpy_allocates_nothing(backend: Backend, random: np.random.Generator) -> None:
     session = backend.open(network())
     for _ in range(4):

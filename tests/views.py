@@ -31,10 +31,10 @@ VIEWS = {
         lambda x: x[:, ::-1, 1::2],
     ),
     "broadcast": View(
-        _constant("zero", 0)
-        + _constant("one", 1)
+        _constant("start", 0)
+        + _constant("end", 1)
         + _constant("times", 3, 1, 1)
-        + "first = Slice(x, zero, one, zero)\nv = Expand(first, times)",
+        + "first = Slice(x, start, end, start)\nv = Expand(first, times)",
         lambda x: np.broadcast_to(x[:1], (3, *x.shape[1:])),
     ),
 }

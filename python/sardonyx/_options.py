@@ -42,8 +42,9 @@ _RUN_ENTRIES_WITHOUT_EFFECT = (
 def check_known(kind: str, name: str, known: Collection[str]) -> None:
     """Refuses a name that is not known, and suggests the nearest one that is."""
     if name not in known:
-        near = difflib.get_close_matches(name, known, n=1, cutoff=0.8)
-        hint = f"did you mean {near[0]!r}?" if near else f"the known ones are {', '.join(sorted(known))}"
+        by_lower_case = {each.lower(): each for each in known}
+        near = difflib.get_close_matches(str(name).lower(), by_lower_case, n=1, cutoff=0.8)
+        hint = f"did you mean {by_lower_case[near[0]]!r}?" if near else f"the known ones are {', '.join(sorted(known))}"
         raise InvalidArgument(f"unknown {kind} {name!r}; {hint}")
 
 

@@ -12,7 +12,7 @@ fn letter(dtype: DType) -> Option<char> {
     match dtype.name() {
         "float16" | "float32" | "float64" => Some('f'),
         "bool" => Some('b'),
-        _ if dtype.is_float() || dtype.bits() < 8 => None,
+        _ if dtype.is_float() || dtype.is_coded() || dtype.bits() < 8 => None,
         _ => Some(if dtype.is_signed() { 'i' } else { 'u' }),
     }
 }
