@@ -114,11 +114,12 @@ struct WarpAttention {
     }
   }
 
+  template <int Keys>
   static __device__ __forceinline__ void weigh_halves(Sums& sums, const Scores& weights,
                                                       const T (*value)[value_pitch]) {
     const int lane = threadIdx.x % 32;
 #pragma unroll
-    for (int k = 0; k < C::warp_keys; k += 16) {
+    for (int k = 0; k < Keys; k += 16) {
       Fragment<C, 4> a[C::row_tiles], b;
 #pragma unroll
       for (int i = 0; i < 4 * C::row_tiles; ++i) {
@@ -315,7 +316,13 @@ struct WarpAttention {
         if constexpr (same_type<T, f32>) {
           weigh_floats(sums, scores, stage.value + warp_key);
         } else {
-          weigh_halves(sums, scores, stage.value + warp_key);
+          weigh_halves<C::warp_keys>(sums, scores, stage.value + warp_key);
+          // Over few keys the roundings of the weights don't average out, and adding them back costs little.
+          if (C::key_warps > 1 && end_key <= 16) {
+#pragma unroll
+            for (int i = 0; i < 8 * C::row_tiles; ++i) scores[i / 8][i % 8] -= float(T(scores[i / 8][i % 8]));
+            weigh_halves<16>(sums, scores, stage.value + warp_key);
+          }
         }
       }
       __syncthreads();

@@ -103,7 +103,7 @@ impl Attention {
         let value = operands.value;
         let present = span(operands, 0).map(|count| value.builder.iota(value.dim(2)).unsqueeze(1).less(count));
         let value = present.map_or(value, |present| present.select(value, 0.0));
-        grouped_product(weights.cast(value.dtype()), value).swap_axes(1, 2)
+        grouped_product(weights.cast(value.dtype().widened()), value.widen()).cast(value.dtype()).swap_axes(1, 2)
     }
 
     pub(crate) fn decompose<'g>(self, inputs: &[Expr<'g>]) -> Expr<'g> {
