@@ -5,7 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use half::{bf16, f16};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::index::Affine;
 use crate::{Binary, Constant, DType, Dim, Error, Expr, Graph, Node, Op, Origin, Result, Sizes, Tensor, Value};
@@ -78,6 +78,13 @@ impl Builder {
         new[part.outputs[0].0]
     }
 
+    /// Every shape so far that has a symbol in it, those of nodes that were simplified away too.
+    pub fn varying_shapes(&self) -> Vec<Vec<Dim>> {
+        let state = self.state.borrow();
+        let shapes: FxHashSet<&Vec<Dim>> = state.known.keys().map(|key| &key.3).collect();
+        shapes.into_iter().filter(|shape| shape.iter().any(|size| size.as_constant().is_none())).cloned().collect()
+    }
+
     /// The graph's input with this number.
     pub fn input(&self, number: usize, dtype: DType, shape: &[Dim]) -> Expr<'_> {
         self.add(Op::Input(number), &[], dtype, shape)
@@ -92,6 +99,7 @@ impl Builder {
     pub fn scalar(&self, dtype: DType, value: f64) -> Expr<'_> {
         let tensor = match (dtype, dtype.integer_range()) {
             (_, Some((least, most))) => return self.integer(dtype, (value as i128).clamp(least, most) as i64),
+            _ if dtype.is_coded() && value == 0.0 => return self.integer(dtype, 0),
             (DType::F16, _) => Tensor::scalar(f16::from_f64(value)),
             (DType::BF16, _) => Tensor::scalar(bf16::from_f64(value)),
             (DType::F64, _) => Tensor::scalar(value),
@@ -190,6 +198,9 @@ impl Builder {
             (Op::Attention(attention), _) if inputs.iter().any(|x| x.node().is_empty()) => {
                 Some(attention.decompose(inputs))
             }
+            (Op::Append { .. } | Op::Step(_), _) if inputs.iter().any(|x| x.node().is_empty()) => {
+                self.decompose(&node.op, inputs)
+            }
             (Op::Select, &[condition, yes, no]) if condition.as_scalar().is_some() => {
                 Some(if condition.as_scalar() == Some(0.0) { no } else { yes })
             }
@@ -225,6 +236,9 @@ impl Builder {
                 products.sum(&[rank]).squeeze(rank).cast(a.dtype())
             }
             (Op::Attention(attention), _) => attention.decompose(inputs),
+            (Op::Append { capacity }, &[cache, new, starts]) => cache.scatter_rows(new, starts, *capacity),
+            (Op::Step(step), _) => step.decompose(inputs),
+            (Op::Projection(projection), _) => projection.decompose(inputs),
             (Op::Conv(conv), &[x, weights]) => conv.decompose(x, weights),
             _ => return None,
         })

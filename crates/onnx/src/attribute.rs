@@ -63,12 +63,6 @@ pub(crate) fn element_type(code: i64) -> Result<DType> {
             8 => "string",
             14 => "complex64",
             15 => "complex128",
-            17 => "float8e4m3fn",
-            18 => "float8e4m3fnuz",
-            19 => "float8e5m2",
-            20 => "float8e5m2fnuz",
-            23 => "float4e2m1",
-            24 => "float8e8m0",
             ..=0 => return Error::Model(format!("{code} is not an element type")),
             _ => return Error::Unsupported(format!("the element type number {code} is not supported")),
         };

@@ -41,17 +41,19 @@ pub(crate) fn decode(bytes: Bytes) -> Result<ModelProto> {
         bail!(Model, "this is not an ONNX model, but {kind}");
     }
     // Every writer starts with field 1, the IR version.
-    let starts_well = bytes[0] == 0x08;
-    match outcome.map_err(|error| error.to_string()) {
-        Err(cause) if starts_well && cause.contains("buffer underflow") => {
-            bail!(Model, "the file is truncated: it ends after {} bytes, in the middle of the model", bytes.len())
-        }
-        Err(cause) if starts_well => bail!(Model, "the model is damaged or incomplete: {cause}"),
-        Ok(_) if starts_well => {
-            bail!(Model, "the file has no graph: it is truncated, or another kind of protobuf file")
-        }
-        _ => bail!(Model, "this is not an ONNX model"),
-    }
+    ensure!(bytes[0] == 0x08, Model, "this is not an ONNX model");
+    let Err(error) = outcome else {
+        bail!(Model, "the file has no graph: it is truncated, or another kind of protobuf file")
+    };
+    let cause = error.to_string();
+    let ends_early = cause.ends_with("buffer underflow");
+    ensure!(
+        !ends_early,
+        Model,
+        "the file is truncated: it ends after {} bytes, in the middle of the model",
+        bytes.len()
+    );
+    bail!(Model, "the file is damaged, truncated, or another kind of protobuf file: {cause}")
 }
 
 /// Other formats, by the bytes that they have at an offset.

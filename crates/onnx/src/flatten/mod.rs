@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use sardonyx_ir::{Error, Origin, Result, Tensor, bail, ensure};
 
 pub use self::scope::OPSETS;
-use self::scope::{Scope, domain};
+use self::scope::{Scope, domain, unknown_opset};
 use crate::attribute::Attribute;
 use crate::code::{Call, Code, Instruction, Slot, Step};
 use crate::limits::{check_nesting, check_nodes};
@@ -184,10 +184,11 @@ impl<'m> Flattener<'m> {
             let domain = if domain.is_empty() { "ai.onnx" } else { domain };
             bail!(Unsupported, "the operator {} of {domain:?} is not supported", name.escape_debug())
         };
-        let (opset, first, last) = (site.scope.opset(domain)?, OPSETS.start(), OPSETS.end());
-        // Before opset 7, operators broadcast by other rules, but always under an attribute, which would be refused.
-        let is_known = !domain.is_empty() || opset >= *first || site.attributes.is_empty() && site.inputs.len() == 1;
-        ensure!(is_known, Unsupported, "it uses opset {opset}; opsets {first} to {last} are supported");
+        let opset = site.scope.opset(domain)?;
+        // Only a plain function of one input is sure to have meant the same in an earlier opset.
+        if domain.is_empty() && opset < *OPSETS.start() && !(site.attributes.is_empty() && site.inputs.len() == 1) {
+            return Err(unknown_opset(opset));
+        }
         let decode = |(name, proto): &(&str, &AttributeProto)| {
             let value = self.decoder.attribute(proto).map_err(|error| error.at(format_args!("attribute {name:?}")))?;
             Ok((name.to_string(), value))
@@ -201,7 +202,6 @@ impl<'m> Flattener<'m> {
     }
 
     fn constant(&mut self, site: &Site<'m, '_>) -> Result<Slots> {
-        site.scope.opset("")?;
         let [(_, proto)] = site.attributes[..] else { bail!(Model, "it must have exactly one attribute") };
         let tensor = match self.decoder.attribute(proto)? {
             Attribute::Tensor(tensor) => tensor,

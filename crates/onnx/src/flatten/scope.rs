@@ -29,11 +29,19 @@ pub(super) fn domain(name: &str) -> &str {
     if name == "ai.onnx" { "" } else { name }
 }
 
+pub(super) fn unknown_opset(version: i64) -> Error {
+    let (first, last) = (OPSETS.start(), OPSETS.end());
+    Error::Unsupported(format!("it uses opset {version}, but only opsets {first} to {last} are supported"))
+}
+
 impl<'m> Scope<'m, '_> {
     /// The scope of the main graph or of a function's body, which see no other values.
     pub fn new(imports: &'m [OperatorSetIdProto], arguments: Attributes<'m>, depth: usize) -> Result<Self> {
         check_nesting(depth)?;
         let opsets: FxHashMap<&str, i64> = imports.iter().map(|opset| (domain(&opset.domain), opset.version)).collect();
+        if let Some(&version) = opsets.get("").filter(|&version| version > OPSETS.end()) {
+            return Err(unknown_opset(version));
+        }
         Ok(Self {
             values: FxHashMap::default(),
             outer: None,
@@ -72,15 +80,7 @@ impl<'m> Scope<'m, '_> {
     /// The version at which a domain is imported.
     pub fn opset(&self, domain: &str) -> Result<i64> {
         let missing = || Error::Model(format!("the model imports no opset for the domain {domain:?}"));
-        let version = *self.opsets.get(domain).ok_or_else(missing)?;
-        let (first, last) = (OPSETS.start(), OPSETS.end());
-        // An opset that is too old is refused by node, since many operators have never changed.
-        ensure!(
-            !domain.is_empty() || version <= *last,
-            Model,
-            "it uses opset {version}; opsets {first} to {last} are supported"
-        );
-        Ok(version)
+        self.opsets.get(domain).copied().ok_or_else(missing)
     }
 
     /// A node's attributes, with those of the enclosing function's caller in place of references to them.

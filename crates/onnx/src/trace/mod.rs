@@ -11,7 +11,7 @@ mod reader;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use sardonyx_ir::{Builder, Error, Expr, Graph, Op, Result, Value, bail, ensure};
+use sardonyx_ir::{Builder, Dim, Error, Expr, Graph, Op, Result, Value, bail, ensure};
 
 use self::entry::FIRST_WITHOUT_DATA;
 pub use self::entry::{Entry, Layout};
@@ -31,6 +31,8 @@ use crate::{Item, Model};
 pub struct Segment {
     pub graph: Graph,
     pub probes: Vec<Probe>,
+    /// The shapes that vary. No guard keeps them within the limit of a tensor's size.
+    pub shapes: Vec<Vec<Dim>>,
     pub end: End,
 }
 
@@ -64,7 +66,7 @@ impl Model {
         let lacks_data = nodes.any(|node| matches!(node.op, Op::Input(FIRST_WITHOUT_DATA..)));
         let origin = &self.code.instructions[entry.position].origin;
         ensure!(!lacks_data, Internal, "{origin} uses an input that it did not settle");
-        Ok(Segment { graph, probes, end })
+        Ok(Segment { graph, probes, shapes: builder.varying_shapes(), end })
     }
 }
 

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
-use rustc_hash::FxHashSet;
 use sardonyx_ir::{DType, Dim, Graph, Guard, Op, Result, Tensor};
 use sardonyx_onnx::{End, Layout, Segment, Source};
 
@@ -25,8 +24,7 @@ pub(super) struct Plan {
     guards: Vec<Guard>,
     probes: Vec<Probe>,
     outputs: Vec<(DType, Vec<Dim>)>,
-    /// The shapes that vary. No guard keeps them within the limit of a tensor's size.
-    shapes: FxHashSet<Vec<Dim>>,
+    shapes: Vec<Vec<Dim>>,
 }
 
 /// A [`sardonyx_onnx::Probe`] that is ready to run.
@@ -78,7 +76,7 @@ pub(super) fn on_host(reads: &[usize], inputs: &[Register]) -> Result<Vec<Tensor
 }
 
 impl Plan {
-    pub fn new(Segment { graph, probes, end }: Segment, backend: &Backend) -> Result<Self> {
+    pub fn new(Segment { graph, probes, shapes, end }: Segment, backend: &Backend) -> Result<Self> {
         let prepare = |probe: sardonyx_onnx::Probe| {
             Ok(Probe { guards: probe.guards, formula: Formula::new(&probe.graph)?, expected: probe.expected })
         };
@@ -93,7 +91,6 @@ impl Plan {
                 .filter_map(|source| if let Source::Pile { top, .. } = source { Some(top) } else { None });
             piled.chain(&next.read_back).for_each(|&output| destinations[output] = Destination::Host);
         }
-        let varying = graph.nodes.iter().filter(|node| node.shape.iter().any(|size| size.as_constant().is_none()));
         Ok(Self {
             compiled,
             reads: reads(&graph),
@@ -105,7 +102,7 @@ impl Plan {
             guards: graph.sizes.guards(),
             probes,
             outputs: graph.outputs.iter().map(|&output| (graph[output].dtype, graph[output].shape.clone())).collect(),
-            shapes: varying.map(|node| node.shape.clone()).collect(),
+            shapes,
         })
     }
 

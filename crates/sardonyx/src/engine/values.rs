@@ -97,7 +97,7 @@ impl Register<'_> {
 fn stack(layers: &[Tensor]) -> Result<Tensor> {
     let Some(first) = layers.first() else { bail!(Internal, "a value is read after it was handed on") };
     let (dtype, shape) = (first.dtype(), [&[layers.len()], first.shape()].concat());
-    if dtype.bits() < 8 && dtype.is_integer() {
+    if dtype.bits() < 8 {
         let elements: Vec<i64> = layers.iter().filter_map(Tensor::integers).flatten().collect();
         return Tensor::from_integers(dtype, &shape, &elements);
     }
