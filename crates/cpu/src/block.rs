@@ -4,8 +4,8 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use sardonyx_ir::DType;
 
-/// Some elements of a tensor. Floats of up to 32 bits are `Single`. Bool and every integer type are `Integer`, by
-/// value, except that a uint64 is held by its bits.
+/// Some elements of a tensor. Floats of 16 and 32 bits are `Single`. Bool and every integer type are `Integer`, by
+/// value, except that a uint64 is held by its bits, as the floats of 8 and 4 bits are.
 #[derive(Clone)]
 pub(crate) enum Block {
     Single(Vec<f32>),
@@ -120,7 +120,7 @@ impl Block {
     pub fn cast(self, from: DType, to: DType) -> Self {
         match (self, to) {
             (Self::Integer(values), DType::Bool) => Self::Integer(map(&values, |x| i64::from(x != 0))),
-            (block @ Self::Integer(_), _) if to.is_integer() => block.wrapped(to),
+            (block @ Self::Integer(_), _) if !to.is_float() => block.wrapped(to),
             (Self::Integer(values), DType::F32) if from == DType::U64 => {
                 Self::Single(map(&values, |x| x as u64 as f32))
             }

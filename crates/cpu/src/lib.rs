@@ -13,6 +13,7 @@ mod gemm;
 mod matmul;
 mod movement;
 mod plan;
+mod recurrence;
 mod rows;
 mod source;
 

@@ -109,6 +109,7 @@ impl Run<'_> {
             Op::Scan(op) => rows::scan(*op, operand(0), columns())?,
             Op::Sort { descending } => rows::sort(operand(0), columns(), *descending)?,
             Op::MatMul => matmul::matmul(operand(0), shape_of(0), operand(1), shape_of(1))?,
+            Op::Recurrence(op) => crate::recurrence::recur(*op, operands.clone(), shape_of(5), dtype)?,
             op => bail!(Internal, "{}: the CPU has no kernel for {op:?}", node.origin),
         })
     }

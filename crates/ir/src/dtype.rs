@@ -8,6 +8,7 @@ enum Class {
     Signed,
     Unsigned,
     Float,
+    Coded,
 }
 
 macro_rules! dtypes {
@@ -48,6 +49,12 @@ dtypes! {
     U16 "uint16" 4 16 Unsigned,
     U32 "uint32" 12 32 Unsigned,
     U64 "uint64" 13 64 Unsigned,
+    F4E2M1 "float4_e2m1fn" 23 4 Coded,
+    F8E4M3 "float8_e4m3fn" 17 8 Coded,
+    F8E4M3Uz "float8_e4m3fnuz" 18 8 Coded,
+    F8E5M2 "float8_e5m2" 19 8 Coded,
+    F8E5M2Uz "float8_e5m2fnuz" 20 8 Coded,
+    F8E8M0 "float8_e8m0fnu" 24 8 Coded,
     F16 "float16" 10 16 Float,
     BF16 "bfloat16" 16 16 Float,
     F32 "float32" 1 32 Float,
@@ -60,7 +67,7 @@ impl DType {
         Self::ALL.iter().copied().find(|dtype| dtype.onnx_code() == code)
     }
 
-    /// Whether this is a floating-point type.
+    /// Whether this is a floating-point type with arithmetic. Those with a [`Self::coding`] have none.
     pub fn is_float(self) -> bool {
         self.class() == Class::Float
     }
@@ -70,7 +77,12 @@ impl DType {
         matches!(self.class(), Class::Signed | Class::Unsigned)
     }
 
-    /// Whether the type has negative values.
+    /// Whether this is a float of 8 or 4 bits, which a graph can only move and bitcast.
+    pub fn is_coded(self) -> bool {
+        self.class() == Class::Coded
+    }
+
+    /// Whether arithmetic on the type has negative values.
     pub fn is_signed(self) -> bool {
         matches!(self.class(), Class::Signed | Class::Float)
     }
@@ -92,7 +104,7 @@ impl DType {
             Class::Bool => Some((0, 1)),
             Class::Signed => Some((-(1 << (bits - 1)), (1 << (bits - 1)) - 1)),
             Class::Unsigned => Some((0, (1 << bits) - 1)),
-            Class::Float => None,
+            Class::Float | Class::Coded => None,
         }
     }
 

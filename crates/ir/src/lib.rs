@@ -2,7 +2,9 @@
 
 mod attention;
 mod builder;
+mod coded;
 mod conv;
+mod cache;
 mod dim;
 mod dtype;
 mod error;
@@ -10,6 +12,8 @@ mod expr;
 mod graph;
 pub mod index;
 mod op;
+mod projection;
+mod recurrence;
 mod size_values;
 mod sizes;
 mod tensor;
@@ -18,12 +22,16 @@ mod views;
 
 pub use attention::{Attention, AttentionOperands, NanGuard};
 pub use builder::Builder;
+pub use coded::Coding;
 pub use conv::{Conv, Slide};
+pub use cache::{Step, StepOperands, StepResult};
 pub use dim::{Atom, Dim, Term};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use expr::{Expr, Operand};
 pub use graph::{Graph, Node, Origin, Value};
 pub use op::{Binary, COMPACT_BLOCK_WORDS, Op, Unary};
+pub use projection::{Projection, ProjectionOperands, RunNorm, Weights};
+pub use recurrence::{Recurrence, RecurrenceOperands};
 pub use sizes::{Guard, Sizes};
 pub use tensor::{Constant, Tensor};

@@ -1,7 +1,7 @@
 //! The operations of a graph, and what each one means on every back end.
 
 use crate::index::Affine;
-use crate::{Attention, Constant, Conv, DType, Dim};
+use crate::{Attention, Constant, Conv, DType, Dim, Projection, Recurrence, Step};
 
 /// How many words of its mask [`Op::Compact`] has one running count for.
 pub const COMPACT_BLOCK_WORDS: usize = 256;
@@ -27,7 +27,7 @@ pub enum Op {
     /// Rounds to the nearest float, ties to even. To bool it is `!= 0`. Integers wrap around. A float is cut toward 0,
     /// NaN becomes 0, and it saturates to the target's range, or to int32's and then wraps if the target is narrower.
     Cast,
-    /// The same bits as another type of equal width, which is at least a byte.
+    /// The same bits as another type of equal width. Below a byte, neither type is a signed integer.
     Bitcast,
 
     /// The same elements in the same row-major order.
@@ -69,6 +69,13 @@ pub enum Op {
     /// Along the last axis.
     Softmax,
     Attention(Attention),
+    /// See [`crate::Expr::append`].
+    Append {
+        capacity: Dim,
+    },
+    Step(Step),
+    Projection(Projection),
+    Recurrence(Recurrence),
     Conv(Conv),
 }
 
@@ -86,6 +93,7 @@ impl Op {
     /// Whether this is made of primitives, which [`crate::Builder::decompose`] spells out.
     pub fn is_structured(&self) -> bool {
         matches!(self, Self::MatMul | Self::Softmax | Self::Attention(_) | Self::Conv(_))
+            || matches!(self, Self::Append { .. } | Self::Step(_) | Self::Projection(_))
     }
 }
 

@@ -126,7 +126,7 @@ impl Tensor {
         bytemuck::try_cast_slice(bytes).map_or_else(|_| bytemuck::pod_collect_to_vec(bytes).into(), Cow::Borrowed)
     }
 
-    /// The elements of an integer or bool tensor. A uint64 past the range of `i64` wraps around.
+    /// The elements of an integer or bool tensor, or the codes of tiny floats. A uint64 past the range of `i64` wraps around.
     pub fn integers(&self) -> Option<Vec<i64>> {
         let (bits, bytes) = (self.dtype.bits(), self.bytes());
         let element = |i: usize| {
@@ -145,6 +145,9 @@ impl Tensor {
 
     /// The elements of any tensor, as the nearest `f64`s.
     pub fn floats(&self) -> Vec<f64> {
+        if let Some(coding) = self.dtype.coding() {
+            return self.integers().into_iter().flatten().map(|code| coding.value(code as u32)).collect();
+        }
         match self.dtype {
             DType::F16 => self.cast_bytes::<f16>().iter().map(|x| x.to_f64()).collect(),
             DType::BF16 => self.cast_bytes::<bf16>().iter().map(|x| x.to_f64()).collect(),

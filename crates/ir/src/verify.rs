@@ -33,6 +33,16 @@ pub(crate) fn verify(node: &Node, inputs: &[&Node], sizes: &Sizes) -> Result<()>
         Ok(())
     };
 
+    let only_moves = node.op.is_view()
+        || matches!(
+            node.op,
+            Op::Bitcast | Op::Select | Op::Concat { .. } | Op::Gather { .. } | Op::Scatter { combine: None, .. }
+        );
+    if let Some(coded) = inputs.iter().chain([&node]).find(|value| value.dtype.is_coded()) {
+        let is_kept = inputs.is_empty() || node.op == Op::Cast && inputs[0].dtype == node.dtype;
+        ensure!(only_moves || is_kept, Model, "it is not defined on {}", coded.dtype);
+    }
+
     match (&node.op, inputs) {
         (Op::Unary(op), [x]) => defined(op.accepts(x.dtype)),
         (Op::Binary(op) | Op::Reduce(op) | Op::Scan(op), [x, ..]) => one_type(inputs).and(defined(op.accepts(x.dtype))),
@@ -43,7 +53,8 @@ pub(crate) fn verify(node: &Node, inputs: &[&Node], sizes: &Sizes) -> Result<()>
         (Op::Bitcast, [x]) => {
             let (from, to) = (x.dtype, node.dtype);
             ensure!(from.bits() == to.bits(), Model, "{from} and {to} differ in width");
-            ensure!(from.bits() >= 8, Unsupported, "the bits of {from} can't be read as another type");
+            let is_plain = from.bits() >= 8 || !from.is_signed() && !to.is_signed();
+            ensure!(is_plain, Unsupported, "the bits of {from} can't be read as {to}");
             Ok(())
         }
         (Op::Reshape, [x]) => {

@@ -3,6 +3,7 @@
 use sardonyx_ir::{Binary, DType, Expr, Result, Unary};
 
 use super::Table;
+use super::cast::decoded;
 use crate::node::Node;
 use crate::node::Operator::One;
 
@@ -32,7 +33,7 @@ pub(super) const OPERATORS: Table = &[
     ("", "Greater", One(|node| node.inputs().map(|[a, b]| a.greater(b)))),
     ("", "GreaterOrEqual", One(|node| node.inputs().map(|[a, b]| a.at_least(b)))),
     ("", "IsInf", One(is_inf)),
-    ("", "IsNaN", One(|node| Ok(node.input(0)?.is_nan()))),
+    ("", "IsNaN", One(|node| Ok(decoded(node.input(0)?)?.is_nan()))),
     ("", "Less", One(|node| binary(node, Binary::Less))),
     ("", "LessOrEqual", One(|node| binary(node, Binary::LessOrEqual))),
     ("", "Log", One(|node| unary(node, Unary::Log))),
@@ -87,7 +88,7 @@ fn bit_shift<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
 }
 
 fn is_inf<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
-    let x = node.float_input(0)?;
+    let x = as_float(decoded(node.input(0)?)?);
     Ok(match (node.attribute("detect_negative", true)?, node.attribute("detect_positive", true)?) {
         (true, true) => x.abs().equal(f64::INFINITY),
         (true, false) => x.equal(f64::NEG_INFINITY),

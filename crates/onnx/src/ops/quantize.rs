@@ -2,6 +2,8 @@
 
 use sardonyx_ir::{Binary, DType, Dim, Expr, Result, bail, ensure};
 
+use super::arguments::plus;
+use super::cast::{cast, decoded};
 use super::shape::repeat;
 use super::{MICROSOFT, Table};
 use crate::node::Node;
@@ -40,7 +42,7 @@ fn spread<'g>(node: &Node<'g>, name: &str, values: Expr<'g>, x: Expr<'g>) -> Res
 fn parameters<'g>(node: &Node<'g>) -> Result<(Expr<'g>, Option<Expr<'g>>)> {
     let [x, scale] = node.inputs()?;
     let zero = node.optional(2).map(|zero| spread(node, "the zero point", zero, x)).transpose()?;
-    Ok((spread(node, "the scale", scale, x)?, zero))
+    Ok((spread(node, "the scale", decoded(scale)?, x)?, zero))
 }
 
 /// The float `quotient` rounded to even, shifted by `zero` and saturated to the integer type `to`.
@@ -53,13 +55,16 @@ pub(super) fn round_to<'g>(quotient: Expr<'g>, zero: Option<Expr<'g>>, to: DType
 }
 
 fn quantize_linear<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
-    node.ignore(&["saturate"]);
     let (x, (scale, zero)) = (node.input(0)?, parameters(node)?);
     let to = node.type_attribute("output_dtype")?.or(zero.map(Expr::dtype)).unwrap_or(DType::U8);
     ensure!(zero.is_none_or(|zero| zero.dtype() == to), Model, "the zero point's type differs from output_dtype, {to}");
     let precision = node.type_attribute("precision")?.unwrap_or(DType::F32);
     ensure!(precision.is_float(), Model, "the precision is {precision}, but must be a float type");
     let quotient = (x.cast(precision).widen() / scale.cast(precision).widen()).cast(precision);
+    if to.is_coded() {
+        return cast(node, plus(quotient.widen(), zero.map(decoded).transpose()?), to);
+    }
+    node.ignore(&["saturate"]);
     round_to(quotient.widen(), zero, to)
 }
 
@@ -78,7 +83,8 @@ pub(super) fn dequantize<'g>(x: Expr<'g>, scale: Expr<'g>, zero: Option<Expr<'g>
 fn dequantize_linear<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let (x, (scale, zero)) = (node.input(0)?, parameters(node)?);
     ensure!(zero.is_none_or(|zero| zero.dtype() == x.dtype()), Model, "the zero point must be {}, as x is", x.dtype());
-    Ok(dequantize(x, scale, zero).cast(node.type_attribute("output_dtype")?.unwrap_or(scale.dtype())))
+    let to = node.type_attribute("output_dtype")?.unwrap_or(scale.dtype());
+    Ok(dequantize(decoded(x)?, scale, zero.map(decoded).transpose()?).cast(to))
 }
 
 /// `x` as uint8 over its own range, with the scale and the zero point. A tensor of zeros gets the scale 1.
