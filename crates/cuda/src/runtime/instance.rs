@@ -7,24 +7,32 @@ use sardonyx_driver::{self as driver, Capture, Context, Graph, Node, Stream};
 use sardonyx_ir::{Error, Result};
 
 use super::executable::Loaded;
-use super::failed;
 use super::placement::{Placement, Route};
 use super::step::{Addresses, Step};
+use super::{failed, symbols};
 use crate::program::{BufferId, Launch, Role, Work};
 
 /// After a capture has failed, as another library's device-wide wait can make it, the runs until the next try.
 const RUNS_BETWEEN_CAPTURES: u32 = 256;
 /// No GPU has this much, and sums of such sizes don't overflow.
 const MOST_BYTES: usize = 1 << 44;
+/// An instance adapts to new sizes that concern at most one in this many of its steps.
+const ADAPTED_SHARE: usize = 4;
+/// The most room that a scratch buffer gets beyond its size once it has grown, so that the others seldom move.
+const MOST_HEADROOM_BYTES: usize = 1 << 20;
 
 pub(super) struct Instance {
     /// Before `loaded`, so that graphs go before their kernels.
     replays: Vec<Replay>,
     pub steps: Vec<Step>,
+    /// For each step, whether it is new since the last binding.
+    unbound: Vec<bool>,
     pub loaded: Arc<Loaded>,
     pub symbols: Box<[i64]>,
     /// The size of each buffer.
     pub bytes: Vec<usize>,
+    /// The size that each scratch buffer was laid out with.
+    room: Vec<usize>,
     /// The scratch buffers' offsets, and the bytes that they span.
     pub scratch: (Vec<(BufferId, usize)>, usize),
     /// Of the last run's inputs and outputs.
@@ -43,27 +51,56 @@ struct Replay {
 
 impl Instance {
     pub fn new(context: &'static Context, loaded: &Arc<Loaded>, symbols: &[i64]) -> Result<Self> {
-        let program = &loaded.program;
-        let bytes: Vec<_> = program.buffers.iter().map(|buffer| buffer.bytes.eval(symbols) as usize).collect();
-        if let Some(size) = bytes.iter().find(|&&size| size > MOST_BYTES) {
-            return Err(Error::Memory(format!("a tensor of {size} bytes fits no GPU")));
-        }
-        let step = |(launch, kernel): (&Launch, &Option<_>)| match (&launch.work, kernel.clone()) {
-            (Work::Kernel(work), Some(kernel)) => Step::kernel(work, kernel, symbols),
-            (Work::Blas(blas), _) => Step::blas(context, blas, symbols),
-            (Work::Kernel(work), None) => Err(Error::Internal(format!("the kernel {} was not compiled", work.name))),
-        };
+        let (bytes, count) = (buffer_sizes(loaded, symbols)?, loaded.program.launches.len());
         Ok(Self {
             replays: Vec::new(),
-            steps: program.launches.iter().zip(&loaded.kernels).map(step).collect::<Result<_>>()?,
+            steps: (0..count).map(|position| new_step(context, loaded, position, symbols)).collect::<Result<_>>()?,
+            unbound: vec![true; count],
             loaded: loaded.clone(),
             symbols: symbols.into(),
             scratch: loaded.uses.lay_out(&bytes),
+            room: bytes.clone(),
             bytes,
             placement: Placement::default(),
             bound: Addresses::default(),
             runs_until_capture: Some(1),
         })
+    }
+
+    /// The steps that depend on a size which differs in `symbols`.
+    fn concerned(&self, symbols: &[i64]) -> Vec<usize> {
+        let changed = symbols::changed(&self.symbols, symbols);
+        (0..self.steps.len()).filter(|&position| self.loaded.uses.symbols[position] & changed != 0).collect()
+    }
+
+    /// Whether other sizes concern only a few kernels, so that patching the graphs beats starting anew. That is how a
+    /// decoder whose mask grows at every step still replays.
+    pub fn can_adapt(&self, symbols: &[i64]) -> bool {
+        let concerned = self.concerned(symbols);
+        concerned.len() <= self.steps.len() / ADAPTED_SHARE && concerned.iter().all(|&at| self.steps[at].is_kernel())
+    }
+
+    /// The instance for sizes that it [can adapt](Self::can_adapt) to. It must be bound again.
+    pub fn adapt(mut self: Box<Self>, context: &'static Context, symbols: &[i64]) -> Result<Box<Self>> {
+        let loaded = &self.loaded;
+        for position in self.concerned(symbols) {
+            self.steps[position] = new_step(context, loaded, position, symbols)?;
+            self.unbound[position] = true;
+        }
+        self.bytes = buffer_sizes(loaded, symbols)?;
+        let mut outgrown = false;
+        for &(id, _) in &self.scratch.0 {
+            if self.bytes[id] > self.room[id] {
+                self.room[id] = self.bytes[id] + self.bytes[id].min(MOST_HEADROOM_BYTES);
+                outgrown = true;
+            }
+        }
+        if outgrown {
+            self.scratch = loaded.uses.lay_out(&self.room);
+        }
+        self.symbols = symbols.into();
+        self.placement.arena = None;
+        Ok(self)
     }
 
     /// The role, route, address and size of each input and then each output.
@@ -79,13 +116,12 @@ impl Instance {
         self.ports().filter(|&(_, route, _, bytes)| !matches!(route, Route::Direct(_)) && bytes > 0)
     }
 
-    /// Gives new addresses to the steps that they concern, in graphs too.
+    /// Gives new addresses to the steps that they concern, in graphs too. After an error the instance is of no use.
     pub fn bind(&mut self, context: &Context, to: Addresses) -> Result<()> {
-        let from = std::mem::take(&mut self.bound);
-        let everything = from.buffers.len() != to.buffers.len() || from.fault != to.fault;
+        let from = &self.bound;
         let mut library_moved = false;
         for (position, step) in self.steps.iter_mut().enumerate() {
-            let moved = everything
+            let moved = std::mem::take(&mut self.unbound[position])
                 || !step.is_kernel() && from.workspace != to.workspace
                 || self.loaded.uses.buffers[position].iter().any(|&id| from.buffers[id] != to.buffers[id]);
             if !moved {
@@ -164,6 +200,22 @@ impl Instance {
         }
         self.replays = replays;
         Ok(())
+    }
+}
+
+fn buffer_sizes(loaded: &Loaded, symbols: &[i64]) -> Result<Vec<usize>> {
+    let bytes: Vec<_> = loaded.program.buffers.iter().map(|buffer| buffer.bytes.eval(symbols) as usize).collect();
+    match bytes.iter().find(|&&size| size > MOST_BYTES) {
+        Some(size) => Err(Error::Memory(format!("a tensor of {size} bytes fits no GPU"))),
+        None => Ok(bytes),
+    }
+}
+
+fn new_step(context: &'static Context, loaded: &Loaded, position: usize, symbols: &[i64]) -> Result<Step> {
+    match (&loaded.program.launches[position].work, loaded.kernels[position].clone()) {
+        (Work::Kernel(work), Some(kernel)) => Step::kernel(work, kernel, symbols),
+        (Work::Blas(blas), _) => Step::blas(context, blas, symbols),
+        (Work::Kernel(work), None) => Err(Error::Internal(format!("the kernel {} was not compiled", work.name))),
     }
 }
 

@@ -2,6 +2,9 @@
 
 use std::collections::BTreeSet;
 
+use rustc_hash::FxHashSet;
+
+use super::symbols::{self, Symbols};
 use crate::program::{Argument, BufferId, Pointer, Program, Role, Work};
 
 /// Of everything that the runtime places itself.
@@ -11,6 +14,10 @@ pub(super) const ALIGNMENT: usize = 256;
 pub(super) struct Uses {
     /// For each launch, the buffers that it names, once each.
     pub buffers: Vec<Vec<BufferId>>,
+    /// For each launch, the symbols in its sizes and offsets.
+    pub symbols: Vec<Symbols>,
+    /// As [`Program::in_place`].
+    pub in_place: FxHashSet<(usize, usize)>,
     /// The inputs and then the outputs.
     pub ports: Vec<BufferId>,
     /// For each buffer, whether just one kernel names it, and only by plain pointers.
@@ -63,6 +70,8 @@ impl Uses {
         let inputs = with_role(|role| matches!(role, Role::Input(_)));
         Self {
             buffers,
+            symbols: program.launches.iter().map(|launch| symbols::of_work(&launch.work)).collect(),
+            in_place: program.in_place.iter().copied().collect(),
             ports: inputs.chain(with_role(|role| matches!(role, Role::Output(_)))).collect(),
             single_kernel,
             has_blas: program.launches.iter().any(|launch| matches!(launch.work, Work::Blas(_))),

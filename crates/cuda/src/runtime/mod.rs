@@ -16,6 +16,7 @@ mod pool;
 mod profile;
 mod run;
 mod step;
+mod symbols;
 mod tensor;
 
 pub use executable::Executable;

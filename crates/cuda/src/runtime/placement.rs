@@ -77,18 +77,22 @@ impl Placement {
             }
         }
 
-        let overlap = |a: usize, b: usize| match (given[a], given[b]) {
-            (Given::Device(x), Given::Device(y)) => x.max(y) < (x + size(a) as u64).min(y + size(b) as u64),
-            _ => false,
+        let range = |port: usize| match given[port] {
+            Given::Device(address) => (address, address + size(port) as u64),
+            Given::Host | Given::Nothing => (0, 0),
         };
+        let ranges: Vec<_> = (0..given.len()).map(range).collect();
         let in_place = |output: usize, input: usize| match (role(output), role(input)) {
-            (&Role::Output(o), &Role::Input(i)) => given[output] == given[input] && program.in_place.contains(&(o, i)),
+            (&Role::Output(o), &Role::Input(i)) => given[output] == given[input] && uses.in_place.contains(&(o, i)),
             _ => false,
         };
-        for port in 0..given.len() {
-            let shared = (inputs..port).any(|other| overlap(port, other));
-            ensure!(!shared, Input, "two outputs are bound to overlapping GPU memory");
-            let clashes = port >= inputs && (0..inputs).any(|input| overlap(port, input) && !in_place(port, input));
+        for (port, &(start, end)) in ranges.iter().enumerate() {
+            let earlier = if port < inputs { &[] } else { &ranges[..port] };
+            let mut clashes = false;
+            for (other, _) in earlier.iter().enumerate().filter(|(_, other)| start.max(other.0) < end.min(other.1)) {
+                ensure!(other < inputs, Input, "two outputs are bound to overlapping GPU memory");
+                clashes |= !in_place(port, other);
+            }
             routes[port].get_or_insert_with(|| match given[port] {
                 Given::Device(address) if address % 16 == 0 && !clashes => Route::Direct(address),
                 _ => Route::Staged { arena: take(&mut arena_end, port) },

@@ -92,18 +92,27 @@ impl Lane {
         self.instances.retain(|instance| !Arc::ptr_eq(&instance.loaded, loaded));
     }
 
-    /// Brings the instance for these sizes to the front, and binds it to the run's memory.
+    /// Brings an instance for these sizes to the front, and binds it to the run's memory.
     fn prepare(&mut self, run: &mut Run, loaded: &Arc<Loaded>, symbols: &[i64]) -> Result<()> {
         let context = run.gpu.0.context;
-        let known = |instance: &Instance| Arc::ptr_eq(&instance.loaded, loaded) && *instance.symbols == *symbols;
-        if let Some(position) = self.instances.iter().position(|instance| known(instance)) {
-            self.instances[..=position].rotate_right(1);
-        } else {
-            self.instances.truncate(MOST_INSTANCES - 1);
-            self.instances.insert(0, Box::new(Instance::new(context, loaded, symbols)?));
-        }
-        let instance = &mut self.instances[0];
+        let is_kin = |instance: &Instance| Arc::ptr_eq(&instance.loaded, loaded);
+        let same = self.instances.iter().position(|instance| is_kin(instance) && *instance.symbols == *symbols);
+        let latest = || self.instances.iter().position(|instance| is_kin(instance));
+        // The instance leaves the list meanwhile, so that an error can't leave it there half changed.
+        let mut instance = match (same, same.or_else(latest)) {
+            (Some(position), _) => self.instances.remove(position),
+            (None, Some(position)) if self.instances[position].can_adapt(symbols) => {
+                self.instances.remove(position).adapt(context, symbols)?
+            }
+            _ => Box::new(Instance::new(context, loaded, symbols)?),
+        };
+        self.bind(run, &mut instance, loaded)?;
+        self.instances.truncate(MOST_INSTANCES - 1);
+        self.instances.insert(0, instance);
+        Ok(())
+    }
 
+    fn bind(&mut self, run: &mut Run, instance: &mut Instance, loaded: &Loaded) -> Result<()> {
         self.given.clear();
         for &id in &loaded.uses.ports {
             self.given.push(run.given(&loaded.program.buffers[id].role, instance.bytes[id])?);
@@ -116,7 +125,6 @@ impl Lane {
             return Ok(());
         }
 
-        instance.placement.arena = None;
         let mut placement = Placement::new(loaded, &instance.bytes, instance.scratch.1, &self.given)?;
         let arena = grow(&mut self.arena, run.gpu, placement.arena_bytes)?;
         let mut buffers: Vec<_> = loaded.weights.iter().map(|weight| weight.as_ref().map_or(0, |w| w.1)).collect();
@@ -143,7 +151,7 @@ impl Lane {
             }
             placement.packed.2 = 0;
         }
-        instance.bind(context, Addresses { buffers, fault: self.tray.address(), workspace: arena })?;
+        instance.bind(run.gpu.0.context, Addresses { buffers, fault: self.tray.address(), workspace: arena })?;
         instance.placement = Placement { arena: Some(arena), ..placement };
         Ok(())
     }

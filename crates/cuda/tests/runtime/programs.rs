@@ -28,8 +28,12 @@ fn launch(program: &mut Program, work: Work) {
 
 /// Calls a function of kernels.cuh with the pointers, the count, and the fault word if the program has faults.
 pub fn call(program: &mut Program, function: &str, pointers: &[Pointer]) {
+    call_over(count(), program, function, pointers);
+}
+
+pub fn call_over(count: Dim, program: &mut Program, function: &str, pointers: &[Pointer]) {
     let mut arguments: Vec<_> = pointers.iter().map(|&pointer| Argument::Pointer(pointer)).collect();
-    arguments.push(Argument::I32(count()));
+    arguments.push(Argument::I32(count));
     arguments.extend(program.faults.first().map(|_| Argument::Fault));
     let type_of = |argument: &Argument| match argument {
         Argument::Pointer(_) => "f32*",
@@ -41,7 +45,7 @@ pub fn call(program: &mut Program, function: &str, pointers: &[Pointer]) {
     let (base, parameters, names) = (include_str!("kernels.cuh"), parameters.join(", "), names.join(", "));
     let name = format!("{function}_kernel");
     let source = format!("{base}extern \"C\" __global__ void {name}({parameters}) {{ {function}({names}); }}").into();
-    let grid = [count().div_ceil(64), Dim::ONE, Dim::ONE];
+    let grid = [count.div_ceil(64), Dim::ONE, Dim::ONE];
     launch(program, Work::Kernel(Kernel { name, source, grid, threads: 64, shared_bytes: 0, cluster: 1, arguments }));
 }
 

@@ -1,7 +1,9 @@
 //! What a run costs in the steady state, and that graphs follow the caller's memory.
 
-use sardonyx_cuda::DeviceTensor;
+use sardonyx_cuda::program::Role;
+use sardonyx_cuda::{DeviceTensor, Input, Output};
 use sardonyx_emulator::{Counters, take_counters};
+use sardonyx_ir::{Atom, DType, Dim};
 
 use crate::programs::*;
 
@@ -54,6 +56,28 @@ fn graphs_follow_an_arena_that_moves() {
         }
         assert_eq!(take_counters().graph_launches, 1);
     }
+}
+
+#[test]
+fn a_size_that_few_kernels_depend_on_is_patched_into_the_graph() {
+    let (mut program, length) = (doubling(8), Dim::from(Atom::Symbol(1)));
+    let [mask, doubled, tripled] =
+        [Role::Input(1), Role::Scratch, Role::Output(1)].map(|role| buffer(&mut program, role, length));
+    call_over(length, &mut program, "add", &[mask, mask, doubled]);
+    program.launches.rotate_right(1);
+    call_over(length, &mut program, "add", &[mask, doubled, tripled]);
+    let (executable, x) = (gpu().compile(program).unwrap(), ramp(10, 1.0));
+    take_counters();
+    for length in (2..300).chain([70_000, 5]) {
+        let mask = ramp(length, 1.0);
+        let outputs = [&x, &mask].map(|like| Output::Host(DType::F32, like.shape()));
+        let results = executable.run(&[10, length as i64], &[Input::Host(&x), Input::Host(&mask)], &outputs).unwrap();
+        assert_eq!(results[0].floats(), ramp(10, 256.0).floats());
+        assert_eq!(results[1].floats(), ramp(length, 3.0).floats());
+    }
+    let counters = take_counters();
+    assert_eq!((counters.graphs_built, counters.graph_launches, counters.kernel_launches), (1, 299, 10));
+    assert!(counters.patches < 3 * 299, "{counters:?}");
 }
 
 #[test]

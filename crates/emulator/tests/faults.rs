@@ -1,0 +1,37 @@
+//! The emulator notices what a kernel does wrong.
+#![allow(unsafe_code, reason = "launches through the bare driver")]
+
+use sardonyx_driver::{Arguments, Context, DeviceMemory, Geometry, Kernel, Result, Source, Stream, compile};
+
+fn run(mode: u64, threads: u32, shared_bytes: u32, arguments: usize) -> Result<[i32; 2]> {
+    sardonyx_emulator::install();
+    let context = Context::open(0)?;
+    let (_entered, stream, memory) = (context.enter()?, Stream::new(context)?, DeviceMemory::new(context, 8)?);
+    let cubin = compile(Source { entry: "faults", text: include_str!("faults.cu"), headers: &[] }, 80)?.cubin;
+    let (mut arguments, mut sums) = (Arguments::new(&vec![false; arguments]), [0; 2]);
+    arguments.set_word(0, memory.address());
+    arguments.set_word(1, mode);
+    let geometry = Geometry { grid: [1; 3], threads, shared_bytes, cluster: 1 };
+    // SAFETY: the emulator confines the kernel's faults, and we wait before anything is dropped.
+    unsafe {
+        let kernel = Kernel::load(context, &cubin, "faults")?;
+        kernel.launch(&stream, &geometry, &arguments, false)?;
+        stream.synchronize()?;
+        stream.download(sums.as_mut_ptr().cast(), memory.address(), 8)?;
+    }
+    stream.synchronize().map(|()| sums)
+}
+
+#[test]
+fn faults_show_and_leave_the_emulator_usable() {
+    let right = [(32..64).sum(), (0..32).sum()];
+    for (mode, fault) in [(1, "unset shared memory"), (2, "a missing barrier")] {
+        assert_ne!(run(mode, 64, 0, 2).unwrap(), right, "{fault}");
+    }
+    for (mode, fault) in [(3, "a write past the end"), (4, "a read past the end"), (5, "misalignment"), (6, "deadlock")]
+    {
+        assert!(run(mode, 64, 0, 2).is_err(), "{fault}");
+    }
+    assert!(run(0, 1025, 0, 2).is_err() && run(0, 64, 48 << 10, 2).is_err() && run(0, 64, 0, 3).is_err());
+    assert_eq!(run(0, 64, 0, 2).unwrap(), right);
+}
