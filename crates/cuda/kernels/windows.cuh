@@ -9,7 +9,9 @@ struct Axis {
   const i64 pitch;
 
   // Wraps around to a large number in the padding before the input.
-  __device__ __forceinline__ u32 position(u32 window, u32 tap) const { return window * Stride + tap * Dilation - before; }
+  __device__ __forceinline__ u32 position(u32 window, u32 tap) const {
+    return window * Stride + tap * Dilation - before;
+  }
 };
 
 struct Place {

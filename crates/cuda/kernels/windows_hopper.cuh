@@ -10,7 +10,9 @@ struct WindowTiles {
   const TensorMap& map;
   const Geometry windows;
 
-  static __device__ __forceinline__ int start(u32 step) { return step / tap_steps * Channels + step % tap_steps * depth; }
+  static __device__ __forceinline__ int start(u32 step) {
+    return step / tap_steps * Channels + step % tap_steps * depth;
+  }
 
   __device__ __forceinline__ void load(void* to, Barrier& done, u32 row, u32 step) const {
     const Place first = windows.pixel(windows.window(row, windows.w.count), {}), tap = windows.tap(step / tap_steps);

@@ -36,7 +36,7 @@ impl Windows {
         let mut windows = Self {
             view: Strided::of(graph, node.inputs[0]),
             dtype: input.dtype,
-            shape: input.shape.clone(),
+            shape: [&input.shape[..=rank], &[graph.sizes.fix(input.columns()).into()]].concat(),
             slides: conv.slides.clone(),
             counts: node.shape[1..=rank].to_vec(),
         };

@@ -1,0 +1,140 @@
+"""Conv and ConvTranspose against onnxruntime. The operands are small integers, so every sum is exact in every kernel."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+from harness import CPU, F16, F32, Backend, assert_close, each_float, model, spell, take_counters
+
+
+@dataclass(frozen=True)
+class Case:
+    x: tuple[int, ...]
+    w: tuple[int, ...]
+    attributes: dict[str, object] = field(default_factory=dict)
+    operator: str = "Conv"
+    weights_vary: bool = False
+
+    def model(self, w: np.ndarray, b: np.ndarray) -> onnx.ModelProto:
+        tensor = f"{spell(w.dtype)}[{', '.join('?' * w.ndim)}]"
+        inputs = f"{tensor} x" + f", {spell(w.dtype)}{list(w.shape)} w" * self.weights_vary
+        weights = {"b": b} if self.weights_vary else {"w": w, "b": b}
+        made = model(f"({inputs}) => ({tensor} y)", f"y = {self.operator}(x, w, b)", opset=22, **weights)
+        made.graph.node[0].attribute.extend(onnx.helper.make_attribute(*pair) for pair in self.attributes.items())
+        return made
+
+    def check(self, backend: Backend, random: np.random.Generator, dtype: np.dtype, **options: int) -> None:
+        filters = self.w[0] if self.operator == "Conv" else self.w[1] * int(str(self.attributes.get("group", 1)))
+        x, w, b = (integers(random, *shape) for shape in (self.x, self.w, (filters,)))
+        feeds = {"x": x} | ({"w": w} if self.weights_vary else {})
+        session = backend.open(self.model(w.astype(dtype), b.astype(dtype)), **options)
+        [got] = session.run(None, {name: array.astype(dtype) for name, array in feeds.items()})
+        [want] = reference(self.model(w, b), feeds)
+        assert np.abs(want).max() < 256, "bfloat16 must hold the sums"
+        assert_close(got, want.astype(dtype))
+
+
+def integers(random: np.random.Generator, *shape: int) -> np.ndarray:
+    return random.integers(-1, 2, shape).astype(F32)
+
+
+def reference(made: onnx.ModelProto, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
+    return list(onnxruntime.InferenceSession(made.SerializeToString(), providers=[CPU]).run(None, feeds))
+
+
+def transposed(x: tuple[int, ...], w: tuple[int, ...], **attributes: object) -> Case:
+    return Case(x, w, attributes, "ConvTranspose")
+
+
+CASES = {
+    "3x3": Case((2, 16, 9, 7), (32, 16, 3, 3), {"pads": [1, 1, 1, 1]}),
+    "lopsided": Case((3, 72, 11, 9), (24, 72, 2, 3), {"pads": [0, 3, 2, 1], "strides": [2, 3], "dilations": [3, 2]}),
+    "pointwise": Case((2, 24, 5, 5), (40, 24, 1, 1)),
+    "pointwise strided": Case((2, 16, 7, 6), (16, 16, 1, 1), {"strides": [2, 2]}),
+    "one pixel": Case((1, 32, 1, 1), (12, 32, 1, 1)),
+    "odd channels": Case((1, 13, 6, 6), (7, 13, 3, 3), {"auto_pad": "SAME_LOWER", "strides": [2, 1]}),
+    "stem": Case((2, 3, 21, 18), (16, 3, 7, 7), {"pads": [3, 3, 3, 3], "strides": [2, 2]}),
+    "unstrided stem": Case((1, 3, 9, 10), (8, 3, 5, 5), {"pads": [2, 1, 0, 2]}),
+    "small stem": Case((2, 3, 11, 12), (16, 3, 3, 3), {"pads": [1, 1, 1, 1], "strides": [2, 2]}),
+    "patches": Case((2, 3, 16, 25), (16, 3, 8, 8), {"strides": [8, 8]}),
+    "sparse patches": Case((1, 2, 30, 20), (4, 2, 5, 6), {"strides": [9, 7]}),
+    "line": Case((2, 80, 70), (32, 80, 3), {"pads": [1, 1], "strides": [2]}),
+    "dilated line": Case((1, 32, 90), (1, 32, 7), {"pads": [36, 36], "dilations": [12]}),
+    "long stride": Case((1, 16, 100), (16, 16, 4), {"strides": [11]}),
+    "volume": Case((2, 8, 5, 6, 7), (16, 8, 2, 3, 4), {"pads": [1, 0, 2, 0, 2, 1], "strides": [1, 2, 3]}),
+    "depthwise": Case((2, 12, 9, 8), (12, 1, 5, 5), {"group": 12, "pads": [2, 2, 2, 2], "strides": [2, 2]}),
+    "depthwise large": Case((3, 64, 30, 23), (64, 1, 3, 3), {"group": 64, "pads": [1, 1, 1, 1]}),
+    "depthwise long": Case((1, 5, 80), (5, 1, 31), {"group": 5, "pads": [30, 0], "dilations": [2]}),
+    "multiplier": Case((1, 3, 4, 5, 6), (6, 1, 2, 2, 3), {"group": 3}),
+    "groups": Case((2, 16, 7, 7), (32, 4, 3, 3), {"group": 4, "pads": [1, 1, 1, 1]}),
+    "given weights": Case((1, 16, 6, 6), (20, 16, 3, 3), weights_vary=True),
+    "given depthwise weights": Case((1, 8, 6, 6), (8, 1, 3, 3), {"group": 8}, weights_vary=True),
+    "upsampled line": transposed((2, 16, 9), (16, 8, 16), strides=[8], pads=[4, 4]),
+    "upsampled": transposed((1, 16, 4, 5), (16, 8, 2, 2), strides=[2, 2]),
+    "uneven": transposed((2, 6, 4, 5), (6, 5, 3, 4), strides=[2, 3], pads=[1, 0, 4, 5], output_padding=[1, 2]),
+    "spread": transposed((1, 8, 5, 4), (8, 3, 3, 2), strides=[1, 2], dilations=[2, 3], pads=[1, 0, 3, 1], group=2),
+    "gaps": transposed((1, 4, 2, 3, 2), (4, 2, 1, 2, 3), strides=[3, 2, 1]),
+}
+
+LARGE = {
+    "3x3": Case((9, 64, 61, 67), (128, 64, 3, 3), {"pads": [1, 1, 1, 1]}),
+    "thin": Case((9, 24, 61, 67), (72, 24, 1, 1)),
+    "deep": Case((1, 256, 7, 7), (256, 256, 3, 3), {"pads": [1, 1, 1, 1]}),
+    "stem": Case((4, 3, 200, 210), (64, 3, 7, 7), {"pads": [3, 3, 3, 3], "strides": [2, 2]}),
+    "small stem": Case((9, 3, 200, 210), (16, 3, 3, 3), {"pads": [1, 1, 1, 1], "strides": [2, 2]}),
+    "depthwise": Case((9, 72, 61, 67), (72, 1, 5, 5), {"group": 72, "pads": [2, 2, 2, 2]}),
+}
+
+
+@pytest.mark.grid
+@each_float
+@pytest.mark.parametrize("case", CASES.values(), ids=CASES)
+def test_sums_are_exact(backend: Backend, random: np.random.Generator, case: Case, dtype: np.dtype) -> None:
+    case.check(backend, random, dtype)
+
+
+@pytest.mark.on("gpu")
+@pytest.mark.parametrize(("dtype", "use_tf32"), [(F16, 0), (F32, 0), (F32, 1)], ids=str)
+@pytest.mark.parametrize("case", LARGE.values(), ids=LARGE)
+def test_large(backend: Backend, random: np.random.Generator, case: Case, dtype: np.dtype, use_tf32: int) -> None:
+    case.check(backend, random, dtype, use_tf32=use_tf32)
+
+
+def network(random: np.random.Generator) -> onnx.ModelProto:
+    """A stem, a pool, a residual block, squeeze-and-excite, and a skip connection around an upsampling."""
+    shapes = {"w1": (8, 3, 3, 3), "w2": (8, 8, 3, 3), "w3": (8, 1, 3, 3), "w4": (8, 8, 1, 1), "w5": (8, 16, 3, 3)}
+    return model(
+        "(float[n, 3, h, w] x) => (float[n, 8] y)",
+        "c1 = Conv<pads = [1, 1, 1, 1]>(x, w1) r1 = Relu(c1)",
+        "p = MaxPool<kernel_shape = [3, 3], strides = [2, 2], pads = [1, 1, 1, 1]>(r1)",
+        "c2 = Conv<pads = [1, 1, 1, 1]>(p, w2) n2 = BatchNormalization(c2, v, v, v, v) s = Add(p, n2)",
+        "c3 = Conv<group = 8, pads = [1, 1, 1, 1]>(s, w3) m = GlobalAveragePool(c3)",
+        "c4 = Conv(m, w4) g = HardSigmoid(c4) e = Mul(c3, g)",
+        'u = Resize<mode = "nearest">(e, , twice) j = Concat<axis = 1>(u, r1)',
+        "c5 = Conv(j, w5) t = GlobalMaxPool(c5) y = Flatten(t)",
+        opset=22,
+        v=random.uniform(1, 2, 8).astype(F32),
+        twice=np.array([1, 1, 2, 2], F32),
+        **{name: integers(random, *shape) / 4 for name, shape in shapes.items()},
+    )
+
+
+def test_a_network_of_any_image_size(backend: Backend, random: np.random.Generator) -> None:
+    made = network(random)
+    session = backend.open(made)
+    for shape in (2, 3, 12, 10), (3, 3, 16, 14):
+        feeds = {"x": integers(random, *shape)}
+        assert_close(session.run(None, feeds)[0], reference(made, feeds)[0], rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.on("emulator")
+def test_no_transposes_and_no_compiling_for_a_new_size(backend: Backend, random: np.random.Generator) -> None:
+    session = backend.open(network(random))
+    session.run(None, {"x": integers(random, 2, 3, 12, 10)})
+    take_counters()
+    session.run(None, {"x": integers(random, 3, 3, 16, 14)})
+    # Five convolutions, three pools and the join.
+    assert take_counters("kernel_launches", "compilations") == {"kernel_launches": 9}
