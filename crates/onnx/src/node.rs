@@ -234,6 +234,11 @@ impl<'g> Node<'g> {
         Ok(x.reshape(&[]))
     }
 
+    /// A uint64 with no axes that differs from node to node, from run to run and from trip to trip of a loop.
+    pub fn draw_number(&self) -> Expr<'g> {
+        self.reader.draw_number()
+    }
+
     /// Ends the segment once `values` are computed, and hands them back as inputs of the next one.
     ///
     /// List every value that is needed afterwards: the node's other inputs keep only their types and shapes.

@@ -9,7 +9,7 @@ use sardonyx_ir::{Builder, Error, Graph, Op, Result};
 
 use super::entry::{Entry, Extent, Held};
 use super::{End, Evaluate, Layout, Reader, Segment, Tracer};
-use crate::code::{Instruction, Step};
+use crate::code::Step;
 use crate::{Item, Model, Size};
 
 /// What stands in for open sizes, and for the elements of values that are only known in a run.
@@ -65,7 +65,7 @@ impl Model {
         };
         let (mut findings, mut conditional_until) = (BTreeMap::new(), 0);
         for (position, instruction) in self.code.instructions.iter().enumerate() {
-            let outcome = tracer.visit(instruction);
+            let outcome = tracer.visit(position);
             // Code that may never run need not suit these sizes.
             let counts = |outcome: &Result<()>| {
                 position >= conditional_until || matches!(outcome, Ok(()) | Err(Error::Unsupported(_)))
@@ -88,7 +88,7 @@ impl Model {
             Some((slot, if port.sequence { Item::Sequence(vec![held]) } else { Item::Tensor(held) }))
         });
         let wanted = vec![true; self.outputs.len()].into();
-        (Entry { wanted, slots: slots.collect(), ..Entry::default() }, vec![size as i64])
+        (Entry { inputs: self.inputs.len(), wanted, slots: slots.collect(), ..Entry::default() }, vec![size as i64])
     }
 
     /// The segments that a run with such inputs goes through, with at most two trips of each loop. Values that only a
@@ -118,14 +118,15 @@ impl Model {
 
 impl<'g> Tracer<'g> {
     /// Traces one instruction without following it anywhere, unless an input is unknown.
-    fn visit(&mut self, instruction: &'g Instruction) -> Option<Result<()>> {
+    fn visit(&mut self, position: usize) -> Option<Result<()>> {
+        let instruction = &self.model.code.instructions[position];
         let is_known = |slot| self.slots.contains_key(slot) || self.model.code.constants.contains_key(slot);
         let known = instruction.inputs.iter().flatten().all(is_known);
         let written = instruction.outputs.iter().flatten();
         let earlier: FxHashMap<_, _> = written.filter_map(|slot| self.slots.remove_entry(slot)).collect();
         let outcome = match &instruction.step {
             Step::Call(call) | Step::Branch { test: call, .. } if known => {
-                let outcome = self.call(call, instruction);
+                let outcome = self.call(call, position);
                 outcome.and_then(|(results, attributes)| self.write(instruction, &results).and(attributes))
             }
             Step::Return if known => return Some(self.finish(instruction).map(drop)),

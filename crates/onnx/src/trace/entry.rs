@@ -18,6 +18,8 @@ pub(super) const FIRST_WITHOUT_DATA: usize = usize::MAX / 2;
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Entry {
     pub(super) position: usize,
+    /// How many inputs the segment has, apart from the last: a uint64 that differs each time that a segment runs.
+    pub(super) inputs: usize,
     /// For each output of the model, whether the caller wants it.
     pub(super) wanted: Arc<[bool]>,
     pub(super) slots: Vec<(Slot, Item<Held>)>,
@@ -80,7 +82,7 @@ impl Model {
             });
             slots.push((slot, held?));
         }
-        Ok((Entry { wanted, slots, ..Entry::default() }, symbols))
+        Ok((Entry { inputs: count, wanted, slots, ..Entry::default() }, symbols))
     }
 }
 

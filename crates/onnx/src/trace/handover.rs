@@ -185,7 +185,8 @@ impl<'g> Handover<'g> {
         let nodes = graph.nodes.into_iter();
         let constants: Vec<ConstantNode> =
             nodes.map(|node| (node.op, node.inputs, node.dtype, node.shape, node.origin)).collect();
-        let entry = Entry { position, wanted: from.wanted.clone(), slots, answers, constants };
+        let entry =
+            Entry { position, inputs: self.inputs.len(), wanted: from.wanted.clone(), slots, answers, constants };
         (self.outputs, Next { entry, inputs: self.inputs, symbols: self.symbols, read_back: self.read_back, reason })
     }
 }

@@ -26,7 +26,8 @@ use crate::{Item, Model};
 
 /// A stretch of a model that runs without the host looking at its values.
 ///
-/// Its symbols are those of its [`Entry`], then the elements of each [`Probe`] in turn.
+/// Its symbols are those of its [`Entry`], then the elements of each [`Probe`] in turn. After the inputs that it is
+/// handed comes one more, for random operators: a uint64 with no axes that counts the segments that a session has run.
 #[derive(Debug)]
 pub struct Segment {
     pub graph: Graph,
@@ -74,7 +75,8 @@ impl<'g> Tracer<'g> {
     fn new(model: &'g Model, entry: &'g Entry, symbols: &[i64], reader: &'g Reader<'g>) -> Result<Self> {
         let (slots, answers) = entry.build(reader.builder, symbols);
         reader.builder.check()?;
-        reader.state.borrow_mut().answers = answers;
+        let state = &mut *reader.state.borrow_mut();
+        (state.answers, state.draw) = (answers, entry.inputs);
         Ok(Self { model, entry, builder: reader.builder, reader, slots })
     }
 
@@ -85,7 +87,7 @@ impl<'g> Tracer<'g> {
             let at = |error: Error| error.at(&instruction.origin);
             position = match &instruction.step {
                 Step::Call(call) | Step::Branch { test: call, .. } => {
-                    let outcome = self.call(call, instruction);
+                    let outcome = self.call(call, position);
                     let cut = self.reader.state.borrow().cut;
                     if let Some(cut) = cut {
                         return Ok(self.cut(position, cut));
@@ -115,7 +117,9 @@ impl<'g> Tracer<'g> {
         }
     }
 
-    fn call(&self, call: &'g Call, instruction: &Instruction) -> Result<Outcome<'g>> {
+    fn call(&self, call: &'g Call, position: usize) -> Result<Outcome<'g>> {
+        let instruction = &self.model.code.instructions[position];
+        self.reader.state.borrow_mut().position = position;
         self.builder.set_origin(instruction.origin.clone());
         let inputs = instruction.inputs.iter().map(|&slot| self.read(slot)).collect::<Result<_>>()?;
         let wanted = instruction.outputs.iter().map(Option::is_some).collect();

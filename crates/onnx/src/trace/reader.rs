@@ -56,6 +56,9 @@ pub(super) struct State {
     pub answers: Vec<Value>,
     /// How many of them it has asked for in this segment.
     pub asked: usize,
+    /// The position of the current instruction, and the number of the input that differs in each run.
+    pub position: usize,
+    pub draw: usize,
     pub cut: Option<Cut>,
     pub probes: Vec<Probe>,
     dims: FxHashMap<Value, Vec<Dim>>,
@@ -116,6 +119,11 @@ impl<'g> Reader<'g> {
             *value = self.recall(*value)?;
         }
         if settled || self.guesses { Ok(()) } else { Err(self.cut(Cut::Settle)) }
+    }
+
+    pub fn draw_number(&self) -> Expr<'g> {
+        let State { position, draw, .. } = *self.state.borrow();
+        self.builder.input(draw, DType::U64, &[]) + Dim::from(position << 40)
     }
 
     /// What an earlier segment computed for this read, or else `x`.

@@ -6,6 +6,7 @@ mod plan;
 mod values;
 
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
 
 use sardonyx_cuda::Gpu;
 use sardonyx_ir::{Error, Graph, Result, Tensor, bail, ensure};
@@ -28,6 +29,8 @@ pub(crate) struct Engine {
     model: Model,
     backend: Backend,
     cache: Cache,
+    /// How many segments have been run.
+    draws: AtomicU64,
 }
 
 /// Fails for a model that can't run, with every cause that can be found.
@@ -63,7 +66,7 @@ fn layouts(inputs: &[Value]) -> Vec<Item<Layout<'_>>> {
 impl Engine {
     pub fn new(model: Model, gpu: Option<Gpu>, use_tf32: bool) -> Result<Self> {
         refuse_if_unable(&model)?;
-        Ok(Self { model, backend: Backend::new(gpu, use_tf32), cache: Cache::default() })
+        Ok(Self { model, backend: Backend::new(gpu, use_tf32), cache: Cache::default(), draws: AtomicU64::default() })
     }
 
     pub fn model(&self) -> &Model {
@@ -76,6 +79,7 @@ impl Engine {
     /// Only the last segment writes to the caller's buffers, so they may be those of inputs.
     pub fn run(&self, inputs: &[Value], outputs: &[Destination], cancelled: &dyn Fn() -> bool) -> Result<Vec<Value>> {
         let mut registers: Registers = inputs.iter().flat_map(Item::tensors).map(Register::Given).collect();
+        registers.push(self.draw());
         let start = self.start(inputs, outputs, &registers)?;
         let mut chosen;
         let mut choice = match &start.choice {
@@ -96,6 +100,10 @@ impl Engine {
             chosen = self.choose(Link::new(&next.entry, &choice.plan.next), &symbols, &registers)?;
             choice = &chosen;
         }
+    }
+
+    fn draw<'a>(&self) -> Register<'a> {
+        Register::Draw(self.draws.fetch_add(1, Ordering::Relaxed))
     }
 
     /// What inputs of these types and sizes lead to. They are checked only when they are new.
@@ -139,7 +147,7 @@ impl Engine {
             Source::Output(number) => Ok(Register::Made(outputs[number].clone())),
             Source::Pile { below, top } => Register::pile(below.map(&mut take), &outputs[top]),
         };
-        next.inputs.iter().map(hand_over).collect()
+        next.inputs.iter().map(hand_over).chain([Ok(self.draw())]).collect()
     }
 
     /// Runs the last segment, and gives the model's outputs.

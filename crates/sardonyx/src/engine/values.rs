@@ -63,6 +63,8 @@ pub(super) enum Register<'a> {
     Made(Data),
     /// A scan output of each trip of a loop so far. They are joined when a segment reads them.
     Pile(Vec<Tensor>),
+    /// What random operators start from. Most segments never read it, so it is no tensor until one does.
+    Draw(u64),
 }
 
 impl Register<'_> {
@@ -76,12 +78,12 @@ impl Register<'_> {
         Ok(Self::Pile(layers))
     }
 
-    /// The tensor, unless this is a pile.
+    /// The tensor, if it has been made.
     pub fn data(&self) -> Option<&Data> {
         match self {
             Self::Given(data) => Some(data),
             Self::Made(data) => Some(data),
-            Self::Pile(_) => None,
+            Self::Pile(_) | Self::Draw(_) => None,
         }
     }
 
@@ -90,6 +92,7 @@ impl Register<'_> {
             Self::Given(data) => data.to_host(),
             Self::Made(data) => data.to_host(),
             Self::Pile(layers) => stack(layers),
+            Self::Draw(number) => Ok(Tensor::scalar(*number)),
         }
     }
 }
