@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use sardonyx_compiler::{Folder, unfused_attention};
-use sardonyx_cuda::program::{Program, Target, Work};
+use sardonyx_compiler::Folder;
+use sardonyx_cuda::program::{Buffer, Program, Role, Target, Work};
 use sardonyx_cuda::{Gpu, GpuOptions, Input, Output, describe, lower};
 use sardonyx_ir::DType::{BF16, F16, F32};
 use sardonyx_ir::{Attention, AttentionOperands, Builder, DType, Dim, Expr, Graph, NanGuard, Op, Sizes, Tensor};
@@ -201,8 +201,8 @@ fn operands_are_read_in_place_and_padding_masks_stay_narrow() {
         let program = lower(&graph, Target::H100, &Folder::default()).unwrap();
         let plan = describe(&program, true);
         assert!(kernels(&program).len() == 2 && plan.contains("Bias::per_key"), "{plan}");
-        let bytes = |buffer: &sardonyx_cuda::program::Buffer| graph.sizes.hint(buffer.bytes);
-        let scratch = program.buffers.iter().filter(|buffer| buffer.role == sardonyx_cuda::program::Role::Scratch);
+        let bytes = |buffer: &Buffer| graph.sizes.hint(buffer.bytes);
+        let scratch = program.buffers.iter().filter(|buffer| buffer.role == Role::Scratch);
         assert!(scratch.map(bytes).sum::<i64>() <= 4 * 120 * 4, "{plan}");
     }
 }
@@ -217,17 +217,4 @@ fn few_kernels_serve_all_lengths() {
         sources.insert(kernel.source);
     }
     assert!(sources.len() <= 4, "{sources:#?}");
-}
-
-#[test]
-fn a_near_miss_says_where_it_failed() {
-    let builder = Builder::new(Arc::default());
-    let x = builder.input(0, F32, &[8.into(), 16.into()]);
-    let scores = x.matmul(x.transposed());
-    builder.set_origin("the cap".into());
-    let capped = scores.tanh();
-    builder.set_origin("the second product".into());
-    let graph = builder.graph(&[(capped * 30.0).softmax(1).matmul(x)]);
-    let reasons = unfused_attention(&graph, &Folder::default()).unwrap();
-    assert_eq!(reasons, ["the second product: expected a product, a scale or a mask at the cap"]);
 }

@@ -35,7 +35,9 @@ pub(crate) fn fold<'g>(builder: &'g Builder, node: &Node, inputs: &[Expr<'g>]) -
         let shape: Vec<usize> = node.shape.iter().map(|&size| builder.sizes().fix(size) as usize).collect();
         return Tensor::from_integers(node.dtype, &shape, &values).ok().map(|tensor| builder.constant(tensor));
     }
-    if !is_followed(node) || matches!(node.op, Op::Reindex(_) | Op::Iota) {
+    // A part of a shape may be constant although the shape is not.
+    let picks_a_size = || node.count() == Dim::ONE && matches!(inputs[0].node().op, Op::Sizes(_));
+    if !is_followed(node) || node.op == Op::Iota || matches!(node.op, Op::Reindex(_)) && !picks_a_size() {
         return None;
     }
     let values = evaluate(builder.sizes(), node, inputs)?;

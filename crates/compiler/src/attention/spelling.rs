@@ -51,7 +51,8 @@ impl Spelling {
         if !whole_rows || !sizes.same_shape(&matrix(product), &matrix(weights)) {
             return Err(refuse("a softmax over the columns of the product"));
         }
-        if query.dtype() != dtype || ![dtype, DType::F32].contains(&found["scores"].dtype()) {
+        let keeps_precision = |name: &str| [dtype, DType::F32].contains(&found[name].dtype());
+        if query.dtype() != dtype || !keeps_precision("scores") || !keeps_precision("weights") {
             return Err(refuse("the type of the values"));
         }
         if [query, value].iter().any(|x| x.node().columns().as_constant().is_none()) {
