@@ -29,7 +29,8 @@ pub(crate) fn constant_bytes(graph: &Graph) -> Vec<Option<i64>> {
             (Op::Compact { .. }, _) => None,
             (_, Some(count)) => from_inputs().filter(|&bytes| count <= bytes.saturating_mul(4).max(FREE_WORK)),
         };
-        sources.push(bytes);
+        sources
+            .push(bytes.map(|bytes| if node.op.is_view() { bytes.min(graph.sizes.hint(node.bytes())) } else { bytes }));
     }
     sources
 }

@@ -172,7 +172,22 @@ impl Dim {
 
     /// Whether the value is provably at least 0.
     pub fn is_nonnegative(self) -> bool {
-        self.lower_bound().is_some_and(|least| least >= 0)
+        self.lower_bound().is_some_and(|least| least >= 0) || self.without_remainder().is_some_and(Self::is_nonnegative)
+    }
+
+    /// A value no greater than this one with one quotient fewer, using that `a - b * (a / b)` lies within `0..b`.
+    fn without_remainder(self) -> Option<Self> {
+        self.varying_terms().find_map(|term| {
+            let (at, a, b) = term.atoms.iter().enumerate().find_map(|(at, atom)| match *atom {
+                Atom::Quotient(a, b) if !a.is_uniform() => Some((at, a, b)),
+                _ => None,
+            })?;
+            let [divisor] = &(b * term.atoms[at]).terms()[..] else { return None };
+            let times = Dim::from(term.divided_by(divisor)?);
+            let remainder = a - b * term.atoms[at];
+            let (times, slack) = if term.factor < 0 { (-times, remainder) } else { (times, b - 1 - remainder) };
+            (times.is_uniform() && times.lower_bound()? >= 0).then(|| self - times * slack)
+        })
     }
 
     /// A uniform value that this one never exceeds, whatever its indices are, if one is easy to see.

@@ -49,3 +49,11 @@ fn only_answers_that_could_change_leave_guards() {
     let holds = |length: i64| sizes.guards().iter().all(|guard| guard.holds(&[length]));
     assert_eq!([1, 2, 511, 512, 513].map(holds), [false, true, true, true, false]);
 }
+
+#[test]
+fn a_remainder_is_known_to_lie_below_its_divisor() {
+    let length = Sizes::default().symbol(9);
+    let remainder = Dim::index(0, 1000.into()).mod_floor(length);
+    let proved = [remainder, length - 1 - remainder, remainder - 1, length - 2 - remainder].map(Dim::is_nonnegative);
+    assert_eq!(proved, [true, true, false, false]);
+}

@@ -42,11 +42,13 @@ impl Block<'_, '_, '_> {
         if dim.is_uniform() {
             return sizes.at_most(0, dim).then(|| condition.clone());
         }
-        let most = |dim: Dim| dim.upper_bound().is_some_and(|most| (-most - 1).is_nonnegative());
-        if dim.is_nonnegative() || most(-dim - 1) {
+        let is_negative = |dim: Dim| {
+            (-dim - 1).is_nonnegative() || dim.upper_bound().is_some_and(|most| (-most - 1).is_nonnegative())
+        };
+        if is_negative(-dim - 1) {
             return Some(condition.clone());
         }
-        (!most(dim)).then(|| [condition, &[self.snapped(dim, Dim::ZERO)][..]].concat())
+        (!is_negative(dim)).then(|| [condition, &[self.snapped(dim, Dim::ZERO)][..]].concat())
     }
 
     /// A C++ expression of type `Index`, and the earliest stage that can compute it. Sums wrap around, which is harmless
