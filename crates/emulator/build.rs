@@ -16,12 +16,14 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
         .args(["-std=c++17", "-O2", "-Wall", "-shared", "-fPIC", "-fvisibility=hidden", "-ffp-contract=off"])
         .args([format!("-DEMULATOR_ROOT={root:?}"), format!("-DEMULATOR_LIBRARY=\"{out}/{LIBRARY}\"")])
         .args(sources)
-        .args([format!("-Wl,-soname,{LIBRARY}"), format!("-o{out}/{LIBRARY}"), "-ldl".into()])
+        .args([format!("-Wl,-soname,{LIBRARY}"), format!("-o{out}/new.so"), "-ldl".into()])
         .status()
         .map_err(|error| format!("the emulator needs g++: {error}"))?;
     if !status.success() {
         return Err("g++ could not compile the emulator".into());
     }
+    // Tests that are running never see half a library.
+    std::fs::rename(format!("{out}/new.so"), format!("{out}/{LIBRARY}"))?;
     for name in ["libcuda.so.1", "libnvrtc.so.13", "libcublasLt.so.13"] {
         let link = Path::new(&out).join(name);
         if !link.exists() {

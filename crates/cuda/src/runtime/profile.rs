@@ -36,9 +36,15 @@ impl Stopwatch {
         // Otherwise the GPU would wait for the host between small kernels, and the events would time that.
         stream.pause(MICROSECONDS_TO_QUEUE * events.len())?;
         stream.record(&events[0])?;
-        for (step, event) in instance.steps.iter_mut().zip(&events[1..]) {
+        for ((step, launch), event) in
+            instance.steps.iter_mut().zip(&instance.loaded.program.launches).zip(&events[1..])
+        {
+            // Shows the model's nodes in Nsight. The text becomes a C string.
+            nvtx::range_push!("{}", launch.origins.join(", ").replace('\0', " "));
             // SAFETY: the caller's promise.
-            unsafe { step.launch(stream, false) }?;
+            let launched = unsafe { step.launch(stream, false) };
+            nvtx::range_pop!();
+            launched?;
             stream.record(event)?;
         }
         Ok(Self(events))
