@@ -19,9 +19,9 @@ use sardonyx_ir::{Graph, Op, Result};
 /// The graph as a GPU should run it, ready for [`fuse`].
 pub fn optimize(graph: &Graph, folder: &Folder) -> Result<Graph> {
     let graph = attention::recognize(&folder.fold(graph)?)?;
-    let graph = convolution::prepare(graph, folder)?;
+    let graph = convolution::prepare(products::flatten_batches(&graph)?, folder)?;
     let graph = graph.decompose(|node| node.op == Op::Softmax || node.op == Op::MatMul && !node.dtype.is_float())?;
-    let graph = products::merge_siblings(&products::flatten_batches(&graph)?, folder)?;
+    let graph = products::merge_siblings(&graph, folder)?;
     let graph = products::pack_weights(&graph, folder)?;
     folder.fold(&split::split_wide_nodes(&graph)?)
 }

@@ -6,6 +6,19 @@
 #pragma once
 #include "ptx_mma.cuh"
 
+// What products of T are summed in, and the type of `b`: bytes of either signedness are multiplied by signed ones.
+template <class T, bool Bytes = sizeof(T) == 1>
+struct ProductTypes {
+  using Sum = float;
+  using Weight = T;
+};
+
+template <class T>
+struct ProductTypes<T, true> {
+  using Sum = i32;
+  using Weight = i8;
+};
+
 struct Corner {
   int row, column;
 };
@@ -34,8 +47,8 @@ struct Pending {
     new (&finish) Finish(epilogue(min(row, m - 1), min(column, n - V)));
   }
 
-  template <int V>
-  __device__ __forceinline__ void end(const float (&sums)[V]) {
+  template <class Sum, int V>
+  __device__ __forceinline__ void end(const Sum (&sums)[V]) {
     if (inside) finish(sums);
   }
 };

@@ -1,8 +1,9 @@
-// The matrix product on Hopper. One lane feeds a ring of stages through the tensor copy engine, and warpgroups multiply.
+// The matrix product on Hopper. One lane feeds a ring of stages through the tensor copy engine, and warpgroups
+// multiply.
 //
 // `wgmma` leaves a thread two neighbouring columns out of every eight. The map of `b` reorders its rows on their way to
-// shared memory so that these are V neighbours in the output: its axes are k, 2 rows, 4 rows V apart, V / 2 rows 2 apart,
-// and the bands of 4V rows.
+// shared memory so that these are V neighbours in the output: its axes are k, 2 rows, 4 rows V apart, V / 2 rows 2
+// apart, and the bands of 4V rows.
 #pragma once
 #include "product.cuh"
 #include "ptx_hopper.cuh"
@@ -24,7 +25,8 @@ struct DenseTiles {
 // TakeTurns:  two warpgroups work on tiles of their own, so that one's epilogue runs under the other's products.
 // Tall, Wide: a cluster has that many tiles along m and n, which share their loads.
 // Splits:     or it divides k among that many blocks. The grid then has a cluster for each tile.
-template <class T, bool Exact, int GroupRows, int Groups, bool TakeTurns, int Columns, int Stages, int V, int Tall, int Wide, int Splits>
+template <class T, bool Exact, int GroupRows, int Groups, bool TakeTurns, int Columns, int Stages, int V, int Tall,
+          int Wide, int Splits>
 struct HopperProduct {
   static constexpr int rows = TakeTurns ? GroupRows : GroupRows * Groups;
   static constexpr int depth = 128 / sizeof(T);
@@ -39,6 +41,8 @@ struct HopperProduct {
   static_assert(Columns % (4 * V * Tall) == 0 && pieces % Splits == 0);
   static_assert(Splits == 1 || (V == 4 && sharers == 1 && !TakeTurns));
 
+  using Sum = typename ProductTypes<T>::Sum;
+
   struct Operands {
     u8 a[rows * 128], b[Columns * 128];
   };
@@ -46,7 +50,7 @@ struct HopperProduct {
   struct Shared {
     Operands stages[Stages][Exact ? 2 : 1];  // The second holds the remainders.
     Barrier loaded[Stages], split[Stages], free[Stages], gathered;
-    alignas(16) float partial[Splits > 1 ? owned : 1][Splits][Splits > 1 ? readers : 1][4];
+    alignas(16) Sum partial[Splits > 1 ? owned : 1][Splits][Splits > 1 ? readers : 1][4];
   };
 
   struct Cursor {
@@ -65,7 +69,8 @@ struct HopperProduct {
 
   const int m, n, k;
   // The shuffle keeps the assembler from working the address out again, from a slow special register, at each step.
-  Shared& shared = *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(dynamic_shared()), 0)));
+  Shared& shared =
+      *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(dynamic_shared()), 0)));
   const u32 rank = blockIdx.x % cluster, first_tile = blockIdx.x / cluster, tile_stride = gridDim.x / cluster;
   const u32 tiles_down = (m - 1u) / (rows * Tall) + 1, tiles_across = (n - 1u) / (Columns * Wide) + 1;
   const u32 tiles = tiles_down * tiles_across;
@@ -85,7 +90,8 @@ struct HopperProduct {
     if constexpr (Wide == 1) {
       a.load(to, shared.loaded[stage], row, first_step + step);
     } else {
-      multicast_tile(to, a.map, shared.loaded[stage], ((1 << sharers) - 1) / ((1 << Tall) - 1) << rank % Tall, x, row + offset);
+      multicast_tile(to, a.map, shared.loaded[stage], ((1 << sharers) - 1) / ((1 << Tall) - 1) << rank % Tall, x,
+                     row + offset);
     }
   }
 
@@ -110,7 +116,9 @@ struct HopperProduct {
     for (int i = 0; i < early; ++i) load_b(b, i, at.column, a.start(first_step + i));
 #ifdef L2_PREFETCH
 #pragma unroll 1
-    for (int i = early; i < min(steps, 32); ++i) prefetch_tile(b, a.start(first_step + i), 0, 0, 0, at.column / (4 * V) + rank % Tall * (Columns / Tall / (4 * V)));
+    for (int i = early; i < min(steps, 32); ++i)
+      prefetch_tile(b, a.start(first_step + i), 0, 0, 0,
+                    at.column / (4 * V) + rank % Tall * (Columns / Tall / (4 * V)));
 #endif
     wait_for_inputs();
 #pragma unroll 1
@@ -147,7 +155,8 @@ struct HopperProduct {
 #pragma unroll
           for (int i = 0; i < 4; ++i) {
             if (first + i * 96 + thread < count) {
-              to[first + i * 96 + thread] = {tf32_remainder(x[i].x), tf32_remainder(x[i].y), tf32_remainder(x[i].z), tf32_remainder(x[i].w)};
+              to[first + i * 96 + thread] = {tf32_remainder(x[i].x), tf32_remainder(x[i].y), tf32_remainder(x[i].z),
+                                             tf32_remainder(x[i].w)};
             }
           }
         }
@@ -166,7 +175,7 @@ struct HopperProduct {
     }
   }
 
-  using Sums = float[slabs][Columns / 2];
+  using Sums = Sum[slabs][Columns / 2];
 
   static __device__ __forceinline__ void multiply_stage(Sums& sums, const u8* a, const u8* b, bool accumulate) {
     const u64 a_tile = tile_descriptor(a), b_tile = tile_descriptor(b);
@@ -228,7 +237,7 @@ struct HopperProduct {
   }
 
   // Pieces go down the thread's rows, then across.
-  static __device__ __forceinline__ void read_piece(float (&values)[V], const Sums& sums, int piece) {
+  static __device__ __forceinline__ void read_piece(Sum (&values)[V], const Sums& sums, int piece) {
 #pragma unroll
     for (int i = 0; i < V; ++i) {
       values[i] = sums[piece / 2 % slabs][piece / (2 * slabs) * 2 * V + i / 2 * 4 + piece % 2 * 2 + i % 2];
@@ -239,14 +248,14 @@ struct HopperProduct {
   __device__ __forceinline__ void exchange(const Sums& sums) const {
 #pragma unroll
     for (int piece = 0; piece < pieces; ++piece) {
-      float values[V];
+      Sum values[V];
       read_piece(values, sums, piece);
       send_to_block(piece / owned, shared.partial[piece % owned][rank][threadIdx.x], shared.gathered, values);
     }
     shared.gathered.wait(0);
   }
 
-  __device__ __forceinline__ void add_partials(float (&values)[V], int piece) const {
+  __device__ __forceinline__ void add_partials(Sum (&values)[V], int piece) const {
 #pragma unroll
     for (int source = 0; source < Splits; ++source) {
       const auto part = ::load<4>(shared.partial[piece][source][threadIdx.x]);
@@ -258,7 +267,11 @@ struct HopperProduct {
   template <class Epilogue>
   __device__ __forceinline__ void compute(int warp, Epilogue& epilogue) const {
     // How many pieces ahead the epilogue loads, as far as registers allow.
-    constexpr int window = sum_registers > 128 ? 2 : sum_registers > 96 ? 8 : sum_registers > 64 ? 4 : 8, ahead = owned < window ? owned : window;
+    constexpr int window = sum_registers > 128  ? 2
+                           : sum_registers > 96 ? 8
+                           : sum_registers > 64 ? 4
+                                                : 8,
+                  ahead = owned < window ? owned : window;
     const int group = warp / 4, lane = threadIdx.x % 32, top = TakeTurns ? 0 : group * GroupRows;
     const u32 stride = TakeTurns ? 2 * tile_stride : tile_stride;
     Cursor cursor;
@@ -291,7 +304,7 @@ struct HopperProduct {
         // In pairs, so that two rows share what they load for a column.
         if (i % 2 == 0 && i + ahead < owned) start(i + ahead);
         if (i % 2 == 0 && i + ahead + 1 < owned) start(i + ahead + 1);
-        float values[V];
+        Sum values[V];
         if constexpr (Splits > 1) {
           add_partials(values, i);
         } else {

@@ -8,7 +8,9 @@ struct DenseRows {
   const T* const from;
   const i64 stride;
 
-  __device__ __forceinline__ const T* find(int row, int x, bool& valid) const { return from + row * stride + (valid ? x : 0); }
+  __device__ __forceinline__ const T* find(int row, int x, bool& valid) const {
+    return from + row * stride + (valid ? x : 0);
+  }
 };
 
 // Exact: float32 operands keep their precision.
@@ -22,7 +24,9 @@ struct MmaProduct {
   static constexpr int pieces = Rows * Columns / V;
   static_assert(warp_rows % 16 == 0 && warp_columns % 16 == 0 && threads % chunks == 0);
 
-  using Sums = float[warp_rows / 16][warp_columns / 8][4];
+  using Sum = typename ProductTypes<T>::Sum;
+  using Weight = typename ProductTypes<T>::Weight;
+  using Sums = Sum[warp_rows / 16][warp_columns / 8][4];
 
   // Chunk c of row r lies at c ^ r % 8, so that eight rows of a column of chunks fall in different banks.
   template <int Height>
@@ -33,7 +37,7 @@ struct MmaProduct {
       Tile<Rows> a;
       Tile<Columns> b;
     } stages[Stages];
-    float sums[Deep][Rows][Columns + 8];
+    Sum sums[Deep][Rows][Columns + 8];
   };
 
   const int m, n, k;
@@ -51,7 +55,7 @@ struct MmaProduct {
       const int r = top + threadIdx.x / chunks;
       if (Height % (threads / chunks) == 0 || r < Height) {
         bool valid = x < k;
-        const T* from = operand.find(min(first + r, end - 1), x, valid);
+        const auto* from = operand.find(min(first + r, end - 1), x, valid);
         copy_async(&tile[r][c ^ r % 8], from, valid);
       }
     }
@@ -74,7 +78,8 @@ struct MmaProduct {
 #pragma unroll
       for (int i = 0; i < warp_rows / 16; ++i) read<Rows>(a[i], shared.stages[stage].a, warp_row + 16 * i, slice);
 #pragma unroll
-      for (int j = 0; j < warp_columns / 16; ++j) read<Columns>(b[j], shared.stages[stage].b, warp_column + 16 * j, slice);
+      for (int j = 0; j < warp_columns / 16; ++j)
+        read<Columns>(b[j], shared.stages[stage].b, warp_column + 16 * j, slice);
 #pragma unroll
       for (int i = 0; i < warp_rows / 16; ++i) {
 #pragma unroll
@@ -101,18 +106,18 @@ struct MmaProduct {
     for (int i = 0; i < warp_rows / 8; ++i) {
 #pragma unroll
       for (int j = 0; j < warp_columns / 8; ++j) {
-        Vector<float, 2> pair;
+        Vector<Sum, 2> pair;
 #pragma unroll
         for (int e = 0; e < 2; ++e) {
-          const float sum = sums[i / 2][j][i % 2 * 2 + e];
-          pair.at[e] = Exact ? corrected(sum, corrections[i / 2][j][i % 2 * 2 + e]) : sum;
+          pair.at[e] = sums[i / 2][j][i % 2 * 2 + e];
+          if constexpr (Exact) pair.at[e] = corrected(pair.at[e], corrections[i / 2][j][i % 2 * 2 + e]);
         }
         store(&shared.sums[panel][warp_row + 8 * i + lane / 4][warp_column + 8 * j + lane % 4 * 2], pair);
       }
     }
   }
 
-  __device__ __forceinline__ void add_panels(float (&values)[V], int piece) const {
+  __device__ __forceinline__ void add_panels(Sum (&values)[V], int piece) const {
 #pragma unroll
     for (int source = 0; source < Deep; ++source) {
       const auto part = load<V>(&shared.sums[source][piece / (Columns / V)][piece % (Columns / V) * V]);
@@ -123,7 +128,7 @@ struct MmaProduct {
 
   // The grid has a block for each tile.
   template <class Operand, class Epilogue>
-  __device__ __forceinline__ void run(const Operand& a, DenseRows<T> b, Epilogue epilogue) const {
+  __device__ __forceinline__ void run(const Operand& a, DenseRows<Weight> b, Epilogue epilogue) const {
 #ifndef LATE_RELEASE
     release_dependents();
 #endif
@@ -170,7 +175,7 @@ struct MmaProduct {
     for (int round = 0; round < rounds; round += ahead) {
 #pragma unroll
       for (int i = 0; i < ahead; ++i) {
-        float values[V];
+        Sum values[V];
         add_panels(values, min((round + i) * threads + int(threadIdx.x), pieces - 1));
         pending[i].end(values);
         if constexpr (rounds > ahead) start(i, round + ahead + i);

@@ -145,12 +145,13 @@ __device__ __forceinline__ void prefetch_tile(const TensorMap& map, int x, int y
 }
 
 // Writes four values at the twin of `to` in a block of the cluster, where the twin of `done` counts their 16 bytes.
-__device__ __forceinline__ void send_to_block(u32 rank, void* to, Barrier& done, const float* values) {
+template <class T>
+__device__ __forceinline__ void send_to_block(u32 rank, void* to, Barrier& done, const T (&values)[4]) {
+  const auto words = bit_cast<uint4>(Vector<T, 4>{{values[0], values[1], values[2], values[3]}});
   asm volatile(
       "{ .reg .b32 to, done; mapa.shared::cluster.u32 to, %1, %0; mapa.shared::cluster.u32 done, %2, %0;"
-      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [to], {%3, %4, %5, %6}, [done]; }" ::"r"(rank),
-      "r"(shared_address(to)), "r"(shared_address(&done)), "f"(values[0]), "f"(values[1]), "f"(values[2]),
-      "f"(values[3])
+      "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32 [to], {%3, %4, %5, %6}, [done]; }" ::"r"(rank),
+      "r"(shared_address(to)), "r"(shared_address(&done)), "r"(words.x), "r"(words.y), "r"(words.z), "r"(words.w)
       : "memory");
 }
 
@@ -212,6 +213,12 @@ __device__ __forceinline__ void pin_registers(float (&values)[N]) {
   for (int i = 0; i < N; ++i) asm volatile("" : "+f"(values[i])::"memory");
 }
 
+template <int N>
+__device__ __forceinline__ void pin_registers(i32 (&values)[N]) {
+#pragma unroll
+  for (int i = 0; i < N; ++i) asm volatile("" : "+r"(values[i])::"memory");
+}
+
 // The pieces of the instruction's text that depend on the operands' type.
 template <class T>
 struct WgmmaText;
@@ -227,6 +234,14 @@ template <>
 struct WgmmaText<f32> {
   static constexpr char types[] = "k8.f32.tf32.tf32", plain[] = "";
 };
+template <>
+struct WgmmaText<u8> {
+  static constexpr char types[] = "k32.s32.u8.s8";
+};
+template <>
+struct WgmmaText<i8> {
+  static constexpr char types[] = "k32.s32.s8.s8";
+};
 
 template <class T, bool Transposed>
 __device__ constexpr const char* wgmma_order() {
@@ -240,14 +255,22 @@ __device__ constexpr const char* wgmma_order() {
 // wgmma<T, TransposedB>(sum, a, b, accumulate) starts sum[64, n] = a[64, k] * b[n, k]^T (+ sum) on a warpgroup, where k
 // is 32 bytes of T, n is twice the length of `sum` and a multiple of 16, and f32 is truncated to TF32. `b` is a
 // descriptor, and `a` is one too or four registers. Warp w holds rows 16w to 16w + 15 as for `mma`, with columns 8j to
-// 8j + 7 in sum[4j] to sum[4j + 3]. Only 16-bit types can be transposed.
+// 8j + 7 in sum[4j] to sum[4j + 3]. Only 16-bit types can be transposed. If T is u8 or i8, `b` is i8 and the sums are
+// i32.
 // clang-format off
 #define WGMMA(n, i0, i1, i2, i3, i4, i5, i6, i7) \
+  template <class T> \
+  __device__ __forceinline__ void wgmma(i32 (&sum)[n / 2], u64 a, u64 b, bool accumulate = true) { \
+    asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i2 ", 0; wgmma.mma_async.sync.aligned.m64n" #n "%" #i3 \
+                 " {" NAMES_##n "}, %" #i0 ", %" #i1 ", p; }" \
+                 : SUMS_##n("+r") \
+                 : "l"(a), "l"(b), "r"(int(accumulate)), "C"(WgmmaText<T>::types)); \
+  } \
   template <class T, bool TransposedB = false> \
   __device__ __forceinline__ void wgmma(float (&sum)[n / 2], u64 a, u64 b, bool accumulate = true) { \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i2 ", 0; wgmma.mma_async.sync.aligned.m64n" #n "%" #i3 \
                  " {" NAMES_##n "}, %" #i0 ", %" #i1 ", p, 1, 1%" #i4 "%" #i5 "; }" \
-                 : SUMS_##n \
+                 : SUMS_##n("+f") \
                  : "l"(a), "l"(b), "r"(int(accumulate)), "C"(WgmmaText<T>::types), "C"(WgmmaText<T>::plain), \
                    "C"(wgmma_order<T, TransposedB>())); \
   } \
@@ -255,12 +278,12 @@ __device__ constexpr const char* wgmma_order() {
   __device__ __forceinline__ void wgmma(float (&sum)[n / 2], const u32 (&a)[4], u64 b, bool accumulate = true) { \
     asm volatile("{ .reg .pred p; setp.ne.b32 p, %" #i5 ", 0; wgmma.mma_async.sync.aligned.m64n" #n "%" #i6 \
                  " {" NAMES_##n "}, {%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", p, 1, 1%" #i7 "; }" \
-                 : SUMS_##n \
+                 : SUMS_##n("+f") \
                  : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(int(accumulate)), "C"(WgmmaText<T>::types), \
                    "C"(wgmma_order<T, TransposedB>())); \
   }
-#define SUMS(i) "+f"(sum[i]), "+f"(sum[i + 1]), "+f"(sum[i + 2]), "+f"(sum[i + 3]), \
-                "+f"(sum[i + 4]), "+f"(sum[i + 5]), "+f"(sum[i + 6]), "+f"(sum[i + 7])
+#define SUMS(r, i) r(sum[i]), r(sum[i + 1]), r(sum[i + 2]), r(sum[i + 3]), \
+                r(sum[i + 4]), r(sum[i + 5]), r(sum[i + 6]), r(sum[i + 7])
 #define NAMES_16 "%0, %1, %2, %3, %4, %5, %6, %7"
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
@@ -277,22 +300,22 @@ __device__ constexpr const char* wgmma_order() {
 #define NAMES_224 NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
 #define NAMES_240 NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
 #define NAMES_256 NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
-#define SUMS_16 SUMS(0)
-#define SUMS_32 SUMS_16, SUMS(8)
-#define SUMS_48 SUMS_32, SUMS(16)
-#define SUMS_64 SUMS_48, SUMS(24)
-#define SUMS_80 SUMS_64, SUMS(32)
-#define SUMS_96 SUMS_80, SUMS(40)
-#define SUMS_112 SUMS_96, SUMS(48)
-#define SUMS_128 SUMS_112, SUMS(56)
-#define SUMS_144 SUMS_128, SUMS(64)
-#define SUMS_160 SUMS_144, SUMS(72)
-#define SUMS_176 SUMS_160, SUMS(80)
-#define SUMS_192 SUMS_176, SUMS(88)
-#define SUMS_208 SUMS_192, SUMS(96)
-#define SUMS_224 SUMS_208, SUMS(104)
-#define SUMS_240 SUMS_224, SUMS(112)
-#define SUMS_256 SUMS_240, SUMS(120)
+#define SUMS_16(r) SUMS(r, 0)
+#define SUMS_32(r) SUMS_16(r), SUMS(r, 8)
+#define SUMS_48(r) SUMS_32(r), SUMS(r, 16)
+#define SUMS_64(r) SUMS_48(r), SUMS(r, 24)
+#define SUMS_80(r) SUMS_64(r), SUMS(r, 32)
+#define SUMS_96(r) SUMS_80(r), SUMS(r, 40)
+#define SUMS_112(r) SUMS_96(r), SUMS(r, 48)
+#define SUMS_128(r) SUMS_112(r), SUMS(r, 56)
+#define SUMS_144(r) SUMS_128(r), SUMS(r, 64)
+#define SUMS_160(r) SUMS_144(r), SUMS(r, 72)
+#define SUMS_176(r) SUMS_160(r), SUMS(r, 80)
+#define SUMS_192(r) SUMS_176(r), SUMS(r, 88)
+#define SUMS_208(r) SUMS_192(r), SUMS(r, 96)
+#define SUMS_224(r) SUMS_208(r), SUMS(r, 104)
+#define SUMS_240(r) SUMS_224(r), SUMS(r, 112)
+#define SUMS_256(r) SUMS_240(r), SUMS(r, 120)
 WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15)
 WGMMA(32, 16, 17, 18, 19, 20, 21, 22, 23)
 WGMMA(48, 24, 25, 26, 27, 28, 29, 30, 31)

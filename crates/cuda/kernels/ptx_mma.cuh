@@ -76,6 +76,25 @@ __device__ __forceinline__ void mma(float (&sum)[4], const u32 (&a)[4], u32 b0, 
 
 #undef MMA
 
+#define MMA(a_type)                                            \
+  asm("mma.sync.aligned.m16n8k32.row.col.s32." a_type          \
+      ".s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, " \
+      "{%0, %1, %2, %3};"                                      \
+      : "+r"(sum[0]), "+r"(sum[1]), "+r"(sum[2]), "+r"(sum[3]) \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+// The same, exactly, for `a` of u8 or i8 and `b` of i8.
+template <class T>
+__device__ __forceinline__ void mma(i32 (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (same_type<T, u8>) {
+    MMA("u8");
+  } else {
+    MMA("s8");
+  }
+}
+
+#undef MMA
+
 // The nearest value with 10 bits of fraction, by the rule for ties that takes this GPU the fewest instructions. The
 // largest finite values round to infinity.
 __device__ __forceinline__ u32 round_to_tf32(float value) {

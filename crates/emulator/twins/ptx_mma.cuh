@@ -13,6 +13,8 @@ template <class T>
 void unpack(float* to, u32 word) {
   if constexpr (same_type<T, f32>) {
     to[0] = __uint_as_float(word & 0xffffe000);
+  } else if constexpr (sizeof(T) == 1) {
+    for (int i = 0; i < 4; i++) to[i] = T(word >> 8 * i);
   } else {
     for (int i = 0; i < 2; i++) to[i] = float(bit_cast<T>(u16(word >> 16 * i)));
   }
@@ -59,10 +61,10 @@ void load_matrices(u32 (&to)[4], const void* row) {
   });
 }
 
-template <class T>
-void mma(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+template <class T, class Sum>
+void mma(Sum (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   struct Lane {
-    float* sum;
+    Sum* sum;
     const u32* a;
     u32 b[2];
   } mine{sum, a, {b0, b1}};
@@ -74,13 +76,14 @@ void mma(float (&sum)[4], const u32 (&a)[4], u32 b0, u32 b1) {
       const int r = lane / 4, c = lane % 4;
       for (int i = 0; i < 4; i++)
         emulator::unpack<T>(&left[r + i % 2 * 8][(c + i / 2 * 4) * per_word], lanes[lane]->a[i]);
-      for (int i = 0; i < 2; i++) emulator::unpack<T>(&right[r][(c + i * 4) * per_word], lanes[lane]->b[i]);
+      constexpr auto unpack_b = sizeof(T) == 1 ? emulator::unpack<i8> : emulator::unpack<T>;
+      for (int i = 0; i < 2; i++) unpack_b(&right[r][(c + i * 4) * per_word], lanes[lane]->b[i]);
     }
     for (int lane = 0; lane < 32; lane++) {
       for (int i = 0; i < 4; i++) {
         double total = lanes[lane]->sum[i];
         for (int j = 0; j < k; j++) total += double(left[lane / 4 + i / 2 * 8][j]) * right[lane % 4 * 2 + i % 2][j];
-        lanes[lane]->sum[i] = float(total);
+        lanes[lane]->sum[i] = Sum(total);
       }
     }
   });

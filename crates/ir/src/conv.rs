@@ -1,7 +1,7 @@
 //! Sliding windows, and the convolution over them with its definition in simpler operations.
 
 use crate::index::Affine;
-use crate::{Dim, Expr, Op};
+use crate::{DType, Dim, Expr, Op};
 
 /// How a window moves along one spatial axis.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -64,6 +64,7 @@ impl Expr<'_> {
 
 /// The convolution of `[batch, sizes.., channels]` with the weights `[filters, taps.., channels / groups]`, as
 /// `[batch, windows.., filters]`. The padding is zeros and never negative. Floats are summed in at least float32.
+/// With no spatial axes it is a matrix product. Bytes of either signedness, by int8 weights, give int32.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Conv {
     pub slides: Vec<Slide>,
@@ -75,10 +76,14 @@ impl Conv {
     pub fn apply<'g>(self, x: Expr<'g>, weights: Expr<'g>) -> Expr<'g> {
         let counts = self.slides.iter().zip(1..).map(|(slide, axis)| slide.count(x.dim(axis)));
         let shape: Vec<Dim> = [x.dim(0)].into_iter().chain(counts).chain([weights.dim(0)]).collect();
-        x.builder.add(Op::Conv(self), &[x, weights], x.dtype(), &shape)
+        let dtype = if weights.dtype() == DType::I8 { DType::I32 } else { x.dtype() };
+        x.builder.add(Op::Conv(self), &[x, weights], dtype, &shape)
     }
 
     pub(crate) fn decompose<'g>(&self, x: Expr<'g>, weights: Expr<'g>) -> Expr<'g> {
+        if weights.dtype() == DType::I8 {
+            return self.decompose(x.cast(DType::I32), weights.cast(DType::I32));
+        }
         let (rank, groups) = (self.slides.len(), self.groups);
         let windows = self
             .slides

@@ -95,6 +95,7 @@ pub(crate) fn verify(node: &Node, inputs: &[&Node], sizes: &Sizes) -> Result<()>
             one_type(inputs).and(defined(a.dtype != DType::Bool))
         }
         (Op::Attention(_), [query, key, value, ..]) => Attention::check([query, key, value], sizes),
+        (Op::Conv(_), [x, weights]) if weights.dtype == DType::I8 => defined(matches!(x.dtype, DType::U8 | DType::I8)),
         (Op::Conv(_), _) => one_type(inputs),
         (Op::Softmax, [x]) => defined(x.dtype.is_float()),
         _ => Ok(()),

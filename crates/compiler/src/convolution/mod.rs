@@ -1,6 +1,7 @@
 //! Brings each convolution into a form that a kernel does well, with its weights laid out as that kernel reads them.
 
 mod channels_last;
+mod quantized;
 
 use sardonyx_ir::{Conv, DType, Dim, Expr, Graph, Op, Result, Slide};
 
@@ -31,6 +32,8 @@ pub fn is_direct(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
 
 /// The graph with channels last around its convolutions. Those that no kernel covers are spelled out.
 pub(crate) fn prepare(graph: Graph, folder: &Folder) -> Result<Graph> {
+    let has_bytes = graph.nodes.iter().any(|node| matches!(node.dtype, DType::U8 | DType::I8));
+    let graph = if has_bytes { quantized::recognize(&graph, folder)? } else { graph };
     if !graph.nodes.iter().any(|node| matches!(node.op, Op::Conv(_))) {
         return Ok(graph);
     }
@@ -55,7 +58,7 @@ fn has_kernel(conv: &Conv, x: Expr, weights: Expr, result: &[Dim]) -> bool {
     let pixels = |shape: &[Dim]| Dim::product(&shape[..shape.len() - 1]);
     let reaches = conv.slides.iter().flat_map(|slide| [slide.before, slide.after, slide.stride.into(), slide.span()]);
     let mut counts = reaches.chain([pixels(&x.shape()), pixels(result), weights.count()]);
-    matches!(x.dtype(), DType::F16 | DType::BF16 | DType::F32)
+    matches!(x.dtype(), DType::F16 | DType::BF16 | DType::F32 | DType::U8 | DType::I8)
         && conv.slides.len() <= 3
         && weights.count().as_constant().is_some()
         && x.builder.sizes().less(Dim::product(result), MOST_RESULTS)
@@ -64,7 +67,10 @@ fn has_kernel(conv: &Conv, x: Expr, weights: Expr, result: &[Dim]) -> bool {
 
 fn for_tensor_cores<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> (Conv, Expr<'g>, Expr<'g>) {
     let last = x.rank() - 1;
-    if x.builder.sizes().less(NARROW, weights.dim(last)) || conv.slides.iter().any(|slide| slide.dilation != 1) {
+    if last == 1
+        || x.builder.sizes().less(NARROW, weights.dim(last))
+        || conv.slides.iter().any(|slide| slide.dilation != 1)
+    {
         return (conv.clone(), whole_vectors(x), whole_vectors(weights));
     }
     let (x, weights) = strides_to_channels(conv, x, weights);

@@ -86,7 +86,7 @@ impl Tile {
 
     /// How many neighbouring columns the epilogue gets.
     fn lanes(self, product: &Product, work: Workload) -> usize {
-        let lanes = VECTOR_BYTES / product.element_bytes();
+        let lanes = VECTOR_BYTES / product.element_bytes().max(2);
         let fits = work.has_bands(lanes) && self.columns.is_multiple_of(4 * lanes * self.tall);
         if fits && self.splits == 1 { lanes } else { 4 }
     }

@@ -116,6 +116,13 @@ impl Product {
     }
 }
 
+/// The number of rows that a product with `m` rows is tuned for.
+fn usual_rows(graph: &Graph, m: Dim) -> usize {
+    let [classes @ .., last] = ROW_CLASSES;
+    let class = || classes.into_iter().find(|&rows| graph.sizes.at_most(m, rows)).unwrap_or(last);
+    m.as_constant().unwrap_or_else(class) as usize
+}
+
 /// The sizes that a tile is chosen for.
 #[derive(Debug, Clone, Copy)]
 struct Workload {
@@ -134,16 +141,12 @@ impl Workload {
         let Product { m, n, k, ref a, ref b, .. } = *product;
         let (columns, depth) = (n.as_constant()? as usize, k.as_constant()? as usize);
         let distances = [k, a.view.offset, a.leading, b.view.offset, b.leading];
-        (a.row_major && !b.row_major && product.are_aligned(graph, &distances)).then(|| {
-            let [classes @ .., last] = ROW_CLASSES;
-            let class = || classes.into_iter().find(|&rows| graph.sizes.at_most(m, rows)).unwrap_or(last);
-            Self {
-                m: m.as_constant().unwrap_or_else(class) as usize,
-                n: columns,
-                readable: columns,
-                panels: product.dtype.bytes(depth).div_ceil(PANEL_BYTES),
-                is_exact: product.dtype == DType::F32 && !target.use_tf32,
-            }
+        (a.row_major && !b.row_major && product.are_aligned(graph, &distances)).then(|| Self {
+            m: usual_rows(graph, m),
+            n: columns,
+            readable: columns,
+            panels: product.dtype.bytes(depth).div_ceil(PANEL_BYTES),
+            is_exact: product.dtype == DType::F32 && !target.use_tf32,
         })
     }
 

@@ -3,7 +3,7 @@
 use sardonyx_compiler::{Group, Strided};
 use sardonyx_ir::{DType, Dim, Value};
 
-use super::{Operand, PANEL_BYTES, Product, Workload, gemv, hopper, mma};
+use super::{Operand, PANEL_BYTES, Product, Workload, gemv, hopper, mma, usual_rows};
 use crate::codegen::Writer;
 use crate::families::conv::Windows;
 use crate::lower::Lowering;
@@ -21,7 +21,7 @@ pub(in crate::families) fn lower_windows(
     let [taps, channels, filters, stored] =
         [windows.taps(), windows.channels(), n, graph[weights.base].count()].map(|size| graph.sizes.fix(size) as usize);
     let work = Workload {
-        m: windows.usual_count(graph),
+        m: if windows.slides.is_empty() { usual_rows(graph, windows.count()) } else { windows.usual_count(graph) },
         n: filters,
         readable: stored / (taps * channels),
         panels: dtype.bytes(taps * channels).div_ceil(PANEL_BYTES),
@@ -36,7 +36,7 @@ pub(in crate::families) fn lower_windows(
     let product = &Product { value: anchor, dtype, batch: Dim::ONE, m, n, k, a, b, windows };
 
     let writer = Writer::new(lowering, group);
-    if product.windows.is_none() && gemv::suits(product) {
+    if dtype.is_float() && product.windows.is_none() && gemv::suits(product) {
         gemv::launch(writer, product);
     } else if let Some(tile) = fits_hopper.then(|| hopper::Tile::choose(by_taps, target)).flatten() {
         tile.launch(writer, product, by_taps);

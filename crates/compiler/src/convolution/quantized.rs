@@ -1,0 +1,155 @@
+//! Turns products and convolutions of 8-bit operands into int8 convolutions with exact sums.
+//!
+//! The operands arrive widened, less their zero points, and perhaps times their scales. Over `terms` products,
+//! `Σ (x - a)(w - b) = Σ x w - a Σ (w - b) - b Σ x`, so the bytes are multiplied as they are and the rest follows.
+
+use sardonyx_ir::{Binary, Conv, DType, Dim, Expr, Graph, Op, Result, Slide};
+
+use super::{has_kernel, is_direct};
+use crate::Folder;
+
+/// More products of two centred bytes could overflow an int32.
+const MOST_TERMS: i64 = (1 << 31) / (255 * 255);
+
+/// The value `(bytes - zero) * scale`. All three have its shape.
+#[derive(Clone, Copy)]
+struct Quantized<'g> {
+    bytes: Expr<'g>,
+    /// As int32.
+    zero: Option<Expr<'g>>,
+    scale: Option<Expr<'g>>,
+}
+
+impl<'g> Quantized<'g> {
+    fn of(value: Expr<'g>) -> Option<Self> {
+        let (mut views, mut value) = (Vec::new(), value);
+        while value.node().op.is_view() {
+            views.push(value.node());
+            value = value.operand(0);
+        }
+        let viewed = |part: Expr<'g>| {
+            views.iter().rfold(part, |part, view| part.builder.add(view.op.clone(), &[part], part.dtype(), &view.shape))
+        };
+        Some(Self::computed(value)?.map(viewed))
+    }
+
+    fn computed(value: Expr<'g>) -> Option<Self> {
+        let scaled = value.node().op == Op::Binary(Binary::Mul) && value.dtype() == DType::F32;
+        let (value, scale) = if scaled { (value.operand(0), Some(value.operand(1))) } else { (value, None) };
+        let centred = value.node().op == Op::Binary(Binary::Sub);
+        let (value, zero) = if centred { (value.operand(0), Some(value.operand(1))) } else { (value, None) };
+        let bytes = widened_bytes(value)?;
+        zero.is_none_or(holds_bytes).then(|| Self { bytes, zero: zero.map(|zero| zero.cast(DType::I32)), scale })
+    }
+
+    fn map(self, change: impl Fn(Expr<'g>) -> Expr<'g>) -> Self {
+        Self { bytes: change(self.bytes), zero: self.zero.map(&change), scale: self.scale.map(&change) }
+    }
+
+    /// With one zero point and scale for each position on the first axis, if they vary along no other.
+    fn per_slice(self) -> Option<Self> {
+        let first = |part: Option<Expr<'g>>| {
+            let Some(part) = part else { return Some(None) };
+            let is_even = (1..part.rank()).all(|axis| part.dim(axis) == Dim::ONE || part.repeats_along(axis));
+            is_even.then(|| Some((1..part.rank()).fold(part, |part, axis| part.slice(axis, 0, 1))))
+        };
+        Some(Self { zero: first(self.zero)?, scale: first(self.scale)?, ..self })
+    }
+
+    /// The same value with bytes of the other signedness.
+    fn recoded(self, dtype: DType) -> Self {
+        if self.bytes.dtype() == dtype {
+            return self;
+        }
+        let (builder, shift) = (self.bytes.builder, if dtype == DType::I8 { -128.0 } else { 128.0 });
+        let zero = self.zero.map_or(builder.scalar(DType::I32, shift), |zero| zero + shift);
+        Self { bytes: (self.bytes.bitcast(DType::U8) ^ 128.0).bitcast(dtype), zero: Some(zero), ..self }
+    }
+
+    /// With a constant zero point worked out, and dropped if it is 0.
+    fn with_settled_zero(self, folder: &Folder) -> Result<Self> {
+        let Some(zero) = self.zero else { return Ok(self) };
+        let is_even = zero.rank() > 0 && zero.repeats_along(0);
+        let zero = settled(if is_even { zero.slice(0, 0, 1) } else { zero }, folder)?;
+        Ok(Self { zero: (!is_constant_where(zero, |zero| zero == 0.0)).then_some(zero), ..self })
+    }
+}
+
+fn widened_bytes(value: Expr) -> Option<Expr> {
+    let is_cast = value.node().op == Op::Cast && matches!(value.dtype(), DType::I32 | DType::F32);
+    is_cast.then(|| value.operand(0)).filter(|bytes| matches!(bytes.dtype(), DType::U8 | DType::I8))
+}
+
+/// Whether every element of `value` is a number that a byte can hold.
+fn holds_bytes(mut value: Expr) -> bool {
+    while value.node().op.is_view() {
+        value = value.operand(0);
+    }
+    widened_bytes(value).is_some() || is_constant_where(value, |x| x.fract() == 0.0 && (-128.0..256.0).contains(&x))
+}
+
+fn is_constant_where(value: Expr, holds: impl Fn(f64) -> bool) -> bool {
+    matches!(&value.node().op, Op::Constant(tensor) if tensor.floats().into_iter().all(holds))
+}
+
+/// `value` as a constant, if no input affects it.
+fn settled<'g>(value: Expr<'g>, folder: &Folder) -> Result<Expr<'g>> {
+    let graph = value.builder.graph(&[value]);
+    let is_constant = crate::fold::constant_bytes(&graph)[graph.outputs[0].0].is_some();
+    let is_stored = matches!(value.node().op, Op::Constant(_));
+    Ok(if is_constant && !is_stored { value.builder.constant(folder.evaluate(&graph)?) } else { value })
+}
+
+pub(super) fn recognize(graph: &Graph, folder: &Folder) -> Result<Graph> {
+    graph.rewrite(|_, value, new| {
+        let node = &graph[value];
+        let operand = |number: usize| new[node.inputs[number].0];
+        let (conv, weights) = match &node.op {
+            Op::Conv(conv) if !is_direct(conv, DType::F32, &operand(1).shape()) => (conv.clone(), operand(1)),
+            Op::MatMul if node.shape.len() == 2 => {
+                (Conv { slides: Vec::new(), groups: Dim::ONE }, operand(1).transposed())
+            }
+            _ => return Ok(None),
+        };
+        let [Some(x), Some(weights)] = [operand(0), weights].map(|operand| Quantized::of(operand)?.per_slice()) else {
+            return Ok(None);
+        };
+        let terms = Dim::product(&weights.bytes.shape()[1..]);
+        let suits = has_kernel(&conv, x.bytes, weights.bytes, &node.shape) && graph.sizes.at_most(terms, MOST_TERMS);
+        suits.then(|| convolve(conv, x, weights, node.dtype, folder)).transpose()
+    })
+}
+
+fn convolve<'g>(
+    mut conv: Conv,
+    x: Quantized<'g>,
+    weights: Quantized<'g>,
+    to: DType,
+    folder: &Folder,
+) -> Result<Expr<'g>> {
+    let (mut x, weights) = (x.with_settled_zero(folder)?, weights.recoded(DType::I8).with_settled_zero(folder)?);
+    let is_padded = conv.slides.iter().any(|slide| (slide.before, slide.after) != (Dim::ZERO, Dim::ZERO));
+    if is_padded && x.zero.is_some_and(|zero| zero.as_scalar() == Some(-128.0)) {
+        x = x.recoded(DType::U8).with_settled_zero(folder)?;
+    }
+    // The kernels pad with bytes of 0, which stand for another number here.
+    if let Some(zero) = x.zero {
+        for (slide, axis) in conv.slides.iter_mut().zip(1..) {
+            x.bytes = x.bytes.pad(axis, slide.before, slide.after, zero.cast(x.bytes.dtype()));
+            *slide = Slide { before: Dim::ZERO, after: Dim::ZERO, ..*slide };
+        }
+    }
+    let (bytes, builder) = (settled(weights.bytes, folder)?, x.bytes.builder);
+    let per_filter = |part: Expr<'g>| part.reshape(&[part.count()]);
+    let mut sums = conv.clone().apply(x.bytes, bytes);
+    if let Some(zero) = x.zero {
+        let centred = weights.zero.map_or(bytes.cast(DType::I32), |zero| bytes.cast(DType::I32) - zero);
+        sums = sums - zero * settled(per_filter(centred.sum(&Vec::from_iter(1..bytes.rank()))), folder)?;
+    }
+    if let Some(zero) = weights.zero {
+        let ones = builder.full(DType::I8, &[&[Dim::ONE], &bytes.shape()[1..]].concat(), 1.0);
+        sums = sums - per_filter(zero) * conv.apply(x.bytes, ones);
+    }
+    let scale = [x.scale, weights.scale.map(per_filter)].into_iter().flatten().reduce(|a, b| a * b);
+    Ok(scale.map_or(sums.cast(to), |scale| sums.cast(to) * scale))
+}
