@@ -10,7 +10,7 @@ thread_local Counters counters;
 namespace {
 std::recursive_mutex mutex;
 thread_local void* current_context;
-thread_local uint64_t calls_until_failure;
+uint64_t calls_until_failure;
 }  // namespace
 
 Call::Call(Status failure_to_inject) : lock(mutex), status(kSuccess) {
@@ -30,7 +30,11 @@ Status refuse(Status status, const char* format, ...) {
 }
 
 EXPORT Counters emulator_take_counters() { return std::exchange(counters, {}); }
-EXPORT bool emulator_fail_call(uint64_t nth) { return std::exchange(calls_until_failure, nth) != 0; }
+
+EXPORT bool emulator_fail_call(uint64_t nth) {
+  std::lock_guard lock(mutex);
+  return std::exchange(calls_until_failure, nth) != 0;
+}
 
 EXPORT Status cuInit(unsigned) { return kSuccess; }
 EXPORT Status cuDriverGetVersion(int* version) { return *version = 13000, kSuccess; }

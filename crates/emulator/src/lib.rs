@@ -53,8 +53,8 @@ pub fn take_counters() -> Counters {
     unsafe { control::<extern "C" fn() -> Counters>("emulator_take_counters")() }
 }
 
-/// Makes the calling thread's `nth` next call that can fail on a real GPU do so, counting from 1: an allocation, copy,
-/// launch, or the making of a stream, module or graph. With 0, none will. Returns whether an earlier one was still due.
+/// Makes the process's `nth` next call that can fail on a real GPU do so, counting from 1: an allocation, copy, launch,
+/// or the making of a stream, module or graph. With 0, none will. Returns whether an earlier one was still due.
 pub fn fail_call(nth: u64) -> bool {
     // SAFETY: the type is that of the function in library/device.cpp.
     unsafe { control::<extern "C" fn(u64) -> bool>("emulator_fail_call")(nth) }

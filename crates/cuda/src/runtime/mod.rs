@@ -61,5 +61,5 @@ fn in_parallel<T: Sync, R: Send>(items: &[T], threads: usize, map: impl Fn(&T) -
     results.into_iter().map(|(_, result)| result).collect()
 }
 
-/// NVRTC recurses deeply on long kernels.
-const STACK_BYTES: usize = 64 << 20;
+/// As much as a main thread has, which is what NVRTC is made for. The C library does not reuse much larger stacks.
+const STACK_BYTES: usize = 8 << 20;

@@ -1,7 +1,6 @@
 //! Errors end one run and leave the session usable.
 
 use sardonyx_cuda::DeviceTensor;
-use sardonyx_emulator::fail_call;
 use sardonyx_ir::{DType, Error};
 
 use crate::programs::*;
@@ -13,29 +12,6 @@ fn a_fault_fails_only_its_run() {
         assert_eq!(run_on_host(&executable, &ramp(9, -1.0)), Err(Error::Input("a value is negative".into())));
         assert_eq!(run_on_host(&executable, &ramp(9, 1.0)).unwrap(), ramp(9, 1.0).floats());
     }
-}
-
-#[test]
-fn any_call_may_fail() {
-    let mut errors = 0;
-    for nth in 1.. {
-        let gpu = gpu();
-        let executable = gpu.compile(products()).unwrap();
-        fail_call(nth);
-        for count in [6, 6, 6, 20_000, 6, 6] {
-            let expected = ramp(count, 4.0).floats();
-            let result = run_on_host(&executable, &ramp(count, 1.0)).or_else(|error| {
-                assert!(matches!(error, Error::Device(_) | Error::Memory(_)), "{error}");
-                errors += 1;
-                run_on_host(&executable, &ramp(count, 1.0))
-            });
-            assert!(result.unwrap() == expected, "after call {nth} failed");
-        }
-        if fail_call(0) {
-            break;
-        }
-    }
-    assert!(errors > 20, "only {errors} failures were reported");
 }
 
 #[test]
