@@ -239,6 +239,12 @@ impl<'g> Node<'g> {
         self.reader.draw_number()
     }
 
+    /// The coordinates of the nonzero elements of `x`: those that an earlier node found, which spares a read-back, or
+    /// else what `find` gives.
+    pub fn coordinates(&self, x: Expr<'g>, find: impl FnOnce() -> Result<Expr<'g>>) -> Result<Expr<'g>> {
+        self.reader.coordinates(x, find)
+    }
+
     /// Ends the segment once `values` are computed, and hands them back as inputs of the next one.
     ///
     /// List every value that is needed afterwards: the node's other inputs keep only their types and shapes.

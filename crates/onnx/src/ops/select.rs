@@ -7,11 +7,8 @@ use super::arguments::{at, flat, merge, move_axis, positions};
 use crate::node::Node;
 use crate::node::Operator::{Many, One};
 
-pub(super) const OPERATORS: Table = &[
-    ("", "Compress", One(compress)),
-    ("", "NonZero", One(|node| Ok(find_true(node, node.input(0)?.cast(DType::Bool), [])?.0))),
-    ("", "Unique", Many(unique)),
-];
+pub(super) const OPERATORS: Table =
+    &[("", "Compress", One(compress)), ("", "NonZero", One(non_zero)), ("", "Unique", Many(unique))];
 
 /// The coordinates `[rank, count]` of the true elements of `mask`, and those values that are needed afterwards.
 pub(super) fn find_true<'g, const N: usize>(
@@ -23,6 +20,11 @@ pub(super) fn find_true<'g, const N: usize>(
     node.settle_all(&mut values)?;
     kept.copy_from_slice(&values[3..]);
     Ok((node.builder.compact(values[0], values[1], &mask.shape(), node.dim(values[2])?), kept))
+}
+
+fn non_zero<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    let x = node.input(0)?;
+    node.coordinates(x, || Ok(find_true(node, x.cast(DType::Bool), [])?.0))
 }
 
 /// The first input and the axis to work on. Without the attribute `axis`, the input is flattened.

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
-use sardonyx_ir::{Builder, DType, Dim, Op, Origin, Result, Value, bail};
+use sardonyx_ir::{DType, Dim, Op, Origin, Result, Value, bail};
 
+use super::Reader;
 use crate::code::Slot;
 use crate::{Item, Model, Size};
 
@@ -25,6 +26,8 @@ pub struct Entry {
     pub(super) slots: Vec<(Slot, Item<Held>)>,
     /// What the instruction at the position has read or settled so far, in order.
     pub(super) answers: Vec<Held>,
+    /// Tensors of the slots whose nonzero elements have been found, each with their coordinates.
+    pub(super) found: Vec<[Held; 2]>,
     /// The nodes that compute each [`Held::Constant`].
     pub(super) constants: Vec<ConstantNode>,
 }
@@ -87,8 +90,9 @@ impl Model {
 }
 
 impl Entry {
-    /// Builds the slots and the answers.
-    pub(super) fn build(&self, builder: &Builder, symbols: &[i64]) -> (FxHashMap<Slot, Item<Value>>, Vec<Value>) {
+    /// Builds the slots, and tells the reader what is known already.
+    pub(super) fn build(&self, reader: &Reader, symbols: &[i64]) -> FxHashMap<Slot, Item<Value>> {
+        let builder = reader.builder;
         let symbols: Vec<Dim> = symbols.iter().map(|&hint| builder.sizes().symbol(hint)).collect();
         let dims = |extents: &[Extent]| -> Vec<Dim> {
             let dim = |extent: &Extent| match *extent {
@@ -115,6 +119,9 @@ impl Entry {
             }
         };
         let slots = self.slots.iter().map(|(slot, item)| (*slot, item.map(&mut build))).collect();
-        (slots, self.answers.iter().map(build).collect())
+        let state = &mut *reader.state.borrow_mut();
+        state.found = self.found.iter().map(|pair| pair.each_ref().map(&mut build)).collect();
+        (state.answers, state.draw) = (self.answers.iter().map(build).collect(), self.inputs);
+        slots
     }
 }

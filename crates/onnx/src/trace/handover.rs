@@ -43,6 +43,7 @@ pub(super) struct Handover<'g> {
     constants: Vec<Expr<'g>>,
     held: FxHashMap<Value, Held>,
     read_back: Vec<usize>,
+    found: Vec<[Held; 2]>,
     pub slots: Vec<(Slot, Item<Held>)>,
     pub answers: Vec<Held>,
 }
@@ -58,6 +59,7 @@ impl<'g> Handover<'g> {
             constants: Vec::new(),
             held: FxHashMap::default(),
             read_back: Vec::new(),
+            found: Vec::new(),
             slots: Vec::new(),
             answers: Vec::new(),
         }
@@ -105,6 +107,18 @@ impl<'g> Handover<'g> {
         let held = Held::Input(self.inputs.len() - 1, x.dtype(), shape);
         self.held.insert(x.value, held.clone());
         held
+    }
+
+    /// Hands over the coordinates that were found in the tensors that have been handed over.
+    pub fn keep_found(&mut self) {
+        let found = self.reader.state.borrow().found.clone();
+        for [searched, coordinates] in found {
+            if let Some(searched) = self.held.get(&searched).cloned() {
+                let coordinates = self.reader.builder.expr(coordinates);
+                let coordinates = self.store(coordinates, &coordinates.shape());
+                self.found.push([searched, coordinates]);
+            }
+        }
     }
 
     /// Asks for an input of the next segment to be delivered to the host.
@@ -185,8 +199,15 @@ impl<'g> Handover<'g> {
         let nodes = graph.nodes.into_iter();
         let constants: Vec<ConstantNode> =
             nodes.map(|node| (node.op, node.inputs, node.dtype, node.shape, node.origin)).collect();
-        let entry =
-            Entry { position, inputs: self.inputs.len(), wanted: from.wanted.clone(), slots, answers, constants };
+        let entry = Entry {
+            position,
+            inputs: self.inputs.len(),
+            wanted: from.wanted.clone(),
+            slots,
+            answers,
+            found: self.found,
+            constants,
+        };
         (self.outputs, Next { entry, inputs: self.inputs, symbols: self.symbols, read_back: self.read_back, reason })
     }
 }

@@ -73,10 +73,8 @@ impl Model {
 
 impl<'g> Tracer<'g> {
     fn new(model: &'g Model, entry: &'g Entry, symbols: &[i64], reader: &'g Reader<'g>) -> Result<Self> {
-        let (slots, answers) = entry.build(reader.builder, symbols);
+        let slots = entry.build(reader, symbols);
         reader.builder.check()?;
-        let state = &mut *reader.state.borrow_mut();
-        (state.answers, state.draw) = (answers, entry.inputs);
         Ok(Self { model, entry, builder: reader.builder, reader, slots })
     }
 
@@ -164,8 +162,8 @@ impl<'g> Tracer<'g> {
         for (number, &answer) in answers.iter().enumerate() {
             let (answer, is_read) = (self.builder.expr(answer), cut == Cut::Read && number + 1 == answers.len());
             let held = if is_read { handover.store(answer, &answer.shape()) } else { handover.keep(answer) };
-            // An operator settles a lone integer because it is a count that it reads next.
-            if is_read || answer.rank() == 0 && answer.dtype().is_integer() {
+            // An operator settles a lone integer or bool because it is a count or flag that it reads next.
+            if is_read || answer.rank() == 0 && !answer.dtype().is_float() {
                 handover.read_back(&held);
             }
             handover.answers.push(held);
@@ -175,6 +173,7 @@ impl<'g> Tracer<'g> {
             let held = item.map(|&x| if needed { handover.keep(x) } else { handover.shape_of(x) });
             handover.slots.push((slot, held));
         }
+        handover.keep_found();
         let origin = &self.model.code.instructions[position].origin;
         let reason = match cut {
             Cut::Read => format!("{origin} needs a computed value on the host"),

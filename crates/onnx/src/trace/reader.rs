@@ -60,6 +60,8 @@ pub(super) struct State {
     pub position: usize,
     pub draw: usize,
     pub cut: Option<Cut>,
+    /// Tensors whose nonzero elements have been found, each with their coordinates.
+    pub found: Vec<[Value; 2]>,
     pub probes: Vec<Probe>,
     dims: FxHashMap<Value, Vec<Dim>>,
     tensors: FxHashMap<Value, Tensor>,
@@ -119,6 +121,16 @@ impl<'g> Reader<'g> {
             *value = self.recall(*value)?;
         }
         if settled || self.guesses { Ok(()) } else { Err(self.cut(Cut::Settle)) }
+    }
+
+    pub fn coordinates(&self, x: Expr<'g>, find: impl FnOnce() -> Result<Expr<'g>>) -> Result<Expr<'g>> {
+        let known = self.state.borrow().found.iter().find(|[searched, _]| *searched == x.value).copied();
+        if let Some([_, coordinates]) = known {
+            return Ok(self.builder.expr(coordinates));
+        }
+        let coordinates = find()?;
+        self.state.borrow_mut().found.push([x.value, coordinates.value]);
+        Ok(coordinates)
     }
 
     pub fn draw_number(&self) -> Expr<'g> {
