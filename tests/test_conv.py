@@ -1,4 +1,4 @@
-"""Conv and ConvTranspose against onnxruntime. The operands are small integers, so every sum is exact in every kernel."""
+"""Conv and ConvTranspose against onnxruntime. The operands are small integers, so every kernel's sums are exact."""
 
 from dataclasses import dataclass, field
 

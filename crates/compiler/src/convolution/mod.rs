@@ -41,9 +41,10 @@ pub(crate) fn prepare(graph: Graph, folder: &Folder) -> Result<Graph> {
     graph.rewrite(|builder, value, new| {
         let node = &graph[value];
         let Op::Conv(conv) = &node.op else { return Ok(None) };
-        let (x, weights) = (new[node.inputs[0].0], new[node.inputs[1].0]);
+        let ((conv, x), weights) = (with_padding_of(conv, new[node.inputs[0].0]), new[node.inputs[1].0]);
+        let conv = &conv;
         if !has_kernel(conv, x, weights, &node.shape) {
-            return Ok(builder.decompose(&node.op, &[x, weights]));
+            return Ok(builder.decompose(&Op::Conv(conv.clone()), &[x, weights]));
         }
         let (conv, x, weights) = match is_direct(conv, x.dtype(), &weights.shape()) {
             true => (conv.clone(), x, weights),
@@ -52,6 +53,24 @@ pub(crate) fn prepare(graph: Graph, folder: &Folder) -> Result<Graph> {
         let weights = pack(&conv, weights, folder)?;
         Ok(Some(conv.apply(x, weights).reshape(&node.shape)))
     })
+}
+
+/// The convolution that adds by itself the zeros around `x`, and what is left of `x`.
+fn with_padding_of<'g>(conv: &Conv, mut x: Expr<'g>) -> (Conv, Expr<'g>) {
+    let mut conv = conv.clone();
+    while let Op::Concat { axis } = x.node().op
+        && let Some(slide) = conv.slides.get_mut(axis.wrapping_sub(1))
+    {
+        let is_margin = |part: &Expr| part.as_scalar() == Some(0.0);
+        let parts = x.operands();
+        let inner: Vec<usize> = (0..parts.len()).filter(|&part| !is_margin(&parts[part])).collect();
+        let [inner] = inner[..] else { break };
+        let length = |parts: &[Expr]| parts.iter().fold(Dim::ZERO, |length, part| length + part.dim(axis));
+        (slide.before, slide.after) =
+            (slide.before + length(&parts[..inner]), slide.after + length(&parts[inner + 1..]));
+        x = parts[inner];
+    }
+    (conv, x)
 }
 
 fn has_kernel(conv: &Conv, x: Expr, weights: Expr, result: &[Dim]) -> bool {
