@@ -228,7 +228,8 @@ fn check_all(seeds: std::ops::Range<u64>, most_elements: i64) {
 #[test]
 fn fused_kernels_agree_with_the_cpu_on_the_emulator() {
     sardonyx_emulator::install();
-    check_all(0..300, 20_000);
+    check_all(0..200, 20_000);
+    check_all(200..260, 300_000);
 }
 
 #[test]

@@ -5,6 +5,7 @@ use sardonyx_ir::{Dim, Value};
 
 use super::block::{Block, VECTOR_BYTES};
 use super::evaluate::{Element, Position};
+use super::transposing::{read_axis, transposing};
 use super::writer::indented;
 use super::{Geometry, Writer};
 
@@ -20,6 +21,9 @@ const WAIT: &str = "wait_for_inputs();\n";
 
 /// A kernel over `count` elements, or with `tiles` over `count` short rows of each stored value.
 pub(crate) fn elementwise(mut writer: Writer, count: Dim, tiles: bool) {
+    if !tiles && let Some(axis) = read_axis(&mut writer) {
+        return transposing(writer, axis);
+    }
     let (graph, group) = (writer.graph, writer.group);
     let per_byte = group.stores.iter().map(|&stored| (8 / graph[stored].dtype.bits()).max(1)).max().unwrap_or(1);
     let lanes = if tiles { 1 } else { writer.lanes().max(per_byte) };

@@ -1,8 +1,8 @@
 //! Writes CUDA C++ for a group of fused nodes.
 //!
 //! [`Writer`] holds a kernel's parameters and wraps its body. A `Block` turns "this value at this position" into
-//! straight-line code, and the three schedules decide which positions a thread takes: elementwise, by rows, or as the
-//! epilogue of a hand-written kernel.
+//! straight-line code, and a schedule decides which positions a thread takes: elementwise, transposing, by rows, or
+//! as the epilogue of a hand-written kernel.
 
 mod block;
 mod elementwise;
@@ -10,7 +10,9 @@ mod epilogue;
 mod evaluate;
 mod formulas;
 mod indices;
+mod reader;
 mod rows;
+mod transposing;
 mod writer;
 
 pub(crate) use elementwise::elementwise;

@@ -1,0 +1,82 @@
+//! The schedule of an elementwise kernel that reads along one axis and writes along another. Each thread takes a small
+//! patch of the two, so that its loads and its stores are both vectors, and a warp takes a patch of patches.
+
+use sardonyx_ir::{Dim, index};
+
+use super::block::Block;
+use super::evaluate::Position;
+use super::writer::indented;
+use super::{Geometry, Writer};
+
+/// A block is a square of this many threads each way.
+const SIDE: usize = 16;
+
+/// The most elements of a thread's patch.
+const MOST_PATCH: usize = 32;
+
+/// Below this many elements the cache hides a poor order.
+const LARGE: i64 = 1 << 16;
+
+/// The axis of the stored values along which the kernel's bulk lies in memory, if that is not their last.
+pub(super) fn read_axis(writer: &mut Writer) -> Option<usize> {
+    let (graph, stores) = (writer.graph, &writer.group.stores);
+    let first = &graph[stores[0]];
+    let (last, sizes) = (first.shape.len().checked_sub(1)?, &graph.sizes);
+    if !stores.iter().all(|&stored| graph[stored].shape == first.shape && graph[stored].dtype.bits() >= 8) {
+        return None;
+    }
+    let mut probe = Block::new(writer, 1);
+    let axes: Vec<Dim> = first.shape.iter().map(|&size| Dim::index(probe.fresh(), size)).collect();
+    for &stored in stores {
+        probe.evaluate(stored, &Position::at(axes.clone(), &first.shape), &Vec::new());
+    }
+    let is_across = |position: Dim| {
+        let terms = position.terms();
+        let follows = |axis: &usize| axes[*axis].terms().first().is_some_and(|term| terms.contains(term));
+        let strides_along_last = terms.iter().any(|term| term.atoms.iter().any(|&atom| Dim::from(atom) == axes[last]));
+        (0..last).find(follows).filter(|_| strides_along_last && !follows(&last))
+    };
+    let axis = probe.loaded().find_map(|(_, position)| is_across(position))?;
+    let is_roomy = |axis: usize| sizes.at_most(SIDE, first.shape[axis]);
+    (sizes.at_most(LARGE, first.count()) && is_roomy(axis) && is_roomy(last)).then_some(axis)
+}
+
+pub(super) fn transposing(mut writer: Writer, axis: usize) {
+    let (graph, stores) = (writer.graph, &writer.group.stores);
+    let shape = &graph[stores[0]].shape;
+    let last = shape.len() - 1;
+    let run = |axis: usize, most: usize| {
+        [16, 8, 4, 2].into_iter().find(|&run| run <= most && graph.sizes.divisible(shape[axis], run)).unwrap_or(1)
+    };
+    let wide = run(last, writer.lanes().min(8));
+    let deep = run(axis, writer.lanes().min(MOST_PATCH / wide));
+    let (down, across) = (shape[axis].div_floor(deep), shape[last].div_floor(wide));
+    let mut others = shape.clone();
+    (others[axis], others[last]) = (Dim::ONE, Dim::ONE);
+    let mut at = index::unflatten(Dim::index(0, Dim::product(&others)), &others, Dim::div_floor);
+
+    let mut block = Block::new(&mut writer, wide.max(deep));
+    let mut results = Vec::new();
+    for (row, &stored) in (0..deep).flat_map(|row| stores.iter().map(move |stored| (row, stored))) {
+        at[axis] = Dim::index(1, down) * deep + row;
+        let position = |lane: usize| {
+            at[last] = Dim::index(2, across) * wide + lane;
+            Position::at(at.clone(), shape)
+        };
+        let positions: Vec<Position> = (0..wide).map(position).collect();
+        let elements: Vec<_> = positions.iter().map(|position| block.evaluate(stored, position, &Vec::new())).collect();
+        results.push((stored, positions[0].flat, elements));
+    }
+    results.iter().for_each(|(stored, start, elements)| block.store(*stored, *start, elements, &Vec::new()));
+    let blocks = [down, across].map(|threads| threads.div_ceil(SIDE));
+    let [rows, columns, tall, broad] = [down, across, blocks[0], blocks[1]].map(|size| block.index(size).0);
+    let body = format!(
+        "release_dependents();\nconst Index t = threadIdx.x, strip = blockIdx.x / ({broad}), i0 = strip / ({tall});\n\
+         const Index i1 = strip % ({tall}) * {SIDE} + t / 64 * 4 + t / 8 % 4;\n\
+         const Index i2 = blockIdx.x % ({broad}) * {SIDE} + t / 32 % 2 * 8 + t % 8;\n\
+         if (i1 < {rows} && i2 < {columns}) {{\n{}}}",
+        indented(&block.finish_with("wait_for_inputs();\n"))
+    );
+    let geometry = Geometry::new(Dim::product(&others) * blocks[0] * blocks[1], (SIDE * SIDE) as u32);
+    writer.launch("transpose", geometry, &body);
+}
