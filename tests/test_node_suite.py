@@ -1,7 +1,9 @@
 """ONNX's own node tests, with their own tolerances. node_suite_failures.txt lists those that do not pass yet."""
 
+import itertools
 import re
 import warnings
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -11,19 +13,22 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 from onnx.backend.test.runner import Runner
 
+import sardonyx
 from harness import Backend
+from mutation import mutate
 
 LISTED = (Path(__file__).parent / "node_suite_failures.txt").read_text().splitlines()
 FAILURES = [re.compile(line) for line in LISTED if line and not line.startswith("#")]
 
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore")
+    CASES = sorted(collect_testcases(None), key=lambda case: case.name)
+
 
 def each_node_test() -> pytest.MarkDecorator:
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")
-        cases = sorted(collect_testcases(None), key=lambda case: case.name)
     listed = pytest.mark.xfail(reason="listed in node_suite_failures.txt")
-    marks = [[listed] if any(pattern.fullmatch(case.name) for pattern in FAILURES) else [] for case in cases]
-    params = [pytest.param(case, id=case.name, marks=mark) for case, mark in zip(cases, marks, strict=True)]
+    marks = [[listed] if any(pattern.fullmatch(case.name) for pattern in FAILURES) else [] for case in CASES]
+    params = [pytest.param(case, id=case.name, marks=mark) for case, mark in zip(CASES, marks, strict=True)]
     return pytest.mark.parametrize("case", params)
 
 
@@ -43,3 +48,21 @@ def test_node(backend: Backend, case: Any) -> None:
     for inputs, expected in case.data_sets:
         results = session.run(None, dict(zip(names, plain(list(inputs)), strict=False)))
         Runner.assert_similar_outputs(plain(list(expected)), results, case.rtol, case.atol)
+
+
+@pytest.mark.on("cpu")
+def test_a_damaged_model_runs_or_is_refused_with_a_cause(backend: Backend) -> None:
+    """A panic or an internal error is of no class that is caught here."""
+    outcomes: Counter[str] = Counter()
+    # Left out: loops, which a change may make endless, and strings.
+    cases = [case for case in CASES if not re.search("loop|expanded|string|strnorm|regex|label_enc", case.name)]
+    for case, seed in itertools.product(cases, range(3)):
+        names = [value.name for value in case.model.graph.input]
+        feed = dict(zip(names, plain(list(case.data_sets[0][0])), strict=False))
+        model, feed = mutate(f"{case.name}{seed}", case.model, feed)
+        try:
+            backend.open(model).run(None, feed)
+            outcomes["ran"] += 1
+        except (sardonyx.InvalidModel, sardonyx.InvalidArgument, sardonyx.Unsupported, MemoryError):
+            outcomes["refused"] += 1
+    assert min(outcomes["ran"], outcomes["refused"]) > len(cases) / 2

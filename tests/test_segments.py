@@ -1,8 +1,10 @@
 """Plans are reused only where they are right, also when values steer operators and cut a model into segments."""
 
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 import sardonyx
@@ -126,3 +128,13 @@ def test_answers_stay_right_when_plans_are_evicted(backend: Backend) -> None:
     x = np.arange(200, dtype=F32)
     for start in [*range(-150, 0)] * 2:
         assert_close(session.run(None, {"x": x, "start": np.array([start])})[0], x[start:])
+
+
+@pytest.mark.on("cpu")
+def test_an_operator_that_repeats_until_a_flag_falls_can_be_planned_without_data(
+    tmp_path: Path, capfd: pytest.CaptureFixture
+) -> None:
+    signature = "(float[1, 500, 4] boxes, float[1, 1, 500] scores) => (int64[?, 3] y)"
+    onnx.save(model(signature, "y = NonMaxSuppression(boxes, scores, most)", most=[9]), tmp_path / "m.onnx")
+    assert sardonyx._native.command(["sardonyx", "inspect", str(tmp_path / "m.onnx")]) == 0
+    assert "a size that depends on data" in capfd.readouterr().out

@@ -10,7 +10,7 @@ mod model;
 mod node;
 mod ops;
 mod port;
-mod proto;
+pub mod proto;
 mod tensors;
 mod trace;
 

@@ -38,6 +38,12 @@ pub struct Metadata {
 }
 
 impl Model {
+    /// Whether any of the model's random operators has a seed.
+    pub fn is_seeded(&self) -> bool {
+        let has_seed = |call: &crate::code::Call| call.attributes.iter().any(|attribute| attribute.0 == "seed");
+        self.code.instructions.iter().any(|one| matches!(&one.step, crate::code::Step::Call(call) if has_seed(call)))
+    }
+
     /// Reads a model and its external data. Files of 16 MiB or more are mapped into memory, and must not be changed
     /// while the model or anything made from it lives.
     pub fn open(path: impl AsRef<Path>) -> Result<Self> {
@@ -50,9 +56,17 @@ impl Model {
         Self::load(bytes.into(), folder.map(ExternalFiles::inside).unwrap_or_default())
     }
 
+    /// Takes a model that was put together in memory, and has no external data.
+    pub fn from_proto(proto: &ModelProto) -> Result<Self> {
+        Self::new(proto, ExternalFiles::default())
+    }
+
     fn load(bytes: Bytes, files: ExternalFiles) -> Result<Self> {
-        let proto = file::decode(bytes)?;
-        crate::flatten::flatten(&proto, Decoder::new(files), Metadata::new(&proto))
+        Self::new(&file::decode(bytes)?, files)
+    }
+
+    fn new(proto: &ModelProto, files: ExternalFiles) -> Result<Self> {
+        crate::flatten::flatten(proto, Decoder::new(files), Metadata::new(proto))
     }
 }
 

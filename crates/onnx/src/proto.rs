@@ -4,7 +4,7 @@ use prost::Message;
 use prost::bytes::Bytes;
 
 #[derive(Message)]
-pub(crate) struct ModelProto {
+pub struct ModelProto {
     #[prost(int64, tag = "1")]
     pub ir_version: i64,
     #[prost(bytes = "bytes", tag = "2")]
@@ -28,7 +28,7 @@ pub(crate) struct ModelProto {
 }
 
 #[derive(Message)]
-pub(crate) struct OperatorSetIdProto {
+pub struct OperatorSetIdProto {
     #[prost(string, tag = "1")]
     pub domain: String,
     #[prost(int64, tag = "2")]
@@ -36,7 +36,7 @@ pub(crate) struct OperatorSetIdProto {
 }
 
 #[derive(Message)]
-pub(crate) struct StringStringEntryProto {
+pub struct StringStringEntryProto {
     #[prost(bytes = "bytes", tag = "1")]
     pub key: Bytes,
     #[prost(bytes = "bytes", tag = "2")]
@@ -44,7 +44,7 @@ pub(crate) struct StringStringEntryProto {
 }
 
 #[derive(Message)]
-pub(crate) struct FunctionProto {
+pub struct FunctionProto {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(string, repeated, tag = "4")]
@@ -64,7 +64,7 @@ pub(crate) struct FunctionProto {
 }
 
 #[derive(Message)]
-pub(crate) struct GraphProto {
+pub struct GraphProto {
     #[prost(message, repeated, tag = "1")]
     pub node: Vec<NodeProto>,
     #[prost(bytes = "bytes", tag = "2")]
@@ -82,7 +82,7 @@ pub(crate) struct GraphProto {
 }
 
 #[derive(Message)]
-pub(crate) struct NodeProto {
+pub struct NodeProto {
     #[prost(string, repeated, tag = "1")]
     pub input: Vec<String>,
     #[prost(string, repeated, tag = "2")]
@@ -100,7 +100,7 @@ pub(crate) struct NodeProto {
 }
 
 #[derive(Message)]
-pub(crate) struct AttributeProto {
+pub struct AttributeProto {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(float, tag = "2")]
@@ -128,7 +128,7 @@ pub(crate) struct AttributeProto {
 }
 
 #[derive(Message)]
-pub(crate) struct TensorProto {
+pub struct TensorProto {
     #[prost(int64, repeated, tag = "1")]
     pub dims: Vec<i64>,
     #[prost(int32, tag = "2")]
@@ -155,7 +155,7 @@ pub(crate) struct TensorProto {
 }
 
 #[derive(Message)]
-pub(crate) struct SparseTensorProto {
+pub struct SparseTensorProto {
     #[prost(message, required, tag = "1")]
     pub values: TensorProto,
     #[prost(message, required, tag = "2")]
@@ -165,7 +165,7 @@ pub(crate) struct SparseTensorProto {
 }
 
 #[derive(Message)]
-pub(crate) struct ValueInfoProto {
+pub struct ValueInfoProto {
     #[prost(string, tag = "1")]
     pub name: String,
     #[prost(message, required, tag = "2")]
@@ -173,7 +173,7 @@ pub(crate) struct ValueInfoProto {
 }
 
 #[derive(Message)]
-pub(crate) struct TypeProto {
+pub struct TypeProto {
     #[prost(message, optional, tag = "1")]
     pub tensor_type: Option<TensorType>,
     #[prost(message, optional, boxed, tag = "4")]
@@ -190,14 +190,14 @@ pub(crate) struct TypeProto {
 
 /// `TypeProto.Sequence` and `TypeProto.Optional`.
 #[derive(Message)]
-pub(crate) struct ContainerType {
+pub struct ContainerType {
     #[prost(message, required, tag = "1")]
     pub elem_type: TypeProto,
 }
 
 /// `TypeProto.Tensor`.
 #[derive(Message)]
-pub(crate) struct TensorType {
+pub struct TensorType {
     #[prost(int32, tag = "1")]
     pub elem_type: i32,
     #[prost(message, optional, tag = "2")]
@@ -205,13 +205,13 @@ pub(crate) struct TensorType {
 }
 
 #[derive(Message)]
-pub(crate) struct TensorShapeProto {
+pub struct TensorShapeProto {
     #[prost(message, repeated, tag = "1")]
     pub dim: Vec<Dimension>,
 }
 
 #[derive(Message)]
-pub(crate) struct Dimension {
+pub struct Dimension {
     #[prost(int64, optional, tag = "1")]
     pub dim_value: Option<i64>,
     #[prost(string, tag = "2")]

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use sardonyx_ir::{Builder, Error, Graph, Op, Result};
+use sardonyx_ir::{Builder, Error, Graph, Op, Result, Tensor, ensure};
 
 use super::entry::{Entry, Extent, Held};
 use super::{End, Evaluate, Layout, Reader, Segment, Tracer};
@@ -20,6 +20,41 @@ struct Guess {
 }
 
 const GUESSES: [Guess; 2] = [Guess { size: 64, element: 1.0 }, Guess { size: 1, element: 0.0 }];
+
+/// Makes up the values that an instruction reads.
+struct Guesser<'a> {
+    evaluate: Evaluate<'a>,
+    element: f64,
+    /// The position of the current instruction, and how many guesses it has had.
+    progress: Cell<(usize, usize)>,
+}
+
+impl<'a> Guesser<'a> {
+    /// An operator may repeat a step until a flag is false. So it gets zeros after a while, and in the end an error.
+    const MOST_BEFORE_ZEROS: usize = 6;
+    const MOST_GUESSES: usize = 32;
+
+    fn new(evaluate: Evaluate<'a>, element: f64) -> Self {
+        Self { evaluate, element, progress: Cell::default() }
+    }
+
+    fn move_to(&self, position: usize) {
+        if self.progress.get().0 != position {
+            self.progress.set((position, 0));
+        }
+    }
+
+    fn evaluate(&self, graph: &Graph) -> Result<Tensor> {
+        let (position, guesses) = self.progress.get();
+        self.progress.set((position, guesses + usize::from(reads_input(graph))));
+        ensure!(guesses < Self::MOST_GUESSES, Input, "it needs more values than can be guessed");
+        let element = if guesses < Self::MOST_BEFORE_ZEROS { self.element } else { 0.0 };
+        (self.evaluate)(&graph.rewrite(|builder, value, _| {
+            let node = &graph[value];
+            Ok(matches!(node.op, Op::Input(_)).then(|| builder.full(node.dtype, &node.shape, element)))
+        })?)
+    }
+}
 
 /// How an instruction fared, and whether that is certain.
 type Finding = (Result<()>, bool);
@@ -53,9 +88,10 @@ impl Model {
     fn survey(&self, guess: Guess, evaluate: Evaluate) -> BTreeMap<usize, Finding> {
         let (entry, symbols) = self.guess_entry(guess.size);
         let guessed = Cell::new(self.inputs.iter().any(|port| !port.is_static() && port.default.is_none()));
+        let guesser = Guesser::new(evaluate, guess.element);
         let evaluate = |graph: &Graph| {
             guessed.set(guessed.get() || reads_input(graph));
-            evaluate(&without_inputs(graph, guess.element)?)
+            guesser.evaluate(graph)
         };
         let builder = Builder::new(Arc::default());
         let reader = Reader::new(&builder, &evaluate, true);
@@ -65,6 +101,7 @@ impl Model {
         };
         let (mut findings, mut conditional_until) = (BTreeMap::new(), 0);
         for (position, instruction) in self.code.instructions.iter().enumerate() {
+            guesser.move_to(position);
             let outcome = tracer.visit(position);
             // Code that may never run need not suit these sizes.
             let counts = |outcome: &Result<()>| {
@@ -94,7 +131,8 @@ impl Model {
     /// The segments that a run with such inputs goes through, with at most two trips of each loop. Values that only a
     /// run can give are guessed, so the last entry may be an error that a real run would not meet.
     pub fn outline(&self, inputs: &[Item<Layout>], evaluate: Evaluate) -> Vec<Result<Segment>> {
-        let evaluate = |graph: &Graph| evaluate(&without_inputs(graph, 2.0)?);
+        let guesser = Guesser::new(evaluate, 2.0);
+        let evaluate = |graph: &Graph| guesser.evaluate(graph);
         let mut start = self.enter(inputs, vec![true; self.outputs.len()].into());
         let (mut segments, mut repeated) = (Vec::new(), FxHashSet::default());
         loop {
@@ -110,6 +148,7 @@ impl Model {
             {
                 entry.position = otherwise;
             }
+            guesser.move_to(entry.position);
             start = Ok((entry, graph.sizes.hint_shape(&next.symbols)));
             segments.push(segment);
         }
@@ -146,12 +185,4 @@ impl<'g> Tracer<'g> {
 
 fn reads_input(graph: &Graph) -> bool {
     graph.nodes.iter().any(|node| matches!(node.op, Op::Input(_)))
-}
-
-/// The graph with `element` for every element of its inputs.
-fn without_inputs(graph: &Graph, element: f64) -> Result<Graph> {
-    graph.rewrite(|builder, value, _| {
-        let node = &graph[value];
-        Ok(matches!(node.op, Op::Input(_)).then(|| builder.full(node.dtype, &node.shape, element)))
-    })
 }

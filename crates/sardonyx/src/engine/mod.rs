@@ -5,6 +5,7 @@ mod cache;
 mod plan;
 mod values;
 
+use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -16,7 +17,7 @@ use smallvec::SmallVec;
 use self::backend::Backend;
 use self::cache::{Cache, Link, Signature, Start};
 use self::plan::{Choice, Plan};
-pub use self::values::{Data, Destination, Value};
+pub use self::values::{Data, Destination, Supplier, Value};
 use self::values::{Register, Registers};
 
 /// The most causes that the refusal of a model lists.
@@ -66,7 +67,8 @@ fn layouts(inputs: &[Value]) -> Vec<Item<Layout<'_>>> {
 impl Engine {
     pub fn new(model: Model, gpu: Option<Gpu>, use_tf32: bool) -> Result<Self> {
         refuse_if_unable(&model)?;
-        Ok(Self { model, backend: Backend::new(gpu, use_tf32), cache: Cache::default(), draws: AtomicU64::default() })
+        let draws = AtomicU64::new(if model.is_seeded() { 0 } else { RandomState::new().hash_one(()) });
+        Ok(Self { model, backend: Backend::new(gpu, use_tf32), cache: Cache::default(), draws })
     }
 
     pub fn model(&self) -> &Model {
@@ -158,6 +160,22 @@ impl Engine {
         inputs: &mut Registers,
         outputs: &[Destination],
     ) -> Result<Vec<Value>> {
+        let supply = |(position, (result, destination)): (usize, (&Item<usize>, &Destination))| {
+            let Destination::Supplied(supplier) = destination else { return Ok(destination.clone()) };
+            let name = &self.model.outputs[position].name;
+            let Item::Tensor(number) = result else {
+                bail!(Input, "output {name:?} is no tensor, so it has no buffer")
+            };
+            let (dtype, shape) = choice.output(*number);
+            supplier.0(position, dtype, shape).map(Destination::Into)
+        };
+        let supplied: Vec<_>;
+        let outputs = if outputs.iter().any(|destination| matches!(destination, Destination::Supplied(_))) {
+            supplied = results.iter().zip(outputs).enumerate().map(supply).collect::<Result<_>>()?;
+            &supplied
+        } else {
+            outputs
+        };
         let mut destinations = List::new();
         for ((result, destination), port) in results.iter().zip(outputs).zip(&self.model.outputs) {
             if let Destination::Into(buffer) = destination {
