@@ -60,3 +60,8 @@ impl AsRef<[u8]> for Buffer {
         &bytemuck::cast_slice(&self.words)[..self.dtype.bytes(self.count)]
     }
 }
+
+#[test]
+fn memory_that_cannot_be_had_is_an_error() {
+    assert!(matches!(Buffer::new(DType::F64, 1 << 56), Err(Error::Memory(_))));
+}

@@ -8,6 +8,7 @@ mod arithmetic;
 mod array;
 mod block;
 mod buffer;
+mod cell;
 #[allow(unsafe_code)]
 mod gemm;
 mod matmul;

@@ -64,14 +64,15 @@ impl Operand {
     }
 }
 
+/// The product of half types is left in float32.
 pub(crate) fn matmul(a: Source, a_shape: &[usize], b: Source, b_shape: &[usize]) -> Result<Source> {
     let (dtype, terms) = (a.dtype, a_shape[a_shape.len() - 1]);
     let (a, b) = (Operand::new(a, a_shape)?, Operand::new(b, b_shape)?);
     if dtype.widened() == DType::F32 && terms <= LONGEST_SINGLE_SUM {
-        return product::<f32>(a, b)?.cast(dtype);
+        return product::<f32>(a, b);
     }
     if dtype.is_float() {
-        return product::<f64>(a, b)?.cast(dtype);
+        return product::<f64>(a, b)?.cast(dtype.widened())?.stored();
     }
     // Floats multiply integers exactly for as long as no partial sum can outgrow their digits.
     let bound = a.greatest_magnitude()? * b.greatest_magnitude()? * terms as f64;

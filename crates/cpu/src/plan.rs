@@ -3,6 +3,7 @@
 use sardonyx_ir::index::Affine;
 use sardonyx_ir::{Dim, Error, Graph, Node, Op, Result, Tensor, bail, ensure};
 
+use crate::cell::run_cell;
 use crate::movement::{self, Indexing};
 use crate::source::Source;
 use crate::{matmul, rows};
@@ -38,8 +39,8 @@ impl Plan {
         for (node, &uses) in self.graph.nodes.iter().zip(&self.uses) {
             let shape = run.sizes(&node.shape);
             Tensor::checked_count(&shape).map_err(|error| error.at(&node.origin))?;
-            let source = run.compute(node, &shape)?;
-            run.values.push(Some(if uses > 1 { source.into_array()?.into() } else { source }));
+            let source = run.compute(node, &shape)?.held_as(node.dtype)?;
+            run.values.push(Some(if uses > 1 { source.stored()? } else { source }));
             run.shapes.push(shape);
         }
         let outputs = self.graph.outputs.iter();
@@ -107,7 +108,8 @@ impl Run<'_> {
             }
             Op::Reduce(op) => rows::reduce(*op, operand(0), columns())?,
             Op::Scan(op) => rows::scan(*op, operand(0), columns())?,
-            Op::Sort { descending } => rows::sort(operand(0), columns(), *descending)?,
+            Op::Sort { descending } => rows::sort(operand(0).rounded(), columns(), *descending)?,
+            Op::Cell(cell) => run_cell(cell, operands, shape)?,
             Op::MatMul => matmul::matmul(operand(0), shape_of(0), operand(1), shape_of(1))?,
             Op::Recurrence(op) => crate::recurrence::recur(*op, operands.clone(), shape_of(5), dtype)?,
             op => bail!(Internal, "{}: the CPU has no kernel for {op:?}", node.origin),

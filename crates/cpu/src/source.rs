@@ -1,6 +1,6 @@
 //! Values whose elements are computed when they are read, so that a chain of operations passes through memory once.
 
-use sardonyx_ir::{Binary, DType, Op, Result, Tensor, bail};
+use sardonyx_ir::{Binary, DType, Op, Result, Tensor, Unary, bail};
 
 use crate::arithmetic::Number;
 use crate::array::{Array, Layout};
@@ -22,6 +22,7 @@ pub(crate) struct Source {
 
 #[derive(Clone)]
 enum Kind {
+    /// The array is float32 where a half type is held without rounding.
     Stored(Array),
     Iota,
     Elementwise(Op, Vec<Source>),
@@ -47,9 +48,38 @@ impl Source {
 
     /// The result of a unary or binary function, a select or a cast.
     pub fn elementwise(op: Op, inputs: Vec<Self>, dtype: DType) -> Result<Self> {
-        let inputs = inputs.into_iter().map(Self::readable).collect::<Result<Vec<_>>>()?;
+        let prepare = |input: Self| if jumps(&op) { input.rounded() } else { input }.readable();
+        let inputs = inputs.into_iter().map(prepare).collect::<Result<Vec<_>>>()?;
+        Ok(Self::computed(op, inputs, dtype))
+    }
+
+    fn computed(op: Op, inputs: Vec<Self>, dtype: DType) -> Self {
         let depth = inputs.iter().map(|input| input.depth + 1).max().unwrap_or(0);
-        Ok(Self { dtype, count: inputs[0].count, depth, kind: Kind::Elementwise(op, inputs) })
+        Self { dtype, count: inputs[0].count, depth, kind: Kind::Elementwise(op, inputs) }
+    }
+
+    /// The elements as `dtype`. Stored float32 elements pass for a half type without being rounded.
+    pub fn held_as(self, dtype: DType) -> Result<Self> {
+        let passes = matches!(&self.kind, Kind::Stored(array) if array.dtype() == dtype.widened());
+        if passes { Ok(Self { dtype, ..self }) } else { self.cast(dtype) }
+    }
+
+    /// The elements as they would be if they were stored.
+    pub fn rounded(self) -> Self {
+        let dtype = self.dtype;
+        if dtype.is_half() && self.exact_array().is_none() { Self::computed(Op::Cast, vec![self], dtype) } else { self }
+    }
+
+    fn exact_array(&self) -> Option<&Array> {
+        match &self.kind {
+            Kind::Stored(array) if array.dtype() == self.dtype => Some(array),
+            _ => None,
+        }
+    }
+
+    /// The same elements, computed once however often they are read.
+    pub fn stored(self) -> Result<Self> {
+        if matches!(self.kind, Kind::Stored(_)) { Ok(self) } else { Ok(self.to_tensor()?.into()) }
     }
 
     pub fn gathered(data: Array, indexed: Indexed) -> Self {
@@ -94,8 +124,8 @@ impl Source {
 
     /// A row-major copy of the elements.
     pub fn to_buffer(&self) -> Result<Buffer> {
-        match &self.kind {
-            Kind::Stored(array) if self.dtype.bits() >= 8 => array.to_buffer(),
+        match self.exact_array() {
+            Some(array) if self.dtype.bits() >= 8 => array.to_buffer(),
             _ => Buffer::filled(self.dtype, self.count, BLOCK, self.depth + 1, &|start, count, bytes| {
                 self.read(start, count)?.encode(self.dtype, bytes);
                 Ok(())
@@ -105,20 +135,24 @@ impl Source {
 
     /// The elements in row-major order, under any shape. They are copied only if they don't yet lie so.
     pub fn to_tensor(&self) -> Result<Tensor> {
-        match &self.kind {
-            Kind::Stored(array) if array.is_whole() => Ok(array.data.clone()),
+        match self.exact_array() {
+            Some(array) if array.is_whole() => Ok(array.data.clone()),
             _ => self.to_buffer()?.finish(),
         }
     }
 
     /// The elements in memory, in any layout.
     pub fn into_array(self) -> Result<Array> {
-        if let Kind::Stored(array) = self.kind { Ok(array) } else { Ok(self.to_tensor()?.into()) }
+        self.exact_array().cloned().map_or_else(|| Ok(self.to_tensor()?.into()), Ok)
     }
 
-    /// The elements in memory, with a stride for each axis of `shape`.
+    /// The elements in memory, perhaps not yet rounded, with a stride for each axis of `shape`.
     pub fn into_strided(self, shape: &[usize]) -> Result<(Array, Vec<isize>)> {
-        let array = self.into_array()?;
+        let array = match self.kind {
+            Kind::Stored(array) => array,
+            Kind::Elementwise(Op::Binary(_), _) => Self { dtype: self.dtype.widened(), ..self }.to_tensor()?.into(),
+            _ => self.to_tensor()?.into(),
+        };
         match array.layout.strides_for(shape) {
             Some(strides) => Ok((array, strides)),
             None => Ok((Self::from(array).to_tensor()?.into(), dense_strides(shape))),
@@ -134,6 +168,12 @@ impl Source {
 /// The strides of a row-major tensor.
 pub(crate) fn dense_strides(shape: &[usize]) -> Vec<isize> {
     (1..=shape.len()).map(|axis| shape[axis..].iter().product::<usize>() as isize).collect()
+}
+
+/// Whether a small change of an operand can change the result by a large step.
+fn jumps(op: &Op) -> bool {
+    matches!(op, Op::Cast | Op::Unary(Unary::Floor | Unary::Ceil | Unary::Round) | Op::Binary(Binary::Rem))
+        || matches!(op, Op::Binary(op) if op.is_comparison())
 }
 
 fn combine(op: Binary, dtype: DType, mut a: Block, b: &Block) -> Block {

@@ -108,6 +108,11 @@ impl Builder {
         self.constant(tensor).cast(dtype)
     }
 
+    /// A number of a half type that keeps all of float32's digits, for use only as an operand of arithmetic.
+    pub fn factor(&self, dtype: DType, value: f32) -> Expr<'_> {
+        self.add(Op::Constant(Constant(Tensor::scalar(value))), &[], dtype, &[])
+    }
+
     /// An exact integer or a size as a `dtype` with no axes.
     pub fn integer(&self, dtype: DType, value: impl Into<Dim>) -> Expr<'_> {
         let value = value.into();

@@ -2,6 +2,7 @@
 
 mod attention;
 mod builder;
+mod cell;
 mod coded;
 mod conv;
 mod cache;
@@ -22,6 +23,7 @@ mod views;
 
 pub use attention::{Attention, AttentionOperands, NanGuard};
 pub use builder::Builder;
+pub use cell::{Cell, CellFormula};
 pub use coded::Coding;
 pub use conv::{Conv, Slide};
 pub use cache::{Step, StepOperands, StepResult};

@@ -14,6 +14,7 @@ pub const COMPACT_BLOCK_WORDS: usize = 256;
 pub enum Op {
     /// The graph's input with this number.
     Input(usize),
+    /// The tensor has the node's type, except that of a [`crate::Builder::factor`].
     Constant(Constant),
     /// A small integer or bool tensor whose elements follow from the input sizes.
     Sizes(Vec<Dim>),
@@ -63,6 +64,8 @@ pub enum Op {
     Compact {
         shape: Vec<Dim>,
     },
+    /// See [`crate::Builder::recur`].
+    Cell(crate::Cell),
 
     /// `[.., m, k]` times `[.., k, n]`, with equal leading axes and one type. Floats are summed in at least float32.
     MatMul,

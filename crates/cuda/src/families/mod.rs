@@ -1,8 +1,10 @@
 //! The hand-written kernels. Each family says which values it needs in memory, and then adds its launches.
 
 mod attention;
+mod cell;
 mod conv;
 mod compact;
+mod decoder;
 mod product;
 mod scan;
 mod scatter;
@@ -19,11 +21,16 @@ pub(crate) fn opaque(graph: &Graph, value: Value, _target: Target) -> Option<Opa
     let node = &graph[value];
     match node.op {
         Op::Conv(ref op) => Some(conv::opaque(graph, value, op)),
+        Op::Cell(_) => Some(cell::opaque(graph, value)),
         Op::MatMul => Some(product::opaque(graph, value)),
         Op::Attention(op) => Some(attention::opaque(graph, value, op)),
+        Op::Append { .. } => Some(decoder::append::opaque(graph, value)),
+        Op::Step(_) => Some(decoder::step::opaque(graph, value)),
+        Op::Projection(op) => Some(decoder::projection::opaque(graph, value, op)),
+        Op::Recurrence(_) => Some(decoder::recurrence::opaque(graph, value)),
         Op::Scatter { axis, .. } => Some(scatter::opaque(graph, value, axis)),
         Op::Scan(_) | Op::Sort { .. } | Op::Compact { .. } => {
-            Some(Opaque { reads: node.inputs.clone(), takes_epilogue: false })
+            Some(Opaque { reads: node.inputs.clone(), takes_epilogue: false, ..Opaque::default() })
         }
         _ => None,
     }
@@ -34,8 +41,13 @@ pub(crate) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) -> Re
     let node = &lowering.graph[anchor];
     match &node.op {
         Op::Conv(op) => conv::lower(lowering, group, anchor, op),
+        Op::Cell(cell) => cell::lower(lowering, group, anchor, cell)?,
         Op::MatMul => product::lower(lowering, group, anchor),
         Op::Attention(op) => attention::lower(lowering, group, anchor, *op),
+        Op::Append { .. } => decoder::append::lower(lowering, group, anchor),
+        Op::Step(op) => decoder::step::lower(lowering, group, anchor, *op),
+        Op::Projection(op) => decoder::projection::lower(lowering, group, anchor, *op),
+        Op::Recurrence(op) => decoder::recurrence::lower(lowering, group, anchor, *op),
         Op::Scan(op) if node.dtype.bits() >= 8 => scan::lower(lowering, group, anchor, *op),
         Op::Sort { descending } => sort::lower(lowering, group, anchor, *descending),
         Op::Scatter { axis, combine } if node.dtype.bits() >= 8 => scatter::lower(lowering, group, anchor, *axis, *combine),

@@ -21,11 +21,18 @@ pub(super) fn cast<'g>(node: &Node<'g>, x: Expr<'g>, to: DType) -> Result<Expr<'
     let half = 1 << (MANTISSA_BITS - 1);
     let carry = node.choice("round_mode", &[("up", 2 * half - 1), ("down", 0), ("nearest", half)])?;
     let codes = match to.coding() {
+        None if to.bits() < 8 && x.dtype().is_float() => return Ok(within_range(x, to).cast(to)),
         None => return Ok(x.cast(to)),
         Some(coding) if coding.mantissa_bits == 0 => exponent_codes(x.cast(DType::F32), coding, carry, saturate),
         Some(coding) => codes(x.cast(DType::F32), coding, saturate),
     };
     Ok(codes.cast(bits_of(to)).bitcast(to))
+}
+
+/// The floats that an integer type can hold once they are cut toward 0, and 0 for the others, as `ml_dtypes` has it.
+fn within_range(x: Expr, to: DType) -> Expr {
+    let Some((least, most)) = to.integer_range() else { return x };
+    (x.greater(least as f64 - 1.0) & x.less(most as f64 + 1.0)).select(x, 0.0)
 }
 
 fn bits_of(coded: DType) -> DType {

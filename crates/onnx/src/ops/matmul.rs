@@ -1,6 +1,6 @@
 //! Matrix products of floats.
 
-use sardonyx_ir::{DType, Expr, Result};
+use sardonyx_ir::{Expr, Result};
 
 use super::activation::tanh_gelu;
 use super::arguments::{move_axis, plus};
@@ -19,10 +19,13 @@ pub(super) const OPERATORS: Table = &[
     (MICROSOFT, "TransposeMatMul", One(fused_matmul)),
 ];
 
-/// `x * factor`, in a wider type only if the type of `x` lacks the factor.
+/// `x * factor`. A half type is not cast, which would round a product's sums before they are scaled.
 fn scaled(x: Expr, factor: f64) -> Expr {
-    let is_exact = x.dtype() == DType::F32 || x.builder.scalar(x.dtype(), factor).as_scalar() == Some(factor);
-    if is_exact { x * factor } else { as_float(x) * factor }
+    match x.dtype() {
+        dtype if dtype.is_half() => x * x.builder.factor(dtype, factor as f32),
+        dtype if dtype.is_float() || x.builder.scalar(dtype, factor).as_scalar() == Some(factor) => x * factor,
+        _ => as_float(x) * factor,
+    }
 }
 
 /// The matrix `x`, transposed if the attribute `flag` says so.
@@ -58,5 +61,5 @@ fn fused_matmul<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
 
 fn gemm_fast_gelu<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let [x, weight] = node.inputs()?;
-    Ok(tanh_gelu(plus(x.matmul(weight).widen(), node.optional(2))).cast(x.dtype()))
+    Ok(tanh_gelu(plus(x.matmul(weight), node.optional(2)).widen()).cast(x.dtype()))
 }

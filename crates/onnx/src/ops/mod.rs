@@ -4,12 +4,15 @@ mod activation;
 mod arguments;
 mod attention;
 mod attention_microsoft;
+mod block_quantized;
+mod cache;
 mod cast;
 mod causal_conv;
 mod conv;
 mod elementwise;
 mod gather;
 mod generate;
+mod linear_attention;
 mod matmul;
 mod named_activation;
 mod normalize;
@@ -32,6 +35,10 @@ mod fourier;
 mod signal;
 mod suppression;
 mod recurrent;
+mod ngrams;
+#[cfg(test)]
+mod manual;
+mod random;
 mod window;
 
 use crate::node::Operator;
@@ -56,11 +63,14 @@ const FAMILIES: &[(&str, Table)] = &[
     ("Matrix products", matmul::OPERATORS),
     ("Attention", attention::OPERATORS),
     ("Fused attention", attention_microsoft::OPERATORS),
+    ("Key-value caches", cache::OPERATORS),
+    ("Linear attention", linear_attention::OPERATORS),
     ("Rotary embedding", rotary::OPERATORS),
     ("Convolutions", conv::OPERATORS),
     ("Causal convolution", causal_conv::OPERATORS),
     ("Pools", pool::OPERATORS),
     ("Quantization", quantize::OPERATORS),
+    ("Weights quantized in blocks", block_quantized::OPERATORS),
     ("Sequences and optionals", sequence::OPERATORS),
     ("Integer products", integer_product::OPERATORS),
     ("Quantized operators", quantized::OPERATORS),
@@ -72,6 +82,8 @@ const FAMILIES: &[(&str, Table)] = &[
     ("Signals", signal::OPERATORS),
     ("Non-maximum suppression", suppression::OPERATORS),
     ("Recurrent layers", recurrent::OPERATORS),
+    ("N-grams", ngrams::OPERATORS),
+    ("Random numbers", random::OPERATORS),
 ];
 
 /// The operator with this domain and name.

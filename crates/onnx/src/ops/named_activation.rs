@@ -23,18 +23,20 @@ const FUNCTIONS: &[(&str, &[f32], Function)] = &[
 ];
 
 /// A function with its parameters.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq)]
 pub(super) struct Activation {
-    function: Function,
+    /// The line of [`FUNCTIONS`].
+    function: usize,
     parameters: [f64; 2],
 }
 
 impl Activation {
     /// The function with this name, in any case. `given` is asked for its alpha (0) and beta (1), if it has them.
     pub fn with(name: &str, given: &mut dyn FnMut(usize) -> Option<f64>) -> Result<Self> {
-        let Some(&(_, defaults, function)) = FUNCTIONS.iter().find(|line| line.0.eq_ignore_ascii_case(name)) else {
+        let Some(function) = FUNCTIONS.iter().position(|line| line.0.eq_ignore_ascii_case(name)) else {
             bail!(Unsupported, "the activation {name:?} is not supported")
         };
+        let defaults = FUNCTIONS[function].1;
         let parameters = [0, 1].map(|i| defaults.get(i).map_or(0.0, |&default| given(i).unwrap_or(default.into())));
         Ok(Self { function, parameters })
     }
@@ -45,6 +47,6 @@ impl Activation {
     }
 
     pub fn apply(self, x: Expr) -> Expr {
-        (self.function)(x.widen(), self.parameters[0], self.parameters[1]).cast(x.dtype())
+        (FUNCTIONS[self.function].2)(x.widen(), self.parameters[0], self.parameters[1]).cast(x.dtype())
     }
 }

@@ -1,31 +1,24 @@
-//! RNN, GRU and LSTM. The inputs of all steps are projected in one product, and the steps are then laid end to end.
+//! RNN, GRU and LSTM. The inputs of all steps are projected in one product, and the steps are then one recurrence.
 
-use sardonyx_ir::{DType, Dim, Expr, Result, ensure};
+use sardonyx_ir::{Cell, DType, Dim, Expr, Result, ensure};
 
-use super::arguments::{at, flip, on_axis, plus, positions};
-use super::integer_product::{product, rescaled};
+use super::arguments::{at, flip, on_axis, plus, positions, regroup};
 use super::named_activation::Activation;
-use super::quantize::quantize_dynamically;
+use super::quantize::dequantize;
 use super::slice::reverse_prefixes;
 use super::{MICROSOFT, Table};
 use crate::node::Node;
 use crate::node::Operator::Many;
 
 pub(super) const OPERATORS: Table = &[
-    (
-        "",
-        "GRU",
-        Many(|node| {
-            recur(node, Kind::Gru { linear_before_reset: node.attribute("linear_before_reset", false)? }, false)
-        }),
-    ),
-    ("", "LSTM", Many(|node| recur(node, lstm(node)?, false))),
-    ("", "RNN", Many(|node| recur(node, Kind::Plain, false))),
-    (MICROSOFT, "DynamicQuantizeLSTM", Many(|node| recur(node, lstm(node)?, true))),
+    ("", "GRU", Many(|node| layer(node, gru(node)?, &plain_weights))),
+    ("", "LSTM", Many(|node| layer(node, lstm(node)?, &plain_weights))),
+    ("", "RNN", Many(|node| layer(node, Kind::Plain, &plain_weights))),
+    (MICROSOFT, "DynamicQuantizeLSTM", Many(|node| layer(node, lstm(node)?, &quantized_weights))),
 ];
 
-/// Each step adds nodes to the graph.
-const MOST_STEPS: i64 = 8192;
+/// The most steps of a layer that is not one recurrence. Each adds nodes to the graph.
+const MOST_UNROLLED_STEPS: i64 = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -34,160 +27,202 @@ enum Kind {
     Lstm { input_forget: bool },
 }
 
+fn gru(node: &Node) -> Result<Kind> {
+    Ok(Kind::Gru { linear_before_reset: node.attribute("linear_before_reset", false)? })
+}
+
 fn lstm(node: &Node) -> Result<Kind> {
     Ok(Kind::Lstm { input_forget: node.attribute("input_forget", false)? })
 }
 
 impl Kind {
-    /// The number of gates, and the default activations.
-    fn parts(self) -> (i64, &'static [&'static str]) {
+    /// The number of gates and of states, and the default activations.
+    fn parts(self) -> (usize, usize, &'static [&'static str]) {
         match self {
-            Self::Plain => (1, &["Tanh"]),
-            Self::Gru { .. } => (3, &["Sigmoid", "Tanh"]),
-            Self::Lstm { .. } => (4, &["Sigmoid", "Tanh", "Tanh"]),
+            Self::Plain => (1, 1, &["Tanh"]),
+            Self::Gru { .. } => (3, 1, &["Sigmoid", "Tanh"]),
+            Self::Lstm { .. } => (4, 2, &["Sigmoid", "Tanh", "Tanh"]),
         }
     }
 }
 
-/// One direction's matrix `[inputs, gates * hidden]`, with its scale and zero point if it is quantized.
-#[derive(Clone, Copy)]
-struct Weights<'g> {
-    matrix: Expr<'g>,
-    quantization: Option<[Expr<'g>; 2]>,
+/// Reads W (input 1) or R (input 2) as `[directions, gates * hidden, inputs]`, in at least float32.
+type Weights<'a, 'g> = &'a dyn Fn(&Node<'g>, usize) -> Result<Expr<'g>>;
+
+fn plain_weights<'g>(node: &Node<'g>, input: usize) -> Result<Expr<'g>> {
+    node.sizes_of::<3>("a weight", node.input(input)?)?;
+    Ok(node.float_input(input)?.widen())
 }
 
-impl<'g> Weights<'g> {
-    /// The input with this number, which is W (1) or R (2), for one of the `[directions, outputs, inputs]` in `shape`.
-    fn of(node: &Node<'g>, input: usize, shape: [Dim; 3], direction: usize, is_quantized: bool) -> Result<Self> {
-        let (name, all) = (if input == 1 { "W" } else { "R" }, node.input(input)?);
-        if !is_quantized {
-            return Ok(Self {
-                matrix: at(node.shaped(name, all, &shape)?, 0, direction).transposed(),
-                quantization: None,
-            });
-        }
-        let parameter =
-            |input: usize| node.with_axes("a scale or zero point", node.input(input)?, 1).map(|x| at(x, 0, direction));
-        let matrix = at(node.shaped(name, all, &[shape[0], shape[2], shape[1]])?, 0, direction);
-        Ok(Self { matrix, quantization: Some([parameter(6 + 2 * input)?, parameter(7 + 2 * input)?]) })
-    }
-
-    /// `x` times these weights, in at least float32.
-    fn apply(self, x: Expr<'g>) -> Result<Expr<'g>> {
-        let Some([scale, zero]) = self.quantization else {
-            return Ok(x.cast(self.matrix.dtype()).matmul(self.matrix).widen());
-        };
-        let [codes, x_scale, x_zero] = quantize_dynamically(x)?;
-        Ok(rescaled(product(codes, Some(x_zero), self.matrix, Some(zero)), x_scale, scale))
-    }
+fn quantized_weights<'g>(node: &Node<'g>, input: usize) -> Result<Expr<'g>> {
+    let (codes, scale, zero) = (node.input(input)?, node.input(6 + 2 * input)?, node.input(7 + 2 * input)?);
+    let [directions, _, _] = node.sizes_of("a weight", codes)?;
+    let columns = node.divided("the number of scales", scale.count(), directions)?;
+    let [scale, zero] = [scale, zero].map(|values| values.reshape(&[directions, columns, Dim::ONE]));
+    Ok(dequantize(codes.transposed(), scale, Some(zero)))
 }
 
-/// What one direction does at each step.
-struct Cell<'a, 'g> {
+/// What the steps of some directions compute.
+struct Formula<'a> {
     kind: Kind,
-    recurrence: Weights<'g>,
-    bias: Option<Expr<'g>>,
-    peepholes: Option<Expr<'g>>,
     activations: &'a [Activation],
     clip: Option<f64>,
 }
 
-impl<'g> Cell<'_, 'g> {
-    /// The next hidden and cell state, each `[batch, hidden]`, from the projected input of a step.
-    fn step(&self, input: Expr<'g>, [hidden, cell]: [Expr<'g>; 2]) -> Result<[Expr<'g>; 2]> {
-        let size = hidden.dim(1);
-        let gate = |gates: Expr<'g>, number: i64| gates.slice(gates.rank() - 1, size * number, size);
+impl Formula<'_> {
+    /// The next states. The operands are whether the sequence is still running, each gate's projected input, and then
+    /// GRU's last recurrent bias or LSTM's peepholes. `recall` multiplies by GRU's last recurrent weights.
+    fn step<'g>(
+        &self,
+        states: &[Expr<'g>],
+        products: &[Expr<'g>],
+        operands: &[Expr<'g>],
+        recall: &dyn Fn(Expr<'g>) -> Expr<'g>,
+    ) -> Vec<Expr<'g>> {
+        let (running, (inputs, extras)) = (operands[0], operands[1..].split_at(products.len()));
         let activate = |number: usize, x: Expr<'g>| {
             self.activations[number].apply(self.clip.map_or(x, |clip| x.max(-clip).min(clip)))
         };
-        let recurrent = plus(self.recurrence.apply(hidden)?, self.bias);
-        let sum = |number: i64| gate(input, number) + gate(recurrent, number);
-        Ok(match self.kind {
-            Kind::Plain => [activate(0, sum(0)), cell],
+        let sum = |gate: usize| inputs[gate] + products[gate];
+        let next = match self.kind {
+            Kind::Plain => vec![activate(0, sum(0))],
             Kind::Gru { linear_before_reset } => {
-                let (update, reset) = (activate(0, sum(0)), activate(0, sum(1)));
+                let (update, reset, bias) = (activate(0, sum(0)), activate(0, sum(1)), extras.first().copied());
                 let recalled = if linear_before_reset {
-                    reset * gate(recurrent, 2)
+                    reset * plus(products[2], bias)
                 } else {
-                    let weights = Weights { matrix: gate(self.recurrence.matrix, 2), ..self.recurrence };
-                    plus(weights.apply(reset * hidden)?, self.bias.map(|bias| gate(bias, 2)))
+                    plus(recall(reset * states[0]), bias)
                 };
-                [(1.0 - update) * activate(1, gate(input, 2) + recalled) + update * hidden, cell]
+                vec![(1.0 - update) * activate(1, inputs[2] + recalled) + update * states[0]]
             }
             Kind::Lstm { input_forget } => {
-                let opening = |number: i64, cell: Expr<'g>| {
-                    activate(0, plus(sum(number), self.peepholes.map(|p| gate(p, number) * cell)))
+                let opening = |gate: usize, cell: Expr<'g>| {
+                    activate(0, plus(sum(gate), extras.get(gate).map(|&peephole| peephole * cell)))
                 };
-                let admit = opening(0, cell);
-                let keep = if input_forget { 1.0 - admit } else { opening(2, cell) };
-                let cell = keep * cell + admit * activate(1, sum(3));
-                [opening(1, cell) * self.activations[2].apply(cell), cell]
+                let admit = opening(0, states[1]);
+                let keep = if input_forget { 1.0 - admit } else { opening(2, states[1]) };
+                let cell = keep * states[1] + admit * activate(1, sum(3));
+                vec![opening(1, cell) * self.activations[2].apply(cell), cell]
             }
-        })
+        };
+        next.iter().zip(states).map(|(&next, &state)| running.select(next, state)).collect()
+    }
+
+    /// What [`sardonyx_ir::Builder::recur`] gives. A step with two products in a row, or too wide, is laid out singly.
+    fn run<'g>(
+        &self,
+        node: &Node<'g>,
+        initial: Expr<'g>,
+        weights: Expr<'g>,
+        operands: &[Expr<'g>],
+    ) -> Result<Expr<'g>> {
+        let bytes = initial.dtype().bytes(node.sizes.fix((weights.dim(2) + 1) * weights.dim(3)) as usize);
+        if self.kind != (Kind::Gru { linear_before_reset: false }) && bytes <= Cell::MOST_BYTES {
+            return node.builder.recur(initial, weights, operands, &|states, products, operands| {
+                self.step(states, products, operands, &|x| x)
+            });
+        }
+        let steps = node.sizes.fix(operands[0].dim(1));
+        ensure!(
+            steps <= MOST_UNROLLED_STEPS,
+            Input,
+            "the sequence has {steps} steps, but this layer's limit is {MOST_UNROLLED_STEPS}"
+        );
+        let (gates, count, _) = self.kind.parts();
+        let mut states: Vec<Expr> = (0..count).map(|state| at(initial, 0, state)).collect();
+        let mut history = vec![initial.unsqueeze(2).slice(2, 0, 0)];
+        for step in 0..steps {
+            let products: Vec<Expr> = (0..gates).map(|gate| states[0].matmul(at(weights, 2, gate))).collect();
+            let current: Vec<Expr> = operands.iter().map(|&operand| at(operand, 1, step)).collect();
+            states = self.step(&states, &products, &current, &|x| x.matmul(at(weights, 2, gates - 1)));
+            history.push(stack(&states).unsqueeze(2));
+        }
+        Ok(node.builder.concat(&history, 2))
     }
 }
 
+fn stack<'g>(parts: &[Expr<'g>]) -> Expr<'g> {
+    parts[0].builder.concat(&parts.iter().map(|part| part.unsqueeze(0)).collect::<Vec<_>>(), 0)
+}
+
+/// The activations of each direction in turn.
 fn activations(node: &Node, kind: Kind, directions: usize) -> Result<Vec<Activation>> {
-    let defaults = kind.parts().1.repeat(directions);
+    let defaults = kind.parts().2.repeat(directions);
     let names = node.attribute("activations", defaults.clone())?;
     ensure!(names.len() >= defaults.len(), Model, "the activations are {names:?}, but {} are needed", defaults.len());
     let values = |name: &str| node.attribute::<Vec<f64>>(name, Vec::new()).map(Vec::into_iter);
     let mut parameters = [values("activation_alpha")?, values("activation_beta")?];
-    names.iter().map(|name| Activation::with(name, &mut |which| parameters[which].next())).collect()
+    names[..defaults.len()].iter().map(|name| Activation::with(name, &mut |which| parameters[which].next())).collect()
 }
 
-fn recur<'g>(node: &Node<'g>, kind: Kind, is_quantized: bool) -> Result<Vec<Expr<'g>>> {
+fn layer<'g>(node: &Node<'g>, kind: Kind, weights: Weights<'_, 'g>) -> Result<Vec<Expr<'g>>> {
     let backwards: &[bool] = node
         .choice("direction", &[("forward", &[false][..]), ("reverse", &[true]), ("bidirectional", &[false, true])])?;
-    let (batch_first, activations) = (node.attribute("layout", false)?, activations(node, kind, backwards.len())?);
+    let ((gates, states, defaults), batch_first) = (kind.parts(), node.attribute("layout", false)?);
     let relayout = |x: Expr<'g>| if batch_first && x.rank() > 1 { x.swap_axes(0, 1) } else { x };
-    let x = relayout(node.float_input(0)?);
+    let (x, recurrent) = (relayout(node.float_input(0)?), weights(node, 2)?);
     let [steps, batch, features] = node.sizes_of("X", x)?;
-    let size = node.sizes_of::<3>("R", node.input(2)?)?[if is_quantized { 1 } else { 2 }];
-    let size = node.optional_attribute::<i64>("hidden_size")?.map_or(size, Dim::from);
-    let (directions, width, count) = (Dim::from(backwards.len()), size * kind.parts().0, node.sizes.fix(steps));
-    ensure!(count <= MOST_STEPS, Unsupported, "the sequence has {count} steps, but the limit is {MOST_STEPS}");
-    let biases = node.optional_shaped("B", 3, &[directions, width * 2])?;
+    let size = node.optional_attribute::<i64>("hidden_size")?.map_or(recurrent.dim(2), Dim::from);
+    let (directions, width) = (Dim::from(backwards.len()), size * gates);
+    let recurrent =
+        regroup(node.shaped("R", recurrent, &[directions, width, size])?.transposed(), 2..3, &[gates.into(), size]);
     let lengths =
         node.optional_shaped("sequence_lens", 4, &[batch])?.map(|lengths| on_axis(lengths.cast(DType::I64), 1, 3));
-    let peepholes = node.optional_shaped("P", 7, &[directions, size * 3])?;
     let zeros = node.builder.full(x.dtype(), &[directions, batch, size], 0.0);
-    let initial =
-        |name: &str, input: usize| node.shaped(name, node.optional(input).map_or(zeros, relayout), &zeros.shape());
-    let initial = [initial("initial_h", 5)?, initial("initial_c", 6)?];
+    let initial = |state: usize| {
+        node.shaped("an initial state", node.optional(5 + state).map_or(zeros, relayout), &zeros.shape())
+    };
+    let initial = stack(&(0..states).map(initial).collect::<Result<Vec<_>>>()?).widen();
 
-    let mut results = [Vec::new(), Vec::new(), Vec::new()];
-    for (direction, &is_backward) in backwards.iter().enumerate() {
-        let own = |all: Expr<'g>| at(all, 0, direction).widen();
-        let bias = |half: i64| biases.map(|biases| own(biases).slice(0, width * half, width));
-        let orient = |x: Expr<'g>| {
-            if is_backward { lengths.map_or(flip(x, 0), |lengths| reverse_prefixes(x, 0, lengths)) } else { x }
-        };
-        let inputs = orient(plus(
-            Weights::of(node, 1, [directions, width, features], direction, is_quantized)?.apply(x)?,
-            bias(0),
-        ));
-        let cell = Cell {
-            kind,
-            recurrence: Weights::of(node, 2, [directions, width, size], direction, is_quantized)?,
-            bias: bias(1),
-            peepholes: peepholes.map(own),
-            activations: &activations[direction * kind.parts().1.len()..],
-            clip: node.optional_attribute("clip")?,
-        };
-        let running = lengths.map_or(node.builder.scalar(DType::Bool, 1.0), |lengths| positions(x, 0).less(lengths));
-        let running = running.broadcast_to(&[steps, batch, Dim::ONE]);
-        let mut state = initial.map(own);
-        let mut outputs = vec![state[0].unsqueeze(0).slice(0, 0, 0)];
-        for step in 0..count {
-            let next = cell.step(at(inputs, 0, step), state)?;
-            state = [0, 1].map(|i| at(running, 0, step).select(next[i], state[i]));
-            outputs.push(state[0].unsqueeze(0));
-        }
-        results[0].push(orient(running.select(node.builder.concat(&outputs, 0), 0.0)).unsqueeze(1));
-        (0..2).for_each(|i| results[1 + i].push(state[i].unsqueeze(0)));
+    // From here on values are `[directions, steps, batch, ..]`, with each direction's steps in the order it takes them.
+    let reverse = |x: Expr<'g>| lengths.map_or(flip(x, 0), |lengths| reverse_prefixes(x, 0, lengths));
+    let orient = |own: &dyn Fn(usize) -> Expr<'g>| {
+        stack(&Vec::from_iter((0..backwards.len()).map(|i| if backwards[i] { reverse(own(i)) } else { own(i) })))
+    };
+    let projection = node.shaped("W", weights(node, 1)?, &[directions, width, features])?.transposed();
+    let projected = orient(&|_| x.widen()).reshape(&[directions, steps * batch, features]).matmul(projection);
+    let running = lengths.map_or(node.builder.scalar(DType::Bool, 1.0), |lengths| positions(x, 0).less(lengths));
+    let operands = step_operands(node, kind, regroup(projected, 1..2, &[steps, batch]), running, size)?;
+
+    let (activations, clip) = (activations(node, kind, backwards.len())?, node.optional_attribute("clip")?);
+    let together = if activations.ends_with(&activations[..defaults.len()]) { backwards.len() } else { 1 };
+    let run = |first: usize| {
+        let formula = Formula { kind, activations: &activations[first * defaults.len()..], clip };
+        let operands: Vec<Expr> = operands.iter().map(|operand| operand.slice(0, first, together)).collect();
+        formula.run(node, initial.slice(1, first, together), recurrent.slice(0, first, together), &operands)
+    };
+    let history = node.builder.concat(&(0..backwards.len()).step_by(together).map(run).collect::<Result<Vec<_>>>()?, 1);
+
+    let y = orient(&|direction| running.select(at(at(history, 0, 0), 0, direction), 0.0));
+    let last = if steps == Dim::ZERO { initial } else { at(history, 2, steps - 1) };
+    let outputs = [y.transpose(if batch_first { &[2, 1, 0, 3] } else { &[1, 0, 2, 3] })].into_iter();
+    Ok(outputs.chain((0..states).map(|state| relayout(at(last, 0, state)))).map(|y| y.cast(x.dtype())).collect())
+}
+
+/// The operands of [`Formula::step`] for every step, from the projected inputs `[directions, steps, batch, gates * size]`.
+fn step_operands<'g>(
+    node: &Node<'g>,
+    kind: Kind,
+    projected: Expr<'g>,
+    running: Expr<'g>,
+    size: Dim,
+) -> Result<Vec<Expr<'g>>> {
+    let (gates, directions) = (kind.parts().0, projected.dim(0));
+    let parameter = |name: &str, input: usize, parts: usize| {
+        let values = node.optional_shaped(name, input, &[directions, size * parts])?;
+        Ok::<_, sardonyx_ir::Error>(values.map(|values| values.cast(projected.dtype()).unsqueeze(1).unsqueeze(1)))
+    };
+    let part = |values: Expr<'g>, first: usize, count: usize| values.slice(3, size * first, size * count);
+    let (mut inputs, mut extras) = (projected, Vec::new());
+    if let Some(biases) = parameter("B", 3, 2 * gates)? {
+        // The reset gate of a GRU may scale the last recurrent bias, so that one stays apart.
+        let merged = if matches!(kind, Kind::Gru { .. }) { gates - 1 } else { gates };
+        inputs =
+            inputs + (part(biases, 0, gates) + part(biases, gates, merged).pad(3, 0, size * (gates - merged), 0.0));
+        extras.extend((merged..gates).map(|gate| part(biases, gates + gate, 1)));
     }
-    let y = node.builder.concat(&results[0], 1);
-    let last = |i: usize| relayout(node.builder.concat(&results[i], 0));
-    Ok([if batch_first { y.transpose(&[2, 0, 1, 3]) } else { y }, last(1), last(2)].map(|y| y.cast(x.dtype())).to_vec())
+    extras
+        .extend(parameter("P", 7, 3)?.into_iter().flat_map(|peepholes| [0, 1, 2].map(|gate| part(peepholes, gate, 1))));
+    let operands = [running].into_iter().chain((0..gates).map(|gate| part(inputs, gate, 1))).chain(extras);
+    Ok(operands.map(|operand| operand.broadcast_to(&part(projected, 0, 1).shape())).collect())
 }

@@ -1,0 +1,70 @@
+//! Recurrent layers: at each step, products with the last hidden state and then an elementwise formula.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+use std::sync::Arc;
+
+use crate::{Builder, DType, Dim, Expr, Graph, Op, Result};
+
+/// The formula of one step of [`Op::Cell`]. Cells are equal only to their own clones.
+#[derive(Clone)]
+pub struct Cell {
+    /// Elementwise nodes and broadcast numbers, over vectors whose length is symbol 0. The inputs are the states, the
+    /// products and the operands, in that order, and the outputs are the next states.
+    pub formula: Arc<Graph>,
+}
+
+/// The next states from the states, the products and the operands of a step.
+pub type CellFormula<'a> = &'a dyn for<'c> Fn(&[Expr<'c>], &[Expr<'c>], &[Expr<'c>]) -> Vec<Expr<'c>>;
+
+impl Cell {
+    /// The most bytes that the hidden state and the products of one sequence may take together.
+    pub const MOST_BYTES: usize = 96 << 10;
+}
+
+impl Builder {
+    /// Every state `[states, layers, steps, batch, hidden]` of independent recurrent layers in float32 or float64.
+    ///
+    /// `initial` is `[states, layers, batch, hidden]`. Each step multiplies the first state by `weights`, which are
+    /// `[layers, hidden, products, hidden]`, and reads its part of the `operands` `[layers, steps, batch, hidden]`, of
+    /// which there is at least one.
+    pub fn recur<'g>(
+        &'g self,
+        initial: Expr<'g>,
+        weights: Expr<'g>,
+        operands: &[Expr<'g>],
+        formula: CellFormula,
+    ) -> Result<Expr<'g>> {
+        let (states, products) = (self.sizes().fix(initial.dim(0)) as usize, self.sizes().fix(weights.dim(2)) as usize);
+        let inner = Self::new(Arc::default());
+        let shape = [inner.sizes().symbol(2)];
+        let dtypes = std::iter::repeat_n(initial.dtype(), states + products).chain(operands.iter().map(|x| x.dtype()));
+        let inputs: Vec<Expr> =
+            dtypes.enumerate().map(|(number, dtype): (usize, DType)| inner.input(number, dtype, &shape)).collect();
+        let next = formula(&inputs[..states], &inputs[states..states + products], &inputs[states + products..]);
+        inner.check()?;
+        let cell = Cell { formula: Arc::new(inner.graph(&next)) };
+        let shape = [&[Dim::from(states)], &operands[0].shape()[..]].concat();
+        Ok(self.add(Op::Cell(cell), &[&[initial, weights], operands].concat(), initial.dtype(), &shape))
+    }
+}
+
+impl PartialEq for Cell {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.formula, &other.formula)
+    }
+}
+
+impl Eq for Cell {}
+
+impl Hash for Cell {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        Arc::as_ptr(&self.formula).hash(state);
+    }
+}
+
+impl fmt::Debug for Cell {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} nodes", self.formula.nodes.len())
+    }
+}

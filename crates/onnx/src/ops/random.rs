@@ -1,0 +1,103 @@
+//! Random numbers. Each is a hash of its position, of the seed, and of a number that is new for every draw.
+
+use std::f64::consts::TAU;
+
+use sardonyx_ir::{Binary, DType, Dim, Expr, Result, ensure};
+
+use super::Table;
+use super::reduce::position_of;
+use crate::node::Node;
+use crate::node::Operator::{Many, One};
+
+pub(super) const OPERATORS: Table = &[
+    ("", "Bernoulli", One(bernoulli)),
+    ("", "Dropout", Many(dropout)),
+    ("", "Multinomial", One(multinomial)),
+    ("", "RandomNormal", One(|node| normal(node, stated(node)?))),
+    ("", "RandomNormalLike", One(|node| normal(node, like(node)?))),
+    ("", "RandomUniform", One(|node| uniform(node, stated(node)?))),
+    ("", "RandomUniformLike", One(|node| uniform(node, like(node)?))),
+];
+
+/// The uint64 random bits of a shape, by the SplitMix64 generator.
+fn bits<'g>(node: &Node<'g>, shape: &[Dim], seed: Option<f64>) -> Expr<'g> {
+    let constant = |bits: u64| node.builder.integer(DType::U64, bits as i64);
+    let mix = |z: Expr<'g>| {
+        let z = (z ^ (z >> 30.0)) * constant(0xbf58_476d_1ce4_e5b9);
+        let z = (z ^ (z >> 27.0)) * constant(0x94d0_49bb_1331_11eb);
+        z ^ (z >> 31.0)
+    };
+    let start = mix(mix(node.draw_number()) ^ constant(seed.unwrap_or(0.0).to_bits()));
+    mix(start + node.builder.iota(Dim::product(shape)).cast(DType::U64) * constant(0x9e37_79b9_7f4a_7c15))
+        .reshape(shape)
+}
+
+/// The top `digits` of `bits` as the middle of one of as many equal parts of `(0, 1)`: never 0 or 1.
+fn fraction(bits: Expr, dtype: DType) -> Expr {
+    let digits = if dtype == DType::F64 { f64::MANTISSA_DIGITS } else { f32::MANTISSA_DIGITS } as i32 - 1;
+    ((bits >> f64::from(64 - digits)).cast(dtype.widened()) + 0.5) * 0.5f64.powi(digits)
+}
+
+fn fractions<'g>(node: &Node<'g>, shape: &[Dim], dtype: DType) -> Result<Expr<'g>> {
+    Ok(fraction(bits(node, shape, node.optional_attribute("seed")?), dtype))
+}
+
+fn stated(node: &Node) -> Result<(Vec<Dim>, DType)> {
+    let shape: Vec<Dim> = node.required_attribute::<Vec<i64>>("shape")?.into_iter().map(Dim::from).collect();
+    node.check_counts(&shape)?;
+    Ok((shape, float_type(node, DType::F32)?))
+}
+
+fn like(node: &Node) -> Result<(Vec<Dim>, DType)> {
+    Ok((node.input(0)?.shape(), float_type(node, node.input(0)?.dtype())?))
+}
+
+fn float_type(node: &Node, default: DType) -> Result<DType> {
+    let dtype = node.attribute("dtype", default)?;
+    ensure!(dtype.is_float(), Model, "the result would be {dtype}, but must be a float type");
+    Ok(dtype)
+}
+
+fn uniform<'g>(node: &Node<'g>, (shape, dtype): (Vec<Dim>, DType)) -> Result<Expr<'g>> {
+    let (low, high): (f64, f64) = (node.attribute("low", 0.0)?, node.attribute("high", 1.0)?);
+    Ok((fractions(node, &shape, dtype)? * (high - low) + low).cast(dtype))
+}
+
+/// The Box-Muller transform.
+fn normal<'g>(node: &Node<'g>, (shape, dtype): (Vec<Dim>, DType)) -> Result<Expr<'g>> {
+    let pairs = fractions(node, &[&[2.into()], &shape[..]].concat(), dtype)?;
+    let standard = (pairs.slice(0, 0, 1).log() * -2.0).sqrt() * (pairs.slice(0, 1, 1) * TAU).cos();
+    Ok((standard.squeeze(0) * node.attribute("scale", 1.0)? + node.attribute("mean", 0.0)?).cast(dtype))
+}
+
+fn bernoulli<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    let chance = node.float_input(0)?;
+    Ok(fractions(node, &chance.shape(), chance.dtype())?
+        .less(chance.widen())
+        .cast(node.attribute("dtype", chance.dtype())?))
+}
+
+/// The class whose log-probability is greatest once Gumbel noise is added.
+fn multinomial<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    let logs = node.float_input(0)?;
+    let ([batch, classes], samples) = (node.sizes_of("the input", logs)?, node.positive("sample_size", Some(1))?);
+    ensure!(classes != Dim::ZERO, Input, "there are no classes");
+    let noisy =
+        logs.widen().unsqueeze(1) - (-fractions(node, &[batch, samples.into(), classes], logs.dtype())?.log()).log();
+    Ok(position_of(noisy, Binary::Max, 2, false).squeeze(2).cast(node.attribute("dtype", DType::I32)?))
+}
+
+fn dropout<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
+    node.ignore(&["ratio"]);
+    let (x, seed) = (node.input(0)?, node.optional_attribute::<i64>("seed")?);
+    if node.optional(2).map_or(Ok(0), |is_training| node.int(is_training))? == 0 {
+        return Ok(vec![x, node.builder.full(if node.opset < 10 { x.dtype() } else { DType::Bool }, &x.shape(), 1.0)]);
+    }
+    let wide = node.float_input(0)?.widen();
+    let ratio = node
+        .optional(1)
+        .map_or(Ok(node.builder.scalar(wide.dtype(), 0.5)), |ratio| node.single(ratio))?
+        .cast(wide.dtype());
+    let kept = fraction(bits(node, &x.shape(), seed.map(|seed| seed as f64)), x.dtype()).at_least(ratio);
+    Ok(vec![(wide * kept.cast(wide.dtype()) / (1.0 - ratio)).cast(x.dtype()), kept])
+}

@@ -1,0 +1,194 @@
+"""Operators and attributes that ONNX's node tests leave out, against ONNX Runtime, at several sizes in one session.
+
+A case gives the inputs, the nodes and the constants. Sizes are formulas of `n`, which changes from run to run.
+"""
+
+import re
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import sardonyx
+from harness import F32, Backend, assert_close, model, normal
+
+RANDOM = np.random.default_rng(0)
+SIZES = (3, 8, 5, 1)
+
+
+def w(*shape: int) -> np.ndarray:
+    return normal(RANDOM, F32, *shape, scale=0.5)
+
+
+def codes(dtype: type, *shape: int) -> np.ndarray:
+    return RANDOM.integers(np.iinfo(dtype).min // 2, np.iinfo(dtype).max // 2, shape).astype(dtype)
+
+
+def ints(*values: int) -> np.ndarray:
+    return np.array(values, np.int64)
+
+
+def floats(*values: float) -> np.ndarray:
+    return np.array(values, F32)
+
+
+def case(inputs: str, *nodes: str, opset: int = 22, atol: float = 2e-5, **weights: Any) -> Any:
+    """The outputs are the values whose names start with `y`."""
+    name = re.sub(r"\W+", "-", nodes[-1].split(" = ", 1)[1].replace("com.microsoft.", "")).strip("-")[:70]
+    return pytest.param(inputs, nodes, opset, atol, weights, id=name)
+
+
+S, U, I8 = np.float32(0.05), np.uint8(100), np.int8(-3)
+QUANTIZED = {"s": S, "z": U, "t": np.float32(0.11), "u": np.uint8(90)}
+MS = "com.microsoft."
+
+# fmt: off
+CASES = [
+    case("float x[n,7]", "y = Slice(x, a, b, c, d)", a=ints(-2, 6), b=ints(2**63 - 1, -(2**63)), c=ints(0, 1), d=ints(1, -3)),
+    case("float x[n,4]", "y = Slice(x, a, b)", a=ints(2), b=ints(6)),
+    case("float x[2,3*n+2]", "y, y1, y2 = Split<axis=1, num_outputs=3>(x)"),
+    case("float x[n,2]", "y = Tile(x, r)", r=ints(2, 3)),
+    case("float x[n+3,4]", 'y = Pad<mode="reflect">(x, p)', p=ints(2, -1, 1, 2)),
+    case("float x[n+1,4]", 'y = Pad<mode="wrap">(x, p)', p=ints(2, 1, 1, 3)),
+    case("float x[n+1,4]", "y = Pad(x, p, s)", p=ints(-1, 2, 3, -2), s=S),
+    case("float x[n,5]", "y = CumSum<exclusive=1, reverse=1>(x, a)", a=np.int64(0)),
+    case("float x[n,5,3]", "y = ReduceLogSumExp<keepdims=0>(x, a)", a=ints(0, 2)),
+    case("int32 x[n,5]", "y = ReduceMean<axes=[1]>(x)", opset=13),
+    case("int64 x[4,n+2]", "y, y1 = TopK<largest=0>(x, k)", k=ints(3)),
+    case("int64 x[4,n+2]", "y, y1 = TopK(x, k)", k=ints(1)),
+    case("int32 x[2*n,3]", "y = ArgMin<axis=0, select_last_index=1>(x)"),
+    case("int64 x[9*n,3]", "v = Div(x, k)", "y, y1, y2, y3 = Unique<axis=0, sorted=0>(v)", k=ints(2)),
+    case("int64 x[4*n]", "y, y1, y2, y3 = Unique(x)"),
+    case("float x[2,n,3], bool c[n]", "y = Compress<axis=1>(x, c)"),
+    case("float x[n,4,5,2], int64 i[n,3,2]", "y = GatherND<batch_dims=1>(x, i)"),
+    case("float x[4,5,2], int64 i[n,2], float v[n,2]", 'y = ScatterND<reduction="add">(x, i, v)'),
+    case("float x[n+1,5], int64 i[n,3], float v[n,3]", 'y = ScatterElements<axis=1, reduction="max">(x, i, v)'),
+    case("float x[n+1,5], int64 i[n,7]", "y = GatherElements<axis=1>(x, i)"),
+    case("float x[n,3,4], float v[n,4,5], float r[5,2]", 'y = Einsum<equation="bij,bjk,kl->lbi">(x, v, r)'),
+    case("float x[n,1,3,3], float v[1,2,3]", 'y = Einsum<equation="...ii,...i->...">(x, v)'),
+    case("float x[n,3], float v[4,3]", 'y = Einsum<equation="ca,ba">(x, v)'),
+    case("float x[n,6,6]", "y = Det(x)", atol=1e-4),
+    case("float x[1,2,n+4,9]", "y, y1 = MaxPool<kernel_shape=[3,2], strides=[2,3], pads=[1,0,1,1], ceil_mode=1, storage_order=1>(x)"),
+    case("float x[1,2,n+6,9]", "y = MaxPool<kernel_shape=[7,7], pads=[3,3,3,3]>(x)"),
+    case("float x[2,2,n+4]", 'y = AveragePool<kernel_shape=[4], strides=[3], auto_pad="SAME_LOWER">(x)'),
+    case("float x[1,4,n,3]", "y = ConvTranspose<group=2, strides=[3,2], dilations=[2,1], pads=[1,0,0,1], output_padding=[2,1]>(x, k, b)", k=w(4, 3, 3, 2), b=w(6)),
+    case("float x[1,7,n,2]", "y = LRN<size=5, alpha=0.5>(x)"),
+    case("float x[2,3,n,4]", 'y = Resize<mode="nearest">(x, "", s)', s=floats(1, 1, 2, 3)),
+    case("float x[1,2,n+1,10]", 'y = Resize<mode="linear">(x, "", s)', s=floats(1, 1, 1.7, 0.7)),
+    case("float x[1,2,n+1,6]", 'y = Resize<mode="cubic", exclude_outside=1>(x, "", "", s)', s=ints(1, 2, 7, 4)),
+    case("float x[1,1,n+3,60]", 'y = Resize<mode="linear", antialias=1>(x, "", "", s)', s=ints(1, 1, 2, 3)),
+    case("float x[1,2,n,3]", 'y = Upsample<mode="linear">(x, s)', s=floats(1, 1, 2, 2), opset=9),
+    case("float x[2,3,n+1,5], float g[2,4,n,2]", 'y = GridSample<padding_mode="reflection">(x, g)'),
+    case("float x[2,3,n+1,5], float g[2,4,n,2]", 'y = GridSample<mode="cubic", align_corners=1>(x, g)'),
+    case("float x[2,3,n+6,9]", "y = RoiAlign<output_height=2, output_width=3>(x, r, i)", r=floats(0, 1, 7.5, 6, 2, 2, 3, 4, -3, 1, 12, 3).reshape(3, 4), i=ints(1, 0, 1), opset=16),
+    case("float x[2,4,n+2,4], float o[2,16,n+1,3]", "y = DeformConv<group=2, offset_group=2>(x, k, o, b)", k=w(6, 2, 2, 2), b=w(6)),
+    case("float x[2,9*n,4], float v[2,3,9*n]", "y = NonMaxSuppression(x, v, m, t, s)", m=ints(6), t=floats(0.2), s=floats(-0.5)),
+    case("float x[1,40*n+100,1]", "y = STFT(x, s, k)", s=np.int64(17), k=w(128), atol=2e-4),
+    case("float x[n,2,3]", 'y, y1, y2 = LSTM<hidden_size=4, direction="bidirectional", clip=2.0>(x, k, r, b, "", h, c, p)', k=w(2, 16, 3), r=w(2, 16, 4), b=w(2, 32), h=w(2, 2, 4), c=w(2, 2, 4), p=w(2, 12)),
+    case("float x[n+3,3,3]", 'y, y1, y2 = LSTM<hidden_size=4, direction="bidirectional">(x, k, r, b, l)', k=w(2, 16, 3), r=w(2, 16, 4), b=w(2, 32), l=np.int32([4, 1, 3])),
+    case("float x[2,n,3]", "y, y1 = LSTM<hidden_size=300, input_forget=1>(x, k, r)", k=w(1, 1200, 3), r=w(1, 1200, 300) / 9),
+    case("float x[n+3,2,3]", 'y, y1 = GRU<hidden_size=5, direction="reverse", linear_before_reset=1>(x, k, r, b, l)', k=w(1, 15, 3), r=w(1, 15, 5), b=w(1, 30), l=np.int32([2, 4])),
+    case("float x[n,2,3]", 'y, y1 = GRU<hidden_size=5, direction="bidirectional">(x, k, r, b)', k=w(2, 15, 3), r=w(2, 15, 5), b=w(2, 30)),
+    case("float x[n,2,3]", 'y, y1 = RNN<hidden_size=5, direction="bidirectional", activations=["Relu", "Softsign"]>(x, k, r, b)', k=w(2, 5, 3), r=w(2, 5, 5), b=w(2, 10)),
+    case("float x[n,1,6]", f'y, y1 = {MS}DynamicQuantizeLSTM<hidden_size=4>(x, k, r, b, "", "", "", "", s, z, t, v)', k=codes(np.int8, 1, 6, 16), r=codes(np.int8, 1, 4, 16), b=w(1, 32), s=floats(0.01), z=np.int8([0]), t=abs(w(1, 16)) / 50, v=np.zeros((1, 16), np.int8), atol=0.02),
+    case("uint8 x[n,9]", "y = MatMulInteger(x, k, z, v)", k=codes(np.uint8, 9, 4), z=U, v=codes(np.uint8, 4)),
+    case("uint8 x[1,4,n+2,5]", "y = QLinearConv<group=2, pads=[1,1,0,0]>(x, s, z, k, t, v, o, z, b)", s=S, z=U, k=codes(np.int8, 6, 2, 3, 3), t=abs(w(6)) / 20, v=np.zeros(6, np.int8), o=np.float32(0.7), b=np.int32(codes(np.int8, 6))),
+    case("float x[n,9]", f"y = {MS}DynamicQuantizeMatMul(x, k, s, z, b)", k=codes(np.int8, 9, 4), s=S, z=I8, b=w(4)),
+    case("uint8 x[2,n,9]", f"y = {MS}MatMulIntegerToFloat(x, k, s, t, z)", k=codes(np.int8, 9, 4), s=S, t=abs(w(4)), z=U, atol=1e-3),
+    case("uint8 x[n,9]", f"y = {MS}QGemm<transB=1, alpha=0.5>(x, s, z, k, s, v, b)", k=codes(np.int8, 4, 9), s=S, z=U, v=I8, b=np.int32([1, -200, 3, 4000])),
+    case("uint8 x[n,3], uint8 v[3]", f"y = {MS}QLinearAdd(x, s, z, v, t, u, t, z)", **QUANTIZED),
+    case("uint8 x[n,3], uint8 v[n,2]", f"y = {MS}QLinearConcat<axis=1>(t, u, x, s, z, v, t, u)", **QUANTIZED),
+    case("uint8 x[2,n,3,4]", f"y = {MS}QLinearGlobalAveragePool<channels_last=1>(x, s, z, t, u)", **QUANTIZED),
+    case("uint8 x[n,9]", f"y = {MS}QLinearLeakyRelu<alpha=0.3>(x, s, z, t, u)", **QUANTIZED),
+    case("uint8 x[n,9]", f"y = {MS}QLinearSoftmax<opset=13>(x, s, z, t, u)", **QUANTIZED | {"t": np.float32(1 / 256), "u": np.uint8(0)}),
+    case("float x[2,n,8], float v[2,n,8]", f'y, "", "", y1 = {MS}SkipLayerNormalization(x, v, g, b, c)', g=w(8), b=w(8), c=w(8)),
+    case("float x[2,n,8], float v[1,n,8]", f"y = {MS}SkipSimplifiedLayerNormalization(x, v, g, c)", g=w(8), c=w(8)),
+    case("int32 x[2,n], int32 v[2,n]", f"y, y1 = {MS}EmbedLayerNormalization(x, v, k, p, t, g, b)", k=w(4, 8), p=w(9, 8), t=w(4, 8), g=w(8), b=w(8)),
+    case("float x[n,8]", f"y = {MS}BiasGelu(x, b)", f"y1 = {MS}QuickGelu(x)", f"y2 = {MS}Gelu(x)", f"y3 = {MS}FastGelu(x, b)", b=w(8)),
+    case("float x[4,2,n], float v[2,5,4]", f"y = {MS}FusedMatMul<alpha=0.3, transA=1, transBatchA=1, transB=1>(x, v)"),
+    case("float x[n,4]", f'y = {MS}FusedGemm<activation="LeakyRelu", activation_alpha=0.2>(x, k, b)', k=w(4, 3), b=w(3)),
+    case("float x[1,2,n+2,4]", f'y = {MS}FusedConv<activation="Clip", activation_params=[0.0, 0.5]>(x, k, b)', k=w(3, 2, 3, 3), b=w(3)),
+    case("int32 x[2,3*n]", 'y = TfIdfVectorizer<mode="TFIDF", min_gram_length=1, max_gram_length=2, max_skip_count=1, ngram_counts=[0,2], ngram_indexes=[2,0,3,1], pool_int64s=[1,3,0,1,2,2], weights=[0.5,1.5,2.0,3.0]>(x)'),
+]
+
+REFUSED = [
+    ("float x[2,3]", "y = Softmax<axis=2>(x)", "axis 2 is out of range"),
+    ("float x[2,3]", "y = Transpose<perm=[0,0]>(x)", "axis 0 twice"),
+    ("float x[2,3]", "y = Gemm(x, x)", "inner sizes must match"),
+    ("float x[2,3]", "y, y1 = Split<axis=1, num_outputs=3>(x)", "num_outputs is 3"),
+    ("float x[1,1,3]", "y = MaxPool<kernel_shape=[4]>(x)", "larger than the padded input"),
+    ("float x[2,3]", 'y = Einsum<equation="ii->i">(x)', "second size"),
+    ("float x[2,3]", "y = Relu<slope=2>(x)", "slope"),
+    ("float x[1,9], int64 i[9,2]", "y = GatherND(x, i)", "out of range"),
+    ("float x[2,3]", "v = Cast<to=17>(x) y = Add(v, v)", "not defined on float8_e4m3fn"),
+]
+# fmt: on
+
+
+def ports(inputs: str) -> list[tuple[str, str, list[str]]]:
+    """The type, name and size formulas of each input."""
+    return [(kind, name, sizes.split(",")) for kind, name, sizes in re.findall(r"(\w+) (\w+)\[(.*?)\]", inputs)]
+
+
+def build(inputs: str, nodes: tuple[str, ...], opset: int, weights: dict[str, Any]) -> onnx.ModelProto:
+    declared = [f"{kind}[{','.join('?' * len(sizes))}] {name}" for kind, name, sizes in ports(inputs)]
+    built = model(f"({', '.join(declared)}) => (float y)", *nodes, opset=opset, **weights)
+    names = [name for node in built.graph.node for name in node.output if name.startswith("y")]
+    built.graph.ClearField("output")
+    built.graph.output.extend(onnx.ValueInfoProto(name=name) for name in names)
+    return built
+
+
+def feed(inputs: str, n: int, random: np.random.Generator) -> dict[str, np.ndarray]:
+    """Floats are normal, uint8s fill their range, and other integers are small enough to be indices."""
+    values = {}
+    for kind, name, sizes in ports(inputs):
+        shape = [eval(size, {"n": n}) for size in sizes]
+        most = {"uint8": 256, "bool": 2}.get(kind, 4)
+        values[name] = normal(random, F32, *shape) if kind == "float" else random.integers(0, most, shape).astype(kind)
+    return values
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize(("inputs", "nodes", "opset", "atol", "weights"), CASES)
+def test_agrees_with_onnxruntime(
+    backend: Backend,
+    random: np.random.Generator,
+    inputs: str,
+    nodes: tuple[str, ...],
+    opset: int,
+    atol: float,
+    weights: dict[str, Any],
+) -> None:
+    built = build(inputs, nodes, opset, weights)
+    ours, theirs = backend.open(built), onnxruntime.InferenceSession(built.SerializeToString())
+    for n in SIZES:
+        values = feed(inputs, n, random)
+        for got, want in zip(ours.run(None, values), theirs.run(None, values), strict=True):
+            assert_close(got, want, rtol=1e-5, atol=atol)
+
+
+@pytest.mark.parametrize(("inputs", "node", "message"), REFUSED)
+def test_a_refusal_names_its_cause(
+    backend: Backend, random: np.random.Generator, inputs: str, node: str, message: str
+) -> None:
+    with pytest.raises(sardonyx.Error, match=message):
+        backend.open(build(inputs, (node,), 22, {})).run(None, feed(inputs, 1, random))
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("length", [7, 200, 101, 2 * 67, 8192])
+def test_fourier_transforms_agree_with_numpy(backend: Backend, random: np.random.Generator, length: int) -> None:
+    x = normal(random, F32, 2, length, 2)
+    (y,) = backend.open(build("float x[b,n,2]", ("y = DFT(x)",), 22, {})).run(None, {"x": x})
+    want = np.fft.fft(x.astype(np.float64) @ [1, 1j])
+    assert_close(y, np.stack([want.real, want.imag], -1).astype(F32), rtol=1e-6, atol=1e-9)
+
+
+def test_a_recurrent_layer_takes_a_long_sequence(backend: Backend) -> None:
+    one = np.ones((1, 1, 1), F32)
+    node = 'v, y = RNN<hidden_size=1, activations=["Relu"]>(x, k, r)'
+    session = backend.open(build("float x[n,1,1]", (node,), 22, {"k": one, "r": one}))
+    assert session.run(None, {"x": np.ones((10_000, 1, 1), F32)})[0].item() == 10_000
