@@ -6,7 +6,7 @@ use sardonyx_ir::{Atom, Dim, Value};
 use super::Writer;
 use super::evaluate::Element;
 use super::formulas::stored_type;
-use super::indices::{Condition, is_multiple};
+use super::indices::Condition;
 
 /// The widest access.
 pub(super) const VECTOR_BYTES: usize = 16;
@@ -109,7 +109,7 @@ impl<'w, 'l, 'g> Block<'w, 'l, 'g> {
     pub fn store(&mut self, value: Value, position: Dim, elements: &[Element], condition: &Condition) {
         let dtype = self.writer.graph[value].dtype;
         let mut width = (VECTOR_BYTES * 8 / dtype.bits()).min(1 << elements.len().trailing_zeros());
-        while width * dtype.bits() > 8 && width > 1 && !is_multiple(&self.writer.graph.sizes, position, width as i64) {
+        while width * dtype.bits() > 8 && width > 1 && !self.writer.is_multiple(position, width) {
             width /= 2;
         }
         let pointer = self.writer.pointer(value);
@@ -144,7 +144,7 @@ impl<'w, 'l, 'g> Block<'w, 'l, 'g> {
     }
 
     fn spell(&self, loads: &Loads) -> String {
-        let (node, sizes) = (&self.writer.graph[loads.value], &self.writer.graph.sizes);
+        let node = &self.writer.graph[loads.value];
         let ([pointer, base, test], kind) = (&loads.spelled, stored_type(node.dtype));
         let element_bytes = node.dtype.bits().div_ceil(8);
         let mut rest = loads.elements.clone();
@@ -157,8 +157,8 @@ impl<'w, 'l, 'g> Block<'w, 'l, 'g> {
             let suits = |&width: &i64| {
                 let (used, stored) = (within(width) as i64, node.bytes().div_floor(element_bytes));
                 used > within(width / 2) as i64
-                    && is_multiple(sizes, loads.base, width)
-                    && (used == width || sizes.divisible(stored, width))
+                    && self.writer.is_multiple(loads.base, width)
+                    && (used == width || self.writer.is_multiple(stored, width))
             };
             let mut widths = [16, 8, 4, 2].into_iter().filter(|&width| width as usize * element_bytes <= VECTOR_BYTES);
             let width = widths.find(suits).unwrap_or(1);

@@ -1,34 +1,53 @@
 //! Index arithmetic in a block: simplifying it with guards, and spelling it.
 
-use sardonyx_ir::{Atom, Dim, Sizes, Term};
+use sardonyx_compiler::Domain;
+use sardonyx_ir::{Atom, Dim, Term};
 
+use super::Writer;
 use super::block::{Block, Stage};
 use crate::program::Argument;
 
 /// Facts of the form `dim >= 0`, all of which must hold. Where one fails, positions are meaningless and loads give 0.
 pub(super) type Condition = Vec<Dim>;
 
-/// Whether `dim` is a multiple of `divisor` at every position, under guards on the sizes in it.
-pub(super) fn is_multiple(sizes: &Sizes, dim: Dim, divisor: i64) -> bool {
-    let (uniform, varying): (Vec<Term>, Vec<Term>) =
-        dim.terms().into_iter().partition(|term| term.atoms.iter().all(|atom| atom.is_uniform()));
-    let coefficient = |mut term: Term| {
-        term.atoms.retain(|atom| atom.is_uniform());
-        Dim::from(term)
-    };
-    let mut parts: Vec<Dim> = varying.into_iter().map(coefficient).chain([Dim::sum(uniform)]).collect();
-    // Constants come first, so that a plain no leaves no guard.
-    parts.sort();
-    parts.into_iter().all(|part| sizes.divisible(part, divisor))
+/// A kernel with fewer elements than this gains less from knowing a varying size's class than a new plan costs.
+const BULKY: i64 = 1 << 20;
+
+impl Writer<'_, '_> {
+    /// Whether the kernel is large enough to be specialised, under guards, on the sizes that vary.
+    pub(super) fn is_bulky(&self) -> bool {
+        let count = match self.group.domain {
+            Domain::Elements(count) | Domain::Tiles(count) => count,
+            Domain::Rows { rows, columns } => rows * columns,
+        };
+        self.graph.sizes.at_most(BULKY, count)
+    }
+
+    /// Whether `dim` is known to be a multiple of `divisor` at every position.
+    pub(super) fn is_multiple(&self, dim: Dim, divisor: impl Into<Dim>) -> bool {
+        let (uniform, varying): (Vec<Term>, Vec<Term>) =
+            dim.terms().into_iter().partition(|term| term.atoms.iter().all(|atom| atom.is_uniform()));
+        let coefficient = |mut term: Term| {
+            term.atoms.retain(|atom| atom.is_uniform());
+            Dim::from(term)
+        };
+        let divisor = divisor.into();
+        let parts = varying.into_iter().map(coefficient).chain([Dim::sum(uniform)]);
+        let mut remainders: Vec<Dim> = parts.map(|part| part.mod_floor(divisor)).collect();
+        // Constants come first, so that a plain no leaves no guard.
+        remainders.sort();
+        let is_zero = |rest: Dim| (rest.as_constant().is_some() || self.is_bulky()) && self.graph.sizes.equal(rest, 0);
+        remainders.into_iter().all(is_zero)
+    }
 }
 
 impl Block<'_, '_, '_> {
     /// `dim` with its constant term rounded down to what the rest of it and `other` are multiples of. That changes
     /// neither its sign nor its quotient by `other`, and makes the lanes of a vector agree.
     fn snapped(&self, dim: Dim, other: Dim) -> Dim {
-        let (sizes, offset) = (&self.writer.graph.sizes, dim.constant_term());
+        let offset = dim.constant_term();
         let steps = [16, 8, 4, 2].into_iter().filter(|&step| step <= self.lanes as i64 && offset % step != 0);
-        let fits = |&step: &i64| is_multiple(sizes, dim - offset, step) && is_multiple(sizes, other, step);
+        let fits = |&step: &i64| self.writer.is_multiple(dim - offset, step) && self.writer.is_multiple(other, step);
         steps.into_iter().find(fits).map_or(dim, |step| dim - offset.rem_euclid(step))
     }
 

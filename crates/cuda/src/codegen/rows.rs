@@ -91,8 +91,16 @@ fn levels(writer: &Writer) -> Vec<Vec<(Value, Binary)>> {
 impl Layout {
     fn choose(writer: &mut Writer, rows: Dim, columns: Dim, first_level: &[(Value, Binary)]) -> Self {
         let sizes = &writer.graph.sizes;
+        // A decoder counts its mask, which grows at every step. One kernel for all lengths keeps that in one plan.
+        if columns.as_constant().is_none()
+            && first_level.iter().all(|&(value, _)| writer.graph[value].dtype == sardonyx_ir::DType::I64)
+            && sizes.at_most(rows, 1024)
+            && !lies_across(writer, rows, columns, first_level)
+        {
+            return Self { rows, columns, lanes: 1, sharing: 256, apart: 1, threads: 256, held: None };
+        }
         let mut lanes = writer.lanes();
-        while !sizes.divisible(columns, lanes) {
+        while !writer.is_multiple(columns, lanes) {
             lanes /= 2;
         }
         let along = Self { rows, columns, lanes, sharing: 1, apart: 1, threads: 128, held: None };
@@ -100,11 +108,13 @@ impl Layout {
             return Self { held: Some(short as usize / lanes), ..along };
         }
         if rows != Dim::ONE && lies_across(writer, rows, columns, first_level) {
-            let sharing = if sizes.less(columns, 256) { 4 } else { 32 };
+            let sharing =
+                if (columns.as_constant().is_some() || writer.is_bulky()) && sizes.less(columns, 256) { 4 } else { 32 };
             return Self { lanes: 1, sharing, apart: 32, threads: 32 * sharing, ..along };
         }
         // Lengths that vary fall into a few classes, each with one kernel.
-        let class = || (0..4).map(|class| 32 << (2 * class)).find(|&vectors| sizes.at_most(columns, vectors * lanes));
+        let classes = || (if writer.is_bulky() { 0 } else { 2 }..4).map(|class| 32 << (2 * class));
+        let class = || classes().find(|&vectors| sizes.at_most(columns, vectors * lanes));
         match columns.as_constant().map(|columns| columns as usize / lanes).or_else(class) {
             Some(vectors) if vectors <= MOST_SHARING * MOST_HELD => {
                 let coalescing = (vectors / 2).clamp(1, 32).ilog2();

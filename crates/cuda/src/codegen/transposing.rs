@@ -38,7 +38,8 @@ pub(super) fn read_axis(writer: &mut Writer) -> Option<usize> {
     };
     let axis = probe.loaded().find_map(|(_, position)| is_across(position))?;
     let is_roomy = |axis: usize| sizes.at_most(SIDE, first.shape[axis]);
-    (sizes.at_most(LARGE, first.count()) && is_roomy(axis) && is_roomy(last)).then_some(axis)
+    let is_large = first.count().as_constant().map_or_else(|| writer.is_bulky(), |count| count >= LARGE);
+    (is_large && is_roomy(axis) && is_roomy(last)).then_some(axis)
 }
 
 pub(super) fn transposing(mut writer: Writer, axis: usize) {
@@ -46,7 +47,7 @@ pub(super) fn transposing(mut writer: Writer, axis: usize) {
     let shape = &graph[stores[0]].shape;
     let last = shape.len() - 1;
     let run = |axis: usize, most: usize| {
-        [16, 8, 4, 2].into_iter().find(|&run| run <= most && graph.sizes.divisible(shape[axis], run)).unwrap_or(1)
+        [16, 8, 4, 2].into_iter().find(|&run| run <= most && writer.is_multiple(shape[axis], run)).unwrap_or(1)
     };
     let wide = run(last, writer.lanes().min(8));
     let deep = run(axis, writer.lanes().min(MOST_PATCH / wide));

@@ -34,7 +34,10 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: B
 impl Scan<'_> {
     fn lower(self, lowering: &mut Lowering, to: Pointer) {
         let graph = lowering.graph;
-        if let Some(&sharing) = SHARING.iter().find(|&&sharing| graph.sizes.at_most(self.columns, sharing * ITEMS)) {
+        // A few rows of varying length are not worth a plan for each short class.
+        let is_few = self.columns.as_constant().is_none() && graph.sizes.at_most(self.rows, THREADS);
+        let mut choices = SHARING.iter().filter(|&&sharing| !is_few || sharing >= THREADS);
+        if let Some(&sharing) = choices.find(|&&sharing| graph.sizes.at_most(self.columns, sharing * ITEMS)) {
             return self.launch(lowering, sharing, Dim::ONE, Pass::Scan { to, ends: None });
         }
         let tiles = self.columns.div_ceil(THREADS * ITEMS);

@@ -10,7 +10,7 @@ use crate::lower::Lowering;
 
 const THREADS: u32 = 256;
 /// Up to this many indices along the axis are compared with each other.
-const MOST_SEARCHED: usize = 32;
+const MOST_SEARCHED: i64 = 32;
 /// The most updates of one element that a thread combines one by one.
 const CHUNK: usize = 256;
 
@@ -25,7 +25,7 @@ fn row_indices(graph: &Graph, indices: Value, axis: usize) -> Option<Strided> {
 pub(super) fn opaque(graph: &Graph, value: Value, axis: usize) -> Opaque {
     let mut reads = graph[value].inputs.clone();
     reads[1] = row_indices(graph, reads[1], axis).map_or(reads[1], |view| view.base);
-    Opaque { reads, takes_epilogue: false }
+    Opaque { reads, takes_epilogue: false, ..Opaque::default() }
 }
 
 struct Scatter<'a> {
@@ -58,7 +58,7 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, axis:
     let scatter = Scatter { group, anchor, axis, indices, outer, size, count, inner, varying, bits };
     scatter.copy(lowering);
     match combine {
-        _ if graph.sizes.at_most(count, MOST_SEARCHED) => scatter.by_search(lowering, combine),
+        _ if count.as_constant().is_some_and(|count| count <= MOST_SEARCHED) => scatter.by_search(lowering, combine),
         None => scatter.by_claim(lowering),
         Some(op) => scatter.by_sort(lowering, op),
     }

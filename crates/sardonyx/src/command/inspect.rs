@@ -24,7 +24,7 @@ pub(super) struct Arguments {
     /// The compute capability to plan for: 80 for an A100, 90 for an H100.
     #[arg(long, default_value_t = 90, value_parser = clap::value_parser!(u32).range(80..1000))]
     capability: u32,
-    /// Also prints the optimized graph.
+    /// Also prints the optimized graph, and the facts about sizes that its plan relies on.
     #[arg(long)]
     graph: bool,
     /// Also prints the source of each kernel.
@@ -71,6 +71,9 @@ pub(super) fn main(arguments: &Arguments, text: &mut String) -> Result<()> {
             say!(text, "graph\n{}", optimize(&segment.graph, &folder)?);
         }
         let program = sardonyx_cuda::lower(&segment.graph, target, &folder)?;
+        if arguments.graph {
+            say!(text, "holds while {:?}", segment.graph.sizes.guards());
+        }
         say!(text, "launches: {}", program.launches.len());
         text.push_str(&sardonyx_cuda::describe(&program, arguments.source));
         for reason in unfused_attention(&segment.graph, &folder)? {
