@@ -1,5 +1,7 @@
 """The random operators: their distributions, fresh numbers in every run, and what a seed repeats."""
 
+import itertools
+
 import numpy as np
 
 from harness import F32, Backend, model
@@ -16,7 +18,7 @@ def draw(backend: Backend, node: str, runs: int = 1) -> list[np.ndarray]:
 
 def test_normal_numbers_have_the_right_moments_and_are_independent(backend: Backend) -> None:
     runs = [(y - 3) / 2 for y in draw(backend, "y = RandomNormalLike<mean=3.0, scale=2.0, seed=1.0>(x)", runs=4)]
-    for z, later in zip(runs, runs[1:], strict=False):
+    for z, later in itertools.pairwise(runs):
         moments = [z.mean(), (z**2).mean(), (z**4).mean() / 10, (z * later).mean(), (z[1:] * z[:-1]).mean()]
         np.testing.assert_allclose(moments, [0, 1, 0.3, 0, 0], atol=1.5 * ERROR)
 

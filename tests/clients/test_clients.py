@@ -71,7 +71,9 @@ def test_ray_example_with_two_workers(minilm: Path, tmp_path: Path) -> None:
     example = [sys.executable, str(ROOT / "examples" / "embed_with_ray.py"), "texts.parquet", str(tmp_path / "out")]
     subprocess.run([*example, "--cpu-workers=2", "--batch-size=4"], cwd=tmp_path, env=os.environ | local, check=True)
 
-    want = dict(zip(TEXTS, with_engine("onnxruntime", fastembed(minilm, "CPUExecutionProvider"), tmp_path), strict=True))
+    want = dict(
+        zip(TEXTS, with_engine("onnxruntime", fastembed(minilm, "CPUExecutionProvider"), tmp_path), strict=True)
+    )
     rows = pyarrow.parquet.read_table(tmp_path / "out").to_pylist()
     assert sorted(row["text"] for row in rows) == sorted(TEXTS * 8)
     for row in rows:

@@ -1,7 +1,7 @@
 //! The fields of ONNX's protobuf messages that Sardonyx reads, under their names and numbers in `onnx.proto`.
 
 use prost::Message;
-use prost::bytes::Bytes;
+pub use prost::bytes::Bytes;
 
 #[derive(Message)]
 pub struct ModelProto {

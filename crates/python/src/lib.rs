@@ -29,6 +29,12 @@ mod native {
     #[allow(non_upper_case_globals, reason = "Python's name")]
     const __version__: &str = env!("CARGO_PKG_VERSION");
 
+    /// This library also exports the plugin's entry points, so the wheel holds the engine only once.
+    #[pyfunction]
+    fn plugin_name() -> &'static std::ffi::CStr {
+        sardonyx_ort_plugin::NAME
+    }
+
     #[pyfunction]
     fn command(py: Python<'_>, arguments: Vec<OsString>) -> u8 {
         py.detach(|| sardonyx::command::main(arguments))

@@ -25,7 +25,7 @@ mod session;
 #[doc(hidden)]
 pub mod unpacked;
 
-pub use engine::{Data, Destination, Value};
+pub use engine::{Data, Destination, Supplier, Value};
 pub use half::{bf16, f16};
 pub use options::{Device, Options};
 pub use profile::Profile;

@@ -24,15 +24,16 @@ pub struct Session {
 impl Session {
     /// Loads a model file, and the external data beside it. The files must not change while the session lives.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        Self::new(Model::open(path.as_ref())?, options)
+        Self::from_model(Model::open(path.as_ref())?, options)
     }
 
     /// Loads a model from the bytes of its file.
     pub fn from_bytes(bytes: Vec<u8>, options: &Options) -> Result<Self> {
-        Self::new(Model::from_bytes(bytes, options.external_data.as_deref())?, options)
+        Self::from_model(Model::from_bytes(bytes, options.external_data.as_deref())?, options)
     }
 
-    fn new(mut model: Model, options: &Options) -> Result<Self> {
+    #[doc(hidden)]
+    pub fn from_model(mut model: Model, options: &Options) -> Result<Self> {
         for size in model.inputs.iter_mut().filter_map(|port| port.shape.as_mut()).flatten() {
             let named = |(name, _): &&(String, usize)| matches!(size, Size::Named(own) if own == name);
             if let Some(&(_, fixed)) = options.sizes.iter().rfind(named) {

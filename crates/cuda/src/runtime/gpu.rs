@@ -56,6 +56,11 @@ impl Gpu {
         }
     }
 
+    /// How many GPUs the driver shows, usable or not.
+    pub fn count() -> usize {
+        driver::device_count().unwrap_or(0)
+    }
+
     /// Fails with what is missing and how to install it.
     pub fn open(options: GpuOptions) -> Result<Self> {
         let context = Context::open(options.ordinal).map_err(failed)?;

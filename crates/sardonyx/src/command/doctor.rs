@@ -4,7 +4,7 @@ use sardonyx_cuda::driver::{self, Context, KernelCache, Library};
 use sardonyx_ir::ensure;
 
 use super::say;
-use crate::{Device, Options, Result, Session, Tensor};
+use crate::{Device, Gpu, Options, Result, Session, Tensor};
 
 /// The ONNX file of `y = Neg(x)`, for a float32 `x` of any shape.
 const NEGATION: [&[u8]; 5] = [
@@ -25,7 +25,7 @@ pub(super) fn main(text: &mut String) -> Result<()> {
         report("driver", driver::driver_version().map(|(major, minor)| format!("for CUDA {major}.{minor}")));
     if whole {
         // With no GPU to show, opening the first one gives the reason.
-        for ordinal in 0..driver::device_count().unwrap_or(0).max(1) {
+        for ordinal in 0..Gpu::count().max(1) {
             whole &= report(&format!("GPU {ordinal}"), Context::open(ordinal).map(describe)) || ordinal > 0;
         }
     }
