@@ -47,9 +47,12 @@ pub enum Domain {
 }
 
 /// What the back end says of a node that it has a hand-written kernel for.
+#[derive(Default)]
 pub struct Opaque {
     /// The values that must be in memory for it.
     pub reads: Vec<Value>,
+    /// The operands that it reads through generated code, which may compute them on the way.
+    pub computes: Vec<Value>,
     /// Whether elementwise nodes may follow in the same kernel.
     pub takes_epilogue: bool,
 }
@@ -191,6 +194,9 @@ impl Fuser<'_> {
                     let reader = &mut self.demands[self.graph.storage(read).0].opaque_reader;
                     *reader = Some(group).max(*reader);
                 }
+                for (number, operand) in opaque.computes.into_iter().enumerate() {
+                    self.note_access(operand, group, [route(IN_STEP, value, number)].into_iter(), false);
+                }
             }
         }
     }
@@ -260,10 +266,11 @@ impl Fuser<'_> {
             let (last, outer) = self.graph[value].shape.split_last()?;
             (last.as_constant()? <= MOST_TILE).then(|| Dim::product(outer))
         };
+        let is_final = || host.stores.iter().all(|stored| self.graph.outputs.contains(stored));
         let merged = match (host.domain, domain) {
             _ if host.anchor.is_some() || !self.is_open(group, value) => None,
             (Domain::Rows { .. }, Domain::Rows { .. }) => (host.domain == domain).then_some(domain),
-            (Domain::Elements(_) | Domain::Tiles(_), Domain::Elements(_)) if is_unread => tiles(value)
+            (Domain::Elements(_) | Domain::Tiles(_), Domain::Elements(_)) if is_unread || is_final() => tiles(value)
                 .filter(|&count| host.stores.iter().all(|&stored| tiles(stored) == Some(count)))
                 .map(Domain::Tiles),
             _ => None,
@@ -289,20 +296,26 @@ impl Fuser<'_> {
                 Op::Gather { .. } => (number == 1, number == 0),
                 _ => (true, false),
             };
-            let onward = |&route: &u64| match keeps_step {
-                true => route,
-                false => BuildHasherDefault::<FxHasher>::default().hash_one((route, value, number)) | 1,
-            };
-            let accesses = &mut self.demands[input.0].accesses;
-            let at = accesses.iter().rposition(|known| known.group == access.group).unwrap_or_else(|| {
-                accesses.push(Access { group: access.group, routes: Vec::new(), repeated: false });
-                accesses.len() - 1
-            });
-            let known = &mut accesses[at];
-            known.repeated |= access.repeated || repeats;
-            known.routes.extend(access.routes.iter().map(onward));
-            known.routes.sort_unstable();
-            known.routes.dedup();
+            let onward = |&so_far: &u64| if keeps_step { so_far } else { route(so_far, value, number) };
+            self.note_access(input, access.group, access.routes.iter().map(onward), access.repeated || repeats);
         }
     }
+
+    fn note_access(&mut self, value: Value, group: usize, routes: impl Iterator<Item = u64>, repeated: bool) {
+        let accesses = &mut self.demands[value.0].accesses;
+        let at = accesses.iter().rposition(|known| known.group == group).unwrap_or_else(|| {
+            accesses.push(Access { group, routes: Vec::new(), repeated: false });
+            accesses.len() - 1
+        });
+        let known = &mut accesses[at];
+        known.repeated |= repeated;
+        known.routes.extend(routes);
+        known.routes.sort_unstable();
+        known.routes.dedup();
+    }
+}
+
+/// The route that goes on from `so_far` to the operand of `value` with this number. It is never in step.
+fn route(so_far: u64, value: Value, number: usize) -> u64 {
+    BuildHasherDefault::<FxHasher>::default().hash_one((so_far, value, number)) | 1
 }

@@ -2,11 +2,14 @@
 
 mod attention;
 mod convolution;
+mod caches;
 mod fold;
 mod fuse;
 mod layout;
 pub mod pattern;
 mod products;
+mod projections;
+mod recurrences;
 mod split;
 
 pub use attention::unfused_attention;
@@ -18,10 +21,11 @@ use sardonyx_ir::{Graph, Op, Result};
 
 /// The graph as a GPU should run it, ready for [`fuse`].
 pub fn optimize(graph: &Graph, folder: &Folder) -> Result<Graph> {
-    let graph = attention::recognize(&folder.fold(graph)?)?;
+    let graph = attention::recognize(&caches::decompose_unsuited(&folder.fold(graph)?)?)?;
     let graph = convolution::prepare(products::flatten_batches(&graph)?, folder)?;
     let graph = graph.decompose(|node| node.op == Op::Softmax || node.op == Op::MatMul && !node.dtype.is_float())?;
     let graph = products::merge_siblings(&graph, folder)?;
-    let graph = products::pack_weights(&graph, folder)?;
+    let graph = recurrences::absorb_norms(&graph)?;
+    let graph = projections::recognize(&products::pack_weights(&graph, folder)?, folder)?;
     folder.fold(&split::split_wide_nodes(&graph)?)
 }

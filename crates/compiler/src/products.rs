@@ -98,8 +98,17 @@ fn is_stored_constant(graph: &Graph, value: Value) -> bool {
 /// Stores each constant right-hand matrix as `[n, k]`, so that both operands run along the summed axis.
 pub(crate) fn pack_weights(graph: &Graph, folder: &Folder) -> Result<Graph> {
     let graph = &folder.fold(graph)?;
+    let readers = graph.readers();
     graph.rewrite(|builder, value, new| {
         let node = &graph[value];
+        // Its other readers get the packed form too, so that a tied embedding is stored once.
+        let multiplies = |&reader: &Value| graph[reader].op == Op::MatMul && graph[reader].inputs[1] == value;
+        if let (Op::Constant(tensor), 2) = (&node.op, node.shape.len())
+            && readers[value.0].iter().any(multiplies)
+        {
+            let packed = builder.graph(&[builder.constant(tensor.0.clone()).transposed()]);
+            return Ok(Some(builder.constant(folder.evaluate(&packed)?).transposed()));
+        }
         if node.op != Op::MatMul || node.shape.len() != 2 || !is_stored_constant(graph, node.inputs[1]) {
             return Ok(None);
         }

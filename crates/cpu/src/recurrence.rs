@@ -10,6 +10,9 @@ use crate::source::Source;
 pub(crate) fn recur(op: Recurrence, operands: Vec<Source>, shape: &[usize], dtype: DType) -> Result<Source> {
     let mut buffers = operands.into_iter().map(|x| x.cast(DType::F32)?.to_buffer()).collect::<Result<Vec<_>>>()?;
     let mut states = buffers.remove(5);
+    for vectors in buffers[..2].iter_mut().filter(|_| op.normalizes) {
+        vectors.elements::<f32>().chunks_mut(shape[2]).for_each(normalize);
+    }
     let mut slices: Vec<&[f32]> = buffers.iter_mut().map(|buffer| &*buffer.elements::<f32>()).collect();
     slices.push(&[]);
     let RecurrenceOperands { query, key, value, decay, rate, .. } = RecurrenceOperands::of(&slices);
@@ -42,6 +45,11 @@ pub(crate) fn recur(op: Recurrence, operands: Vec<Source>, shape: &[usize], dtyp
     }
     let strides = [heads * tokens * columns, columns, tokens * columns, 1].map(|stride| stride as isize);
     Source::view(&outputs.finish()?, 0, &[shape[0], tokens, heads, columns], &strides).cast(dtype)
+}
+
+fn normalize(vector: &mut [f32]) {
+    let length = vector.iter().map(|x| x * x).sum::<f32>().sqrt();
+    vector.iter_mut().for_each(|x| *x = if length == 0.0 { 0.0 } else { *x / length });
 }
 
 fn add_multiple(sums: &mut [f32], factor: f32, terms: &[f32]) {

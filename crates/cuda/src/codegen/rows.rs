@@ -91,14 +91,6 @@ fn levels(writer: &Writer) -> Vec<Vec<(Value, Binary)>> {
 impl Layout {
     fn choose(writer: &mut Writer, rows: Dim, columns: Dim, first_level: &[(Value, Binary)]) -> Self {
         let sizes = &writer.graph.sizes;
-        // A decoder counts its mask, which grows at every step. One kernel for all lengths keeps that in one plan.
-        if columns.as_constant().is_none()
-            && first_level.iter().all(|&(value, _)| writer.graph[value].dtype == sardonyx_ir::DType::I64)
-            && sizes.at_most(rows, 1024)
-            && !lies_across(writer, rows, columns, first_level)
-        {
-            return Self { rows, columns, lanes: 1, sharing: 256, apart: 1, threads: 256, held: None };
-        }
         let mut lanes = writer.lanes();
         while !writer.is_multiple(columns, lanes) {
             lanes /= 2;

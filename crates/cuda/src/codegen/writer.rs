@@ -48,7 +48,9 @@ pub(crate) struct Writer<'l, 'g> {
 impl<'l, 'g> Writer<'l, 'g> {
     pub fn new(lowering: &'l mut Lowering<'g>, group: &'l Group) -> Self {
         let graph = lowering.graph;
-        let generated = group.members.iter().filter(|&&member| Some(member) != group.anchor);
+        // The other anchors that generated code reads operands for are spelled out before they get this large.
+        let is_indexed = |&&member: &&Value| Some(member) != group.anchor || matches!(graph[member].op, Op::Recurrence(_));
+        let generated = group.members.iter().filter(is_indexed);
         let values = generated.flat_map(|member| graph[*member].inputs.iter().chain([member])).chain(&group.stores);
         let is_wide = values.into_iter().any(|&value| !graph.sizes.less(graph[value].count(), NARROW_COUNT));
         let (parameters, includes) = (Vec::new(), Vec::new());

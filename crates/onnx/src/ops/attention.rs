@@ -47,7 +47,7 @@ fn attention<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
         return Ok(vec![finish(attention.apply(operands)), key, value]);
     }
     let scores = attention.scores(operands);
-    let capped = soft_cap(scores, cap);
+    let capped = scores.soft_cap(cap);
     let masked = attention.mask(capped, operands);
     let weights = attention.weights(if precision == DType::F64 { masked.cast(precision) } else { masked });
     let shown = [scores, capped, masked, weights][mode as usize].cast(query.dtype());
@@ -123,9 +123,4 @@ pub(super) fn spans<'g>(ends: Expr<'g>, offsets: Expr<'g>) -> Expr<'g> {
 
 pub(super) fn default_scale(node: &Node, query: Expr) -> f64 {
     (node.sizes.fix(query.dim(3)).max(1) as f64).sqrt().recip()
-}
-
-/// Squeezes scores into `-cap..cap`, if `cap` is positive.
-pub(super) fn soft_cap(scores: Expr<'_>, cap: f64) -> Expr<'_> {
-    if cap > 0.0 { (scores / cap).tanh() * cap } else { scores }
 }

@@ -28,14 +28,14 @@ pub(super) const OPERATORS: Table = &[
 ];
 
 /// A value brought to unit variance, with the statistics that did it.
-struct Normalized<'g> {
-    value: Expr<'g>,
+pub(super) struct Normalized<'g> {
+    pub value: Expr<'g>,
     mean: Expr<'g>,
     inverse_deviation: Expr<'g>,
 }
 
 /// Without `centre` the mean is taken to be 0, which gives the root-mean-square norm.
-fn normalize<'g>(x: Expr<'g>, axes: &[usize], epsilon: f64, centre: bool) -> Normalized<'g> {
+pub(super) fn normalize<'g>(x: Expr<'g>, axes: &[usize], epsilon: f64, centre: bool) -> Normalized<'g> {
     let x = x.widen();
     let mean = centre.then(|| x.mean(axes));
     let centred = mean.map_or(x, |mean| x - mean);

@@ -7,8 +7,11 @@ use super::{MICROSOFT, Table};
 use crate::node::Node;
 use crate::node::Operator::One;
 
-pub(super) const OPERATORS: Table =
-    &[("", "RotaryEmbedding", One(rotary_embedding)), (MICROSOFT, "RotaryEmbedding", One(microsoft_rotary_embedding))];
+pub(super) const OPERATORS: Table = &[
+    ("", "RotaryEmbedding", One(rotary_embedding)),
+    (MICROSOFT, "MRotaryEmbedding", One(multimodal_rotary_embedding)),
+    (MICROSOFT, "RotaryEmbedding", One(microsoft_rotary_embedding)),
+];
 
 fn rotary_embedding<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let [x, cos, sin] = node.inputs()?;
@@ -22,18 +25,45 @@ fn rotary_embedding<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
 }
 
 fn microsoft_rotary_embedding<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
-    ensure!(node.attribute("scale", 1.0)? == 1.0, Unsupported, "a scale other than 1 is not supported");
-    node.ignore(&["is_packed_batching"]);
-    let [x, mut positions, cos, sin] = node.inputs()?;
-    ensure!(x.rank() >= 3 && cos.rank() == 2, Input, "the input must have 3 or 4 axes, and cos_cache 2");
-    let count =
-        given(node, "num_heads")?.or_else(|| node.sizes.fix(x.dim(2)).checked_div(2 * node.sizes.fix(cos.dim(1))));
-    let heads = by_head(node, "the input", x, count)?;
+    let ([x, mut positions, cos, sin], (heads, width)) = (node.inputs()?, microsoft_heads(node)?);
     if positions.rank() < 2 {
         positions = (node.single(positions)?.cast(DType::I64) + node.builder.iota(heads.dim(2))).unsqueeze(0);
     }
-    let width = given(node, "rotary_embedding_dim")?.map_or(cos.dim(1) * 2, Dim::from);
     rotate_like(node, x, heads, look_up([cos, sin], positions)?, width)
+}
+
+/// A token has a position in time, height and width, and each pair of columns turns by one of them.
+fn multimodal_rotary_embedding<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    let ([x, _, cos, sin], (heads, width)) = (node.inputs()?, microsoft_heads(node)?);
+    let (batch, tokens, pairs) = (heads.dim(0), heads.dim(2), node.sizes.fix(width) / 2);
+    let positions = node.shaped("position_ids", node.index_input(1)?, &[3.into(), batch, tokens])?;
+    let sections: Vec<i64> = node.required_attribute("mrope_section")?;
+    let fills =
+        sections.len() == 3 && sections.iter().map(|&size| i128::from(size.max(0))).sum::<i128>() == pairs.into();
+    let fills = fills && sections.iter().all(|&size| size >= 0);
+    ensure!(fills, Model, "mrope_section is {sections:?}, but must be 3 counts that add up to {pairs}");
+    let (pair, takes_turns) = (node.builder.iota(pairs), node.attribute("mrope_layout", false)?);
+    let uses = |axis: usize| match takes_turns {
+        true => (pair % 3.0).equal(axis as f64) & pair.less(3.0 * sections[axis] as f64),
+        false => pair.at_least(sections[..axis].iter().sum::<i64>() as f64),
+    };
+    let on = |axis: usize| positions.slice(0, axis, 1).reshape(&[batch * tokens, Dim::ONE]);
+    let places = uses(2).select(on(2), uses(1).select(on(1), on(0)));
+    let angles = [cos, node.shaped("sin_cache", sin, &cos.shape())?]
+        .map(|table| table.slice(1, 0, pairs).gather_elements(0, places).reshape(&[batch, tokens, pairs.into()]));
+    rotate_like(node, x, heads, angles, width)
+}
+
+/// The input of an operator of com.microsoft by head, and how many columns of a head turn.
+fn microsoft_heads<'g>(node: &Node<'g>) -> Result<(Expr<'g>, Dim)> {
+    ensure!(node.attribute("scale", 1.0)? == 1.0, Unsupported, "a scale other than 1 is not supported");
+    node.ignore(&["is_packed_batching"]);
+    let [x, _, cos] = node.inputs()?;
+    ensure!(x.rank() >= 3 && cos.rank() == 2, Input, "the input must have 3 or 4 axes, and cos_cache 2");
+    let count =
+        given(node, "num_heads")?.or_else(|| node.sizes.fix(x.dim(2)).checked_div(2 * node.sizes.fix(cos.dim(1))));
+    let width = given(node, "rotary_embedding_dim")?.map_or(cos.dim(1) * 2, Dim::from);
+    Ok((by_head(node, "the input", x, count)?, width))
 }
 
 /// An attribute for which 0 stands for none.
@@ -59,8 +89,7 @@ pub(super) fn look_up<'g>(tables: [Expr<'g>; 2], positions: Expr<'g>) -> Result<
     Ok(tables.map(|table| table.take(0, positions)))
 }
 
-/// Turns pairs among the first `width` columns of `[batch, heads, length, size]`. The cosines and sines are
-/// `[batch, length, width / 2]`. A pair is two neighbours if `interleaved`, and else lies `width / 2` apart.
+/// [`Expr::rotate`] on the first `width` columns, which the cosines and sines must be enough for.
 pub(super) fn rotate<'g>(
     node: &Node<'g>,
     x: Expr<'g>,
@@ -74,14 +103,5 @@ pub(super) fn rotate<'g>(
     ensure!(fits, Input, "{rotated} of a head's {size} columns can't be rotated in pairs");
     let suits = |table: &Expr| table.rank() == 3 && sizes.at_most(pairs, table.dim(2));
     ensure!(angles.iter().all(suits), Input, "each position needs {} cosines and sines", rotated / 2);
-
-    let (axis, two) = (3 + usize::from(interleaved), Dim::from(2));
-    let mut paired = [&x.shape()[..3], &[pairs]].concat();
-    paired.insert(axis, two);
-    let [cos, sin] = angles.map(|table| table.slice(2, 0, pairs).unsqueeze(1).unsqueeze(axis).broadcast_to(&paired));
-    let own = x.slice(3, 0, width).reshape(&paired);
-    let (straight, crossed) = (own.widen() * cos.widen(), own.slice_by(axis, 1, 2, -1).widen() * sin.widen());
-    let turned = straight + node.builder.coordinate(&paired, axis).less(1.0).select(-crossed, crossed);
-    let turned = turned.cast(x.dtype()).reshape(&[&paired[..3], &[width]].concat());
-    Ok(node.builder.concat(&[turned, x.slice(3, width, x.dim(3) - width)], 3))
+    Ok(x.rotate(angles.map(|table| table.slice(2, 0, pairs)), interleaved))
 }

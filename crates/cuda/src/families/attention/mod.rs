@@ -131,7 +131,7 @@ fn operand(writer: &mut Writer, view: &Strided) -> String {
 pub(super) fn opaque(graph: &Graph, value: Value, attention: Attention) -> Opaque {
     let AttentionOperands { query, key, value, bias, spans } = Problem::of(graph, value, attention).operands;
     let reads = [query, key, value].into_iter().chain(bias).chain(spans).map(|view| view.base).collect();
-    Opaque { reads, takes_epilogue: false }
+    Opaque { reads, takes_epilogue: false, ..Opaque::default() }
 }
 
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, attention: Attention) {

@@ -45,7 +45,7 @@ fn has_filters_last(view: &Strided, shape: &[Dim]) -> bool {
 
 pub(super) fn opaque(graph: &Graph, value: Value, conv: &Conv) -> Opaque {
     let Operands { windows, weights, .. } = Operands::of(graph, value, conv);
-    Opaque { reads: vec![windows.view.base, weights.base], takes_epilogue: true }
+    Opaque { reads: vec![windows.view.base, weights.base], takes_epilogue: true, ..Opaque::default() }
 }
 
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, conv: &Conv) {

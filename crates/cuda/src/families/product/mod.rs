@@ -187,7 +187,7 @@ impl Choice {
 
 pub(super) fn opaque(graph: &Graph, value: Value) -> Opaque {
     let Product { a, b, .. } = Product::of(graph, value);
-    Opaque { reads: vec![a.view.base, b.view.base], takes_epilogue: true }
+    Opaque { reads: vec![a.view.base, b.view.base], takes_epilogue: true, ..Opaque::default() }
 }
 
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) {

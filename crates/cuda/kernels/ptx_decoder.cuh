@@ -1,0 +1,54 @@
+// The inline PTX of the decoders' kernels: narrow early loads, arithmetic on pairs of halves, and a cluster's memory.
+#pragma once
+#include "ptx_mma.cuh"
+
+// As `load_early`, for one element of up to 4 bytes. Returns its bits.
+template <class T>
+__device__ __forceinline__ u32 load_bits_early(const T* from) {
+  u32 bits;
+  if constexpr (sizeof(T) == 1) {
+    asm volatile("ld.relaxed.gpu.global.u8 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
+  } else if constexpr (sizeof(T) == 2) {
+    asm volatile("ld.relaxed.gpu.global.u16 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
+  } else {
+    asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
+  }
+  return bits;
+}
+
+// a * b + c on both halves of a word.
+template <class T>
+__device__ __forceinline__ u32 fma_pairs(u32 a, u32 b, u32 c) {
+  u32 result;
+  if constexpr (same_type<T, f16>) {
+    asm("fma.rn.f16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  } else {
+    asm("fma.rn.bf16x2 %0, %1, %2, %3;" : "=r"(result) : "r"(a), "r"(b), "r"(c));
+  }
+  return result;
+}
+
+// (word & mask) | bits. Spelled in C++ with two constants, it takes two instructions.
+__device__ __forceinline__ u32 mask_and_set(u32 word, u32 mask, u32 bits) {
+  u32 result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
+  return result;
+}
+
+// The twin of shared memory in a block of the cluster. Only on Hopper.
+template <class T>
+__device__ __forceinline__ T* in_block(u32 rank, T* own) {
+  T* twin;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(twin) : "l"(own), "r"(rank));
+  return twin;
+}
+
+// A barrier for the whole cluster. If `Publishes`, its blocks then see each other's stores. Only on Hopper.
+template <bool Publishes>
+__device__ __forceinline__ void meet_cluster() {
+  if constexpr (Publishes) {
+    asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+  } else {
+    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
+  }
+}

@@ -1,0 +1,24 @@
+// The twin of the kernels' ptx_decoder.cuh. There are no clusters here.
+#pragma once
+#include "ptx_mma.cuh"
+
+template <class T>
+u32 load_bits_early(const T* from) {
+  emulator::check_alignment(from, sizeof(T));
+  return bit_cast<typename Word<sizeof(T)>::type>(*from);
+}
+
+template <class T>
+u32 fma_pairs(u32 a, u32 b, u32 c) {
+  float x[2], y[2], z[2];
+  emulator::unpack<T>(x, a), emulator::unpack<T>(y, b), emulator::unpack<T>(z, c);
+  return T(fmaf(x[0], y[0], z[0])).bits | u32(T(fmaf(x[1], y[1], z[1])).bits) << 16;
+}
+
+inline u32 mask_and_set(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
+
+template <class T>
+T* in_block(u32 rank, T* own);
+
+template <bool Publishes>
+void meet_cluster();

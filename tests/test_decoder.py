@@ -1,0 +1,247 @@
+"""Whole decoders and their operators, against ONNX Runtime on the CPU."""
+
+from typing import Any
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+
+import sardonyx
+from decoders import Decoder, present
+from harness import BF16, F16, F32, Backend, assert_close, bind, model, normal, spell, take_counters
+
+Feeds = dict[str, np.ndarray]
+Random = np.random.Generator
+KINDS = {"float16": {}, "int4": {"bits": 4}, "hybrid": {"layers": "ra", "heads": 8, "size": 16}}
+each_kind = pytest.mark.parametrize("kind", KINDS)
+
+
+def expected(graph: onnx.ModelProto, feeds: Feeds) -> list[np.ndarray]:
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.log_severity_level = 1, 3
+    return list(onnxruntime.InferenceSession(graph.SerializeToString(), options).run(None, feeds))
+
+
+def assert_near(got: np.ndarray, want: np.ndarray, roundings: float) -> None:
+    """The distance, relative to the norm, is within this many of the type's relative rounding steps."""
+    assert got.shape == want.shape
+    step = {F16: 2.0**-11, BF16: 2.0**-8, F32: 2.0**-21}[got.dtype]
+    wide = want.astype(np.float64)
+    assert np.linalg.norm(got.astype(np.float64) - wide) <= roundings * step * np.linalg.norm(wide)
+
+
+def single(operator: str, outputs: int, feeds: dict[str, Any], weights: dict[str, Any]) -> onnx.ModelProto:
+    """A model of one node, whose results have the type of its first float input."""
+    ports = ", ".join(
+        f"{spell(x.dtype)}[{','.join('?' * x.ndim)}] {name}".replace("[]", "") for name, x in feeds.items()
+    )
+    dtype = next(x.dtype for x in (feeds | weights).values() if "float" in x.dtype.name)
+    names = [f"y{number}" for number in range(outputs)]
+    results = ", ".join(f"{spell(dtype)}[] {name}" for name in names)
+    return model(f"({ports}) => ({results})", f"{', '.join(names)} = {operator}", opset=24, **weights)
+
+
+def compare(backend: Backend, operator: str, outputs: int, feeds: Feeds, weights: Feeds) -> list[tuple[Any, Any]]:
+    """Our results, each with ONNX Runtime's for the same numbers in float32."""
+    wide = [
+        {name: x.astype(F32) if "float" in x.dtype.name else x for name, x in xs.items()} for xs in (feeds, weights)
+    ]
+    got = backend.open(single(operator, outputs, feeds, weights)).run(None, feeds)
+    return list(zip(got, expected(single(operator, outputs, *wide), wide[0]), strict=True))
+
+
+def tokens(decoder: Decoder, batch: int, new: int, past: int) -> Feeds:
+    ids = decoder.random.integers(0, decoder.vocabulary, (batch, new))
+    return {"input_ids": ids, "attention_mask": np.ones((batch, past + new), np.int64)}
+
+
+def empty_states(decoder: Decoder, batch: int, length: int) -> Feeds:
+    return {
+        name: np.zeros(tuple(map(int, shape)), decoder.dtype) for name, shape in decoder.states(batch, length).items()
+    }
+
+
+@each_kind
+@pytest.mark.parametrize("batch", [1, pytest.param(3, marks=pytest.mark.grid)])
+def test_a_growing_cache_fed_back(backend: Backend, random: Random, kind: str, batch: int) -> None:
+    decoder = Decoder(random, **KINDS[kind])
+    graph, states, past = decoder.build(), empty_states(decoder, batch, 0), 0
+    session = backend.open(graph)
+    for new in (5, 1, 1, 1):
+        feeds = tokens(decoder, batch, new, past) | states
+        if backend.name == "emulator":
+            take_counters()
+        got = session.run(None, feeds)
+        if backend.name == "emulator" and past > 5:
+            assert take_counters("compilations") == {}
+        for ours, theirs in zip(got, expected(graph, feeds), strict=True):
+            assert_near(ours, theirs, 12)
+        states, past = dict(zip(states, got[1:], strict=True)), past + new
+
+
+@each_kind
+def test_a_cache_updated_in_place(backend: Backend, random: Random, kind: str) -> None:
+    decoder = Decoder(random, **KINDS[kind])
+    graph, theirs, past = decoder.build(), empty_states(decoder, 1, 0), 0
+    session = backend.open(graph)
+    unused = {
+        name: x + np.float16("nan") * (x.ndim == 4) if "key_values" in name else x
+        for name, x in empty_states(decoder, 1, 12).items()
+    }
+    states = {name: backend.value(x) for name, x in unused.items()}
+    binding = bind(session, states, {present(name): value for name, value in states.items()})
+    for new in (4, 3, 1, 1, 1, 1, 1):
+        feeds = tokens(decoder, 1, new, past)
+        inputs, logits = (
+            {name: backend.value(x) for name, x in feeds.items()},
+            backend.value(np.zeros((1, new, decoder.vocabulary), F16)),
+        )
+        for name, value in inputs.items():
+            binding.bind_ortvalue_input(name, value)
+        binding.bind_ortvalue_output("logits", logits)
+        if backend.name == "emulator":
+            take_counters()
+        session.run_with_iobinding(binding)
+        if backend.name == "emulator" and past > 8:
+            counters = take_counters("copies", "graphs_built", "graph_launches", "kernel_launches")
+            assert counters == {"graph_launches": 1}
+        want, *results = expected(graph, feeds | theirs)
+        assert_near(logits.numpy(), want, 16)
+        theirs, past = dict(zip(theirs, results, strict=True)), past + new
+    for name, value in states.items():
+        assert_near(value.numpy(), theirs[name], 16)
+
+
+ATTENTIONS = [
+    # attributes, heads, key heads, size, rotated pairs, new tokens, each entry's length afterwards, capacity, type
+    ("", 4, 2, 64, 32, 1, [300, 1], 320, F16),
+    ("", 2, 2, 256, 0, 1, [530], 540, F16),
+    (", rotary_interleaved=1, softcap=1.5", 12, 1, 80, 24, 1, [19, 40], 40, BF16),
+    (", local_window_size=37", 3, 1, 128, 16, 1, [2100], 2200, F16),
+    ("", 2, 1, 192, 96, 1, [9], 9, F16),
+    ("", 4, 2, 16, 8, 1, [7, 3], 8, F32),
+    (", smooth_softmax=1", 4, 2, 16, 8, 1, [7], 8, F16),
+    (", local_window_size=5", 4, 2, 32, 8, 6, [20], 24, F16),
+    (", softcap=2.0, rotary_interleaved=1", 4, 4, 16, 8, 3, [9], 10, F32),
+]
+
+
+def attention_case(random: Random, case: tuple[Any, ...]) -> tuple[str, Feeds, Feeds]:
+    attributes, heads, key_heads, size, pairs, new, lengths, capacity, dtype = case
+    batch = len(lengths)
+    feeds = {
+        name: normal(random, dtype, batch, new, count * size)
+        for name, count in zip("qkv", (heads, key_heads, key_heads), strict=True)
+    }
+    feeds |= {name: normal(random, dtype, batch, key_heads, capacity, size) for name in ("keys", "values")}
+    feeds["last"] = np.array(lengths, np.int32) - 1
+    angles = random.uniform(-3, 3, (capacity, pairs))
+    weights = {"total": np.array(capacity, np.int32)}
+    weights |= {"cos": np.cos(angles).astype(dtype), "sin": np.sin(angles).astype(dtype)} if pairs else {}
+    attributes = f"num_heads={heads}, kv_num_heads={key_heads}, do_rotary={int(pairs > 0)}{attributes}"
+    return f"com.microsoft.GroupQueryAttention<{attributes}>({', '.join(feeds | weights)})", feeds, weights
+
+
+@pytest.mark.parametrize("case", ATTENTIONS, ids=lambda case: "-".join(map(str, case)))
+def test_group_query_attention(backend: Backend, random: Random, case: tuple[Any, ...]) -> None:
+    operator, feeds, weights = attention_case(random, case)
+    output, *caches = compare(backend, operator, 3, feeds, weights)
+    assert_near(*output, 4)
+    for got, want in caches:
+        for entry, length in enumerate(feeds["last"] + 1):
+            assert_near(got[entry, :, :length], want[entry, :, :length], 1)
+
+
+@pytest.mark.parametrize(("new", "last"), [(1, 8), (1, -1), (3, 8), (3, -2)])
+def test_a_token_outside_the_cache_is_an_error(backend: Backend, random: Random, new: int, last: int) -> None:
+    operator, feeds, weights = attention_case(random, ("", 4, 2, 16, 0, new, [last + 1], 8, F16))
+    with pytest.raises(sardonyx.Error, match="outside the cache|out of range"):
+        backend.open(single(operator, 3, feeds, weights)).run(None, feeds)
+
+
+PRODUCTS = [
+    # rows, k, n, bits, block, zero points, type
+    (1, 2112, 70, 4, 32, None, F16),
+    (1, 160, 33, 4, 16, "packed", F16),
+    (1, 384, 9, 4, 128, "packed", BF16),
+    (1, 192, 40, 8, 64, "packed", F16),
+    (1, 100, 7, 4, 32, "float", F16),
+    (1, 64, 24, 2, 16, None, F32),
+    (3, 576, 72, 4, 32, None, F16),
+    (19, 160, 33, 4, 16, "packed", F16),
+    (70, 384, 136, 4, 128, "packed", BF16),
+    (9, 192, 40, 8, 64, None, F16),
+    (5, 96, 8, 8, 32, "packed", F32),
+]
+
+
+@pytest.mark.parametrize("case", PRODUCTS, ids=lambda case: "-".join(map(str, case)))
+def test_matmul_n_bits(backend: Backend, random: Random, case: tuple[Any, ...]) -> None:
+    rows, k, n, bits, block, zeros, dtype = case
+    blocks = -(-k // block)
+    weights = {"b": random.integers(0, 256, (n, blocks, block * bits // 8), np.uint8)}
+    weights |= {"s": normal(random, dtype, n, blocks, scale=2.0**-bits), "bias": normal(random, dtype, n)}
+    if zeros == "packed":
+        weights["z"] = random.integers(0, 256, (n, -(-blocks * bits // 8)), np.uint8)
+    elif zeros == "float":
+        weights["z"] = normal(random, dtype, n, blocks, scale=4)
+    inputs = 'a, b, s, {}, "", bias'.format("z" if zeros else '""')
+    operator = f"com.microsoft.MatMulNBits<K={k}, N={n}, bits={bits}, block_size={block}>({inputs})"
+    assert_near(*compare(backend, operator, 1, {"a": normal(random, dtype, 1, rows, k)}, weights)[0], 2)
+
+
+@pytest.mark.parametrize(("bits", "has_zeros"), [(4, False), (4, True), (8, True)])
+def test_gather_block_quantized(backend: Backend, random: Random, bits: int, has_zeros: bool) -> None:
+    weights = {"data": random.integers(0, 256, (10, 48 * bits // 8), np.uint8), "s": normal(random, F16, 10, 3)}
+    weights |= {"z": random.integers(0, 256, (10, -(-3 * bits // 8)), np.uint8)} if has_zeros else {}
+    operator = f"com.microsoft.GatherBlockQuantized<bits={bits}, block_size=16>(data, i, s{', z' * has_zeros})"
+    got, want = compare(backend, operator, 1, {"i": np.array([[9, 0, -10], [-1, 10, -11]])}, weights)[0]
+    assert_close(got, want.astype(F16))
+
+
+RECURRENCES = [
+    # rule, tokens, query heads, key heads, value heads, key size, value size, decays, type
+    ("gated_delta", 1, 2, 2, 2, 128, 32, 1, F16),
+    ("gated_delta", 37, 1, 1, 2, 128, 32, 1, F16),
+    ("gated_delta", 150, 2, 2, 2, 64, 64, 1, BF16),
+    ("gated", 18, 4, 2, 2, 6, 19, 6, F32),
+    ("delta", 3, 2, 2, 2, 72, 8, 1, F32),
+    ("linear", 2, 1, 1, 1, 8, 8, 1, F16),
+]
+
+
+@pytest.mark.parametrize("case", RECURRENCES, ids=lambda case: "-".join(map(str, case)))
+def test_linear_attention(backend: Backend, random: Random, case: tuple[Any, ...]) -> None:
+    rule, length, query_heads, key_heads, heads, size, columns, decays, dtype = case
+    feeds = {
+        "q": normal(random, dtype, 2, length, query_heads * size),
+        "k": normal(random, dtype, 2, length, key_heads * size, scale=size**-0.5),
+        "v": normal(random, dtype, 2, length, heads * columns),
+        "s": normal(random, dtype, 2, heads, size, columns),
+        "g": (-(random.random((2, length, heads * decays)) ** 4)).astype(dtype),
+        "b": random.random((2, length, heads)).astype(dtype),
+    }
+    inputs = {"gated_delta": ", g, b", "gated": ", g", "delta": ', "", b', "linear": ""}[rule]
+    attributes = f'q_num_heads={query_heads}, kv_num_heads={heads}, update_rule="{rule}"'
+    for got, want in compare(backend, f"com.microsoft.LinearAttention<{attributes}>(q, k, v, s{inputs})", 2, feeds, {}):
+        assert_near(got, want, 3)
+
+
+@pytest.mark.parametrize(("layout", "interleaved"), [(0, 1), (1, 0)])
+def test_multimodal_rotary_embedding(backend: Backend, random: Random, layout: int, interleaved: int) -> None:
+    feeds = {"x": normal(random, F32, 2, 3, 48), "places": random.integers(0, 9, (3, 2, 3))}
+    attributes = f"num_heads=2, rotary_embedding_dim=16, mrope_section=[3, 3, 2], mrope_layout={layout}"
+    operator = f"com.microsoft.MRotaryEmbedding<{attributes}, interleaved={interleaved}>(x, places, cos, sin)"
+    assert_near(
+        *compare(backend, operator, 1, feeds, {name: normal(random, F32, 9, 8) for name in ("cos", "sin")})[0], 1
+    )
+
+
+@pytest.mark.parametrize(("mode", "starts"), [("linear", [4, 0]), ("circular", [5, 13])])
+def test_tensor_scatter_in_place(backend: Backend, random: Random, mode: str, starts: list[int]) -> None:
+    feeds = {"cache": normal(random, F16, 2, 3, 6, 8), "new": normal(random, F16, 2, 3, 2, 8), "at": np.array(starts)}
+    graph = single(f'TensorScatter<mode="{mode}">(cache, new, at)', 1, feeds, {})
+    session, values = backend.open(graph), {name: backend.value(x) for name, x in feeds.items()}
+    session.run_with_iobinding(bind(session, values, {"y0": values["cache"]}))
+    assert_close(values["cache"].numpy(), expected(graph, feeds)[0])
