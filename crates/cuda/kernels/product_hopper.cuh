@@ -23,23 +23,25 @@ struct DenseTiles {
 // Exact:      float32 operands keep their precision.
 // GroupRows:  the rows that each of the `Groups` warpgroups multiplies by `Columns` columns.
 // TakeTurns:  two warpgroups work on tiles of their own, so that one's epilogue runs under the other's products.
-// Tall, Wide: a cluster has that many tiles along m and n, which share their loads.
+// Tall:       a cluster has that many tiles along m, and each block loads its part of `b` for all of them.
 // Splits:     or it divides k among that many blocks. The grid then has a cluster for each tile.
 template <class T, bool Exact, int GroupRows, int Groups, bool TakeTurns, int Columns, int Stages, int V, int Tall,
-          int Wide, int Splits>
+          int Splits>
 struct HopperProduct {
   static constexpr int rows = TakeTurns ? GroupRows : GroupRows * Groups;
   static constexpr int depth = 128 / sizeof(T);
   static constexpr int slabs = GroupRows / 64;
   static constexpr int readers = TakeTurns ? 128 : 128 * Groups;
-  static constexpr int sharers = Tall * Wide, cluster = sharers * Splits;
+  static constexpr int cluster = Tall * Splits;
   static constexpr int sum_registers = slabs * Columns / 2 * (Exact ? 3 : 1);
+  // Three warpgroups start with 168 registers a thread, and the one that loads can give most of its own away.
   static constexpr bool moves_registers = Groups > 1 && sum_registers > 96;
+  static constexpr int loader_registers = Exact || sum_registers <= 128 ? 40 : 24;
   static constexpr int threads = 128 * Groups + (Exact || moves_registers ? 128 : 32);
   // A thread's share of a tile is `pieces` runs of V columns, of which it finishes `owned`.
   static constexpr int pieces = slabs * Columns / (2 * V), owned = pieces / Splits;
   static_assert(Columns % (4 * V * Tall) == 0 && pieces % Splits == 0);
-  static_assert(Splits == 1 || (V == 4 && sharers == 1 && !TakeTurns));
+  static_assert(Splits == 1 || (V == 4 && Tall == 1 && !TakeTurns));
 
   using Sum = typename ProductTypes<T>::Sum;
 
@@ -72,7 +74,7 @@ struct HopperProduct {
   Shared& shared =
       *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(dynamic_shared()), 0)));
   const u32 rank = blockIdx.x % cluster, first_tile = blockIdx.x / cluster, tile_stride = gridDim.x / cluster;
-  const u32 tiles_down = (m - 1u) / (rows * Tall) + 1, tiles_across = (n - 1u) / (Columns * Wide) + 1;
+  const u32 tiles_down = (m - 1u) / (rows * Tall) + 1, tiles_across = (n - 1u) / Columns + 1;
   const u32 tiles = tiles_down * tiles_across;
   const u32 all_steps = (k - 1u) / depth + 1;
   const int first_step = all_steps * (rank % Splits) / Splits;
@@ -80,19 +82,12 @@ struct HopperProduct {
 
   __device__ __forceinline__ Corner corner(u32 tile) const {
     const Corner at = tile_corner(tile, tiles_down, tiles_across);
-    return {int(at.row * Tall + rank % Tall) * rows, int(at.column * Wide + rank / Tall % Wide) * Columns};
+    return {int(at.row * Tall + rank % Tall) * rows, at.column * Columns};
   }
 
   template <class A>
   __device__ __forceinline__ void load_a(const A& a, int stage, int row, int step) const {
-    const int offset = rank / Tall % Wide * (rows / Wide), x = (first_step + step) * depth;
-    u8* to = shared.stages[stage][0].a + offset * 128;
-    if constexpr (Wide == 1) {
-      a.load(to, shared.loaded[stage], row, first_step + step);
-    } else {
-      multicast_tile(to, a.map, shared.loaded[stage], ((1 << sharers) - 1) / ((1 << Tall) - 1) << rank % Tall, x,
-                     row + offset);
-    }
+    a.load(shared.stages[stage][0].a, shared.loaded[stage], row, first_step + step);
   }
 
   __device__ __forceinline__ void load_b(const TensorMap& map, int stage, int column, int x) const {
@@ -102,7 +97,7 @@ struct HopperProduct {
     if constexpr (Tall == 1) {
       load_tile(to, map, shared.loaded[stage], x, 0, 0, 0, band);
     } else {
-      multicast_tile(to, map, shared.loaded[stage], ((1 << Tall) - 1) << rank / Tall * Tall, x, 0, 0, 0, band);
+      multicast_tile(to, map, shared.loaded[stage], (1 << Tall) - 1, x, 0, 0, 0, band);
     }
   }
 
@@ -114,18 +109,15 @@ struct HopperProduct {
     const int early = min(Stages, steps);
 #pragma unroll 1
     for (int i = 0; i < early; ++i) load_b(b, i, at.column, a.start(first_step + i));
-#ifdef L2_PREFETCH
+    if (Tall == 1 && tiles <= tile_stride) {
+      // A short kernel has no later tile to hide the wait for memory behind.
 #pragma unroll 1
-    for (int i = early; i < min(steps, 32); ++i)
-      prefetch_tile(b, a.start(first_step + i), 0, 0, 0,
-                    at.column / (4 * V) + rank % Tall * (Columns / Tall / (4 * V)));
-#endif
+      for (int i = early; i < min(steps, 32); ++i)
+        prefetch_tile(b, a.start(first_step + i), 0, 0, 0, u32(at.column) / (4 * V));
+    }
     wait_for_inputs();
 #pragma unroll 1
     for (; step < early; ++step, cursor.next()) load_a(a, step, at.row, step);
-#ifdef LATE_RELEASE
-    release_dependents();
-#endif
     for (u32 tile = first_tile; tile < tiles; tile += tile_stride, step = 0, at = corner(min(tile, tiles - 1))) {
 #pragma unroll 1
       for (; step < steps; ++step, cursor.next()) {
@@ -168,10 +160,10 @@ struct HopperProduct {
 
   __device__ __forceinline__ void release(int stage) const {
     const u32 lane = threadIdx.x % 32;
-    if constexpr (sharers == 1) {
+    if constexpr (Tall == 1) {
       if (lane == 0) shared.free[stage].arrive();
     } else {
-      if (lane < sharers) shared.free[stage].arrive_in_block(lane);
+      if (lane < Tall) shared.free[stage].arrive_in_block(lane);
     }
   }
 
@@ -267,11 +259,8 @@ struct HopperProduct {
   template <class Epilogue>
   __device__ __forceinline__ void compute(int warp, Epilogue& epilogue) const {
     // How many pieces ahead the epilogue loads, as far as registers allow.
-    constexpr int window = sum_registers > 128  ? 2
-                           : sum_registers > 96 ? 8
-                           : sum_registers > 64 ? 4
-                                                : 8,
-                  ahead = owned < window ? owned : window;
+    constexpr int window = sum_registers > 128 ? 2 : sum_registers > 64 && !moves_registers ? 4 : 8;
+    constexpr int ahead = owned < window ? owned : window;
     const int group = warp / 4, lane = threadIdx.x % 32, top = TakeTurns ? 0 : group * GroupRows;
     const u32 stride = TakeTurns ? 2 * tile_stride : tile_stride;
     Cursor cursor;
@@ -279,9 +268,6 @@ struct HopperProduct {
     for (u32 tile = first_tile + (TakeTurns ? group * tile_stride : 0); tile < tiles; tile += stride) {
       const Corner at = corner(tile);
       wait_for_inputs();
-#ifdef LATE_RELEASE
-      release_dependents();
-#endif
       Pending<Epilogue> pending[owned];
       const auto start = [&](int index) {
         const u32 piece = rank % Splits * owned + index;
@@ -318,10 +304,7 @@ struct HopperProduct {
 
   template <class A, class Epilogue>
   __device__ __forceinline__ void run(const A& a, const TensorMap& b, Epilogue epilogue) const {
-#ifndef LATE_RELEASE
     release_dependents();
-#endif
-    if (first_tile >= tiles) return;
     if (first_tile >= tiles) return;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
     if (warp == 4 * Groups && elect_lane()) {
@@ -330,7 +313,7 @@ struct HopperProduct {
 #pragma unroll
       for (int stage = 0; stage < Stages; ++stage) {
         shared.loaded[stage].init(1);
-        shared.free[stage].init(readers / 32 * sharers);
+        shared.free[stage].init(readers / 32 * Tall);
         if constexpr (Exact) shared.split[stage].init(96);
       }
       if constexpr (Splits > 1) {
@@ -342,18 +325,18 @@ struct HopperProduct {
     cluster > 1 ? sync_cluster() : __syncthreads();
 
     if (warp >= 4 * Groups) {
-      if constexpr (moves_registers) shrink_registers<Exact || sum_registers <= 128 ? 40 : 24>();
+      if constexpr (moves_registers) shrink_registers<loader_registers>();
       if (warp == 4 * Groups) {
         if (elect_lane()) load(a, b);
       } else if constexpr (Exact) {
         split(threadIdx.x - 128 * Groups - 32);
       }
-      if constexpr (sharers > 1) sync_cluster();
+      if constexpr (Tall > 1) sync_cluster();
     } else {
-      if constexpr (moves_registers) grow_registers<Exact || sum_registers <= 128 ? 232 : 240>();
+      if constexpr (moves_registers) grow_registers<(3 * 168 - loader_registers) / 2>();
       compute(warp, epilogue);
       // The other blocks arrive at this one's barriers until they are done.
-      if constexpr (sharers > 1) sync_cluster();
+      if constexpr (Tall > 1) sync_cluster();
     }
   }
 };

@@ -129,9 +129,7 @@ struct MmaProduct {
   // The grid has a block for each tile.
   template <class Operand, class Epilogue>
   __device__ __forceinline__ void run(const Operand& a, DenseRows<Weight> b, Epilogue epilogue) const {
-#ifndef LATE_RELEASE
     release_dependents();
-#endif
     const Corner at = tile_corner(blockIdx.x, (m - 1u) / Rows + 1, (n - 1u) / Columns + 1);
     const int top = at.row * Rows, left = at.column * Columns, steps = (k - 1u) / depth + 1;
     const auto copy_a = [&](int step) { copy<Rows>(shared.stages[step % Stages].a, a, top, m, step); };
@@ -139,9 +137,6 @@ struct MmaProduct {
 #pragma unroll 1
     for (int step = 0; step < min(Stages - 1, steps); ++step) copy_b(step);
     wait_for_inputs();
-#ifdef LATE_RELEASE
-    release_dependents();
-#endif
 #pragma unroll 1
     for (int step = 0; step < Stages - 1; ++step) {
       if (step < steps) copy_a(step);

@@ -45,7 +45,7 @@ __device__ __forceinline__ void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }
 
-// Goes between a thread's stores to shared memory and the barrier after which `wgmma` or `store_tile` reads them.
+// Goes between a thread's stores to shared memory and the barrier after which `wgmma` reads them.
 __device__ __forceinline__ void fence_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
 // Barriers 1 to 15 among `threads` threads of the block, counting those that wait and those that only arrive.
@@ -108,11 +108,6 @@ __device__ __forceinline__ void load_tile(void* to, const TensorMap& map, Barrie
 }
 
 // The same, to `to` and `done` in every block of the cluster whose bit is set in `blocks`.
-__device__ __forceinline__ void multicast_tile(void* to, const TensorMap& map, Barrier& done, u16 blocks, int x,
-                                               int y) {
-  LOAD_TILE("2d", ".multicast::cluster [%0], [%1, {%3, %4}], [%2], %5;", "r"(x), "r"(y), "h"(blocks));
-}
-
 __device__ __forceinline__ void multicast_tile(void* to, const TensorMap& map, Barrier& done, u16 blocks, int x, int y,
                                                int z, int w, int v) {
   LOAD_TILE("5d", ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;", "r"(x), "r"(y), "r"(z), "r"(w),
@@ -160,21 +155,6 @@ __device__ __forceinline__ bool elect_lane() {
   u32 elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.b32 %0, 1, 0, p; }" : "=r"(elected));
   return elected;
-}
-
-// One thread starts a copy out of shared memory. Whatever lies outside the tensor is dropped.
-__device__ __forceinline__ void store_tile(const TensorMap& map, const void* from, int x, int y) {
-  asm volatile("cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%2, %3}], [%1];" ::"l"(&map),
-               "r"(shared_address(from)), "r"(x), "r"(y)
-               : "memory");
-}
-
-__device__ __forceinline__ void commit_tile_stores() { asm volatile("cp.async.bulk.commit_group;" ::: "memory"); }
-
-// Waits until all but this thread's newest `Pending` groups of stores have read their shared memory.
-template <int Pending>
-__device__ __forceinline__ void wait_for_tile_stores() {
-  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(Pending) : "memory");
 }
 
 // The inverse of `load_matrices`.

@@ -128,7 +128,7 @@ impl Tile {
 
         let body = format!(
             "{prelude}{tiles}using Product = HopperProduct<{}, {}, {group_rows}, {groups}, {take_turns}, {columns}, {stages}, \
-             {lanes}, {tall}, 1, {splits}>;\n\
+             {lanes}, {tall}, {splits}>;\n\
              static_assert(sizeof(Product::Shared) <= {shared_bytes} && Product::threads == {});\n\
              Product{{{}, {}, {}}}.run(a, {b}, epilogue);",
             product.element(),
