@@ -138,3 +138,35 @@ def test_no_transposes_and_no_compiling_for_a_new_size(backend: Backend, random:
     session.run(None, {"x": integers(random, 3, 3, 16, 14)})
     # Five convolutions, three pools and the join.
     assert take_counters("kernel_launches", "compilations") == {"kernel_launches": 9}
+
+
+FOLLOWERS = {
+    "instance norm": "n = InstanceNormalization(c, v, v) s = Sigmoid(n) z = Mul(n, s)",
+    "group norm": "z = GroupNormalization<num_groups = 4>(c, v, v)",
+    "exported group norm": "k = Shape(c) g = Reshape(c, groups) n = InstanceNormalization(g, u, u) z = Reshape(n, k)",
+    "softmax over channels": "z = Softmax<axis = 1>(c)",
+    "pixel shuffle": "d = DepthToSpace<blocksize = 2>(c) r = Relu(d) z = Concat<axis = 1>(r, r, r, r)",
+    "split and padding": "a, b = Split<axis = 1, num_outputs = 2>(c) j = Concat<axis = 1>(b, a) z = Pad(j, margins)",
+    "linear resize": 'z = Resize<mode = "linear">(c, , twice)',
+    "average pool": "z = AveragePool<kernel_shape = [2, 3], pads = [1, 1, 0, 1]>(c)",
+}
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("shape", [(2, 2, 6, 5), (1, 2, 70, 61)], ids=str)
+@pytest.mark.parametrize("nodes", FOLLOWERS.values(), ids=FOLLOWERS)
+def test_layout_is_carried(backend: Backend, random: np.random.Generator, nodes: str, shape: tuple[int, ...]) -> None:
+    made = model(
+        "(float[n, 2, h, w] x) => (float[?, ?, ?, ?] y)",
+        f"c = Conv(x, first) {nodes} y = Conv(z, last)",
+        opset=22,
+        first=integers(random, 16, 2, 1, 1),
+        last=integers(random, 4, 16, 1, 1),
+        v=random.uniform(1, 2, 16).astype(F32),
+        u=np.ones(4, F32),
+        groups=np.array([0, 4, -1]),
+        margins=np.array([0, 0, 1, 2, 0, 0, 3, 0]),
+        twice=np.array([1, 1, 2, 2], F32),
+    )
+    feeds = {"x": integers(random, *shape)}
+    assert_close(backend.open(made).run(None, feeds)[0], reference(made, feeds)[0], rtol=1e-4, atol=1e-4)

@@ -205,6 +205,7 @@ impl Fuser<'_> {
         let node = &self.graph[value];
         let routes = accesses.iter().map(|access| access.routes.len()).max().unwrap_or(0);
         let has_room = accesses.iter().all(|access| self.groups[access.group].members.len() < MOST_MEMBERS);
+        let in_epilogue = |access: &Access| self.groups[access.group].anchor.is_some() && access.is_in_step();
         // A reshape has no memory of its own to be stored in.
         self.graph.is_reshape(value)
             || has_room
@@ -218,6 +219,8 @@ impl Fuser<'_> {
                             && node.inputs.len() <= MOST_INLINE_PARTS
                     }
                     Op::Cast if node.dtype.bits() >= self.graph[node.inputs[0]].dtype.bits() => routes <= MOST_VIEWED,
+                    // Quantized where it is made, it reaches the next epilogue in a quarter of the bytes.
+                    Op::Cast if node.dtype.bits() <= 8 && accesses.iter().all(in_epilogue) => false,
                     op => {
                         let wasteful = |access: &Access| access.repeated && !access.is_in_step() && is_costly(op);
                         accesses.len() == 1 && routes <= MOST_RECOMPUTED && !accesses.iter().any(wasteful)

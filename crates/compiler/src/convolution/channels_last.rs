@@ -4,97 +4,92 @@
 //! value is computed with its axes in the same order, and transposed back as a view. At the next convolution the two
 //! transposes cancel.
 
-use std::cmp::Reverse;
+use sardonyx_ir::{Binary, Dim, Expr, Graph, Op, Result, Value};
 
-use sardonyx_ir::{Dim, Expr, Graph, Node, Op, Result, Value, index};
+use super::layout::{Layout, inverse};
 
-/// A value's axes as they lie in memory, outermost first.
-type Order = Vec<usize>;
+/// A reduction over more pixels than this is shared between blocks, in pieces of the second number.
+const MANY_PIXELS: i64 = 4096;
+const PIECE: i64 = 256;
 
 pub(super) fn carry(graph: &Graph) -> Result<Graph> {
-    let mut orders: Vec<Option<Order>> = Vec::with_capacity(graph.nodes.len());
+    let mut layouts: Vec<Option<Layout>> = Vec::with_capacity(graph.nodes.len());
+    // Each value that has a layout, as it lies.
+    let mut lying: Vec<Option<Value>> = Vec::with_capacity(graph.nodes.len());
     graph.rewrite(|builder, value, new| {
         let node = &graph[value];
-        let inputs: Vec<Expr> = node.inputs.iter().map(|input| new[input.0]).collect();
-        let order = order_of(graph, value, &orders);
-        orders.push(order.clone());
-        let Some(order) = order.filter(|order| !order.is_sorted()) else { return Ok(None) };
-        let (shape, back) = (arranged(&node.shape, &order), inverse(&order));
-        let op = match node.op {
-            Op::Reshape => {
-                let source = orders[node.inputs[0].0].as_ref();
-                return Ok(source.map(|source| inputs[0].transpose(source).reshape(&shape).transpose(&back)));
-            }
-            Op::Reindex(_) => return Ok(None),
-            Op::Concat { axis } => Op::Concat { axis: back[axis] },
-            Op::Gather { axis } => Op::Gather { axis: back[axis] },
-            _ => node.op.clone(),
+        layouts.push(layout_of(graph, value, &layouts));
+        lying.push(None);
+        let arranged = |input: Value, layout: &Layout| match lying[input.0] {
+            Some(known) if layouts[input.0].as_ref() == Some(layout) => builder.expr(known),
+            _ => layout.arrange(new[input.0]),
         };
-        let inputs: Vec<Expr> = inputs.iter().map(|input| input.transpose(&order)).collect();
-        Ok(Some(builder.add(op, &inputs, node.dtype, &shape).transpose(&back)))
+        let source = node.inputs.first().and_then(|&input| Some((input, layouts[input.0].as_ref()?)));
+        if let (Op::Reduce(op), Some((input, layout))) = (&node.op, source) {
+            let reduced = reduce_pixels_first(*op, arranged(input, layout), layout, graph[input].columns());
+            return Ok(reduced.map(|reduced| reduced.reshape(&node.shape)));
+        }
+        let Some(layout) = layouts[value.0].as_ref().filter(|layout| !layout.order.is_sorted()) else {
+            return Ok(None);
+        };
+        let computed = |op: Op| {
+            let own = |&input: &Value| match op.is_elementwise() {
+                true => arranged(input, layout),
+                false => new[input.0].transpose(&layout.order),
+            };
+            let inputs: Vec<Expr> = node.inputs.iter().map(own).collect();
+            builder.add(op, &inputs, node.dtype, &layout.stored_shape())
+        };
+        let result = match (&node.op, source) {
+            (Op::Reshape, Some((input, from))) => arranged(input, from).reshape(&layout.stored_shape()),
+            (Op::Concat { axis }, _) => computed(Op::Concat { axis: inverse(&layout.order)[*axis] }),
+            (Op::Gather { axis }, _) => computed(Op::Gather { axis: inverse(&layout.order)[*axis] }),
+            (op, _) if op.is_elementwise() => computed(op.clone()),
+            _ => return Ok(None),
+        };
+        lying[value.0] = Some(result.value);
+        Ok(Some(result.transpose(&inverse(&layout.order)).reshape(&node.shape)))
     })
 }
 
-/// The order that `value` inherits from a convolution, if any.
-fn order_of(graph: &Graph, value: Value, orders: &[Option<Order>]) -> Option<Order> {
+/// The layout that `value` inherits from a convolution, if any.
+fn layout_of(graph: &Graph, value: Value, layouts: &[Option<Layout>]) -> Option<Layout> {
     let node = &graph[value];
-    let inherited = node.inputs.iter().find_map(|input| orders[input.0].as_ref());
+    let inherited = node.inputs.iter().find_map(|input| Some((&graph[*input].shape, layouts[input.0].as_ref()?)));
+    // A layout that cuts an axis up can only be kept by nodes that ignore the axes.
+    let whole =
+        || inherited.map(|(shape, layout)| if layout.shape == *shape { layout.clone() } else { Layout::plain(shape) });
     match &node.op {
-        Op::Conv(_) => Some((0..node.shape.len()).collect()),
-        Op::Reindex(map) => {
-            let (source, order) = (&graph[node.inputs[0]], inherited?);
-            // Small stand-ins for the sizes that vary order the strides as well as the true ones.
-            let sizes = arranged(&source.shape, order).into_iter().map(|size| size.as_constant().unwrap_or(1 << 8));
-            let sizes: Vec<Dim> = sizes.map(Dim::from).collect();
-            let (_, strides) = index::view_strides(&arranged(map, order), &sizes, node.shape.len());
-            let strides: Vec<i64> = strides.iter().map(|stride| stride.as_constant()).collect::<Option<_>>()?;
-            let axes = wide_axes(node, 0..node.shape.len());
-            let mut sorted = axes.clone();
-            sorted.sort_by_key(|&axis| Reverse(strides[axis].abs()));
-            axes.iter().all(|&axis| strides[axis] != 0).then(|| with_unit_axes(node, sorted))
-        }
-        Op::Reshape => through_reshape(&graph[node.inputs[0]], inherited?, node),
-        Op::Concat { .. } | Op::Gather { .. } => inherited.cloned(),
-        op if op.is_elementwise() => inherited.cloned(),
+        Op::Conv(_) => Some(Layout::plain(&node.shape)),
+        Op::Reindex(map) => whole()?.viewed(map, &node.shape),
+        Op::Reshape => inherited.map(|(_, layout)| layout.reshaped(&node.shape).unwrap_or(Layout::plain(&node.shape))),
+        Op::Concat { .. } | Op::Gather { .. } => Some(Layout { shape: node.shape.clone(), ..whole()? }),
+        op if op.is_elementwise() => inherited.map(|(_, layout)| layout.clone()),
         _ => None,
     }
 }
 
-/// The order in which `result` has the memory of `source`, unless it merges axes that are no neighbours there.
-fn through_reshape(source: &Node, order: &[usize], result: &Node) -> Option<Order> {
-    let (from, to) = (wide_axes(source, 0..source.shape.len()), wide_axes(result, 0..result.shape.len()));
-    let count = |node: &Node, axes: &[usize]| Dim::product(&arranged(&node.shape, axes));
-    let mut runs: Vec<(&[usize], &[usize])> = Vec::new();
-    let (mut from, mut to) = (&from[..], &to[..]);
-    while !from.is_empty() {
-        let mut lengths = (1..=from.len()).flat_map(|a| (1..=to.len()).map(move |b| (a, b)));
-        let (a, b) = lengths.find(|&(a, b)| count(source, &from[..a]) == count(result, &to[..b]))?;
-        runs.push((&from[..a], &to[..b]));
-        (from, to) = (&from[a..], &to[b..]);
+/// Reduces rows of `columns` whose elements lie far apart: first for each channel, where neighbouring threads read
+/// neighbouring elements, and then over what is left. `None` if one step does as well.
+fn reduce_pixels_first<'g>(op: Binary, stored: Expr<'g>, layout: &Layout, columns: Dim) -> Option<Expr<'g>> {
+    let (shape, sizes) = (&layout.shape, stored.builder.sizes());
+    let cut = (0..shape.len()).find(|&cut| Dim::product(&shape[cut..]) == columns)?;
+    let channels = layout.order.iter().rposition(|&axis| axis < cut && shape[axis] != Dim::ONE)?;
+    let (pixels, others): (Vec<usize>, Vec<usize>) =
+        (0..shape.len()).partition(|&place| place < channels && layout.order[place] >= cut);
+    let count = pixels.iter().fold(Dim::ONE, |count, &place| count * stored.dim(place));
+    let is_long = sizes.less(MANY_PIXELS, count);
+    if count == Dim::ONE || count == columns && !is_long {
+        return None;
     }
-    let stored = wide_axes(source, order.iter().copied());
-    runs.sort_by_key(|(from, _)| stored.iter().position(|axis| *axis == from[0]));
-    let (from, to): (Vec<&[usize]>, Vec<&[usize]>) = runs.into_iter().unzip();
-    (from.concat() == stored).then(|| with_unit_axes(result, to.concat()))
-}
+    let rank = others.len();
+    let outer: Vec<Dim> = others.iter().map(|&place| stored.dim(place)).collect();
+    let rows = stored.widen().transpose(&[&others[..], &pixels[..]].concat()).reshape(&[&outer[..], &[count]].concat());
+    let pieces = if is_long { rows.split_padded(PIECE.into(), op.identity()) } else { rows.unsqueeze(rank) };
+    let pieces = pieces.transpose(&[rank].into_iter().chain(0..rank).chain([rank + 1]).collect::<Vec<_>>());
 
-fn wide_axes(node: &Node, axes: impl Iterator<Item = usize>) -> Vec<usize> {
-    axes.filter(|&axis| node.shape[axis] != Dim::ONE).collect()
-}
-
-/// An order of the wide axes, with the others where they stand.
-fn with_unit_axes(node: &Node, wide: Vec<usize>) -> Order {
-    let mut wide = wide.into_iter();
-    let place = |(axis, &size): (usize, &Dim)| if size == Dim::ONE { axis } else { wide.next().unwrap_or(axis) };
-    node.shape.iter().enumerate().map(place).collect()
-}
-
-fn arranged<T: Clone>(items: &[T], order: &[usize]) -> Vec<T> {
-    order.iter().map(|&axis| items[axis].clone()).collect()
-}
-
-fn inverse(order: &[usize]) -> Order {
-    let mut places: Order = (0..order.len()).collect();
-    places.sort_by_key(|&place| order[place]);
-    places
+    let mut order: Vec<usize> = (1..=rank).collect();
+    order.sort_by_key(|&axis| layout.order[others[axis - 1]]);
+    let partial = pieces.reduce(op, &[rank + 1]).transpose(&[&order[..], &[0, rank + 1]].concat());
+    Some(partial.reduce(op, &Vec::from_iter(cut..rank + 2)).cast(stored.dtype()))
 }

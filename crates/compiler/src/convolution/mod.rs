@@ -1,6 +1,7 @@
 //! Brings each convolution into a form that a kernel does well, with its weights laid out as that kernel reads them.
 
 mod channels_last;
+mod layout;
 mod quantized;
 
 use sardonyx_ir::{Conv, DType, Dim, Expr, Graph, Op, Result, Slide};
