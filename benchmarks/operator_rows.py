@@ -1,0 +1,168 @@
+"""One or more operators of each family, at a realistic size. Each row's first size grows with the factor."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+
+@dataclass(frozen=True)
+class Input:
+    """Normal floats, or integers in `0..below`. A size of `N` is the one that grows."""
+
+    shape: tuple[int, ...]
+    dtype: str = "float32"
+    below: int | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    """`nodes` is in ONNX's text syntax. It reads the inputs as a, b, c and so on, and its results are y and z."""
+
+    name: str
+    size: int
+    nodes: str
+    inputs: list[Input]
+    constants: dict[str, object] = field(default_factory=dict)
+    outputs: str = "y"
+    opset: int = 20
+    looks_up: bool = False
+    """Whether it reads as much from a constant table as it writes."""
+
+
+N = -1
+
+
+def floats(*shape: int) -> Input:
+    return Input(shape)
+
+
+def halves(*shape: int) -> Input:
+    return Input(shape, "float16")
+
+
+def indices(below: int, *shape: int) -> Input:
+    return Input(shape, "int64", below)
+
+
+def weights(*shape: int, dtype: type = np.float32) -> np.ndarray:
+    return (np.random.default_rng(0).standard_normal(shape) / np.sqrt(np.prod(shape[1:]))).astype(dtype)
+
+
+MATRIX, MAPS, TOKENS = floats(N, 1024), floats(N, 64, 56, 56), halves(N, 512, 768)
+HALF_MAPS = halves(N, 64, 56, 56)
+CHANNELS = {"s": np.ones(64, np.float32), "t": np.zeros(64, np.float32)}
+FEATURES = {"s": np.ones(768, np.float16), "t": np.zeros(768, np.float16)}
+WINDOW = "kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]"
+BOXES = np.sort(np.random.default_rng(0).uniform(0, 55, (500, 2, 2)), axis=1).reshape(500, 4).astype(np.float32)
+
+
+def recurrent(name: str, gates: int, attributes: str = "") -> Row:
+    matrices: dict[str, object] = {"w": weights(gates * 256, 256)[None], "r": weights(gates * 256, 256)[None]}
+    return Row(name.lower(), 100, f"y = {name}<hidden_size=256{attributes}>(a, w, r)", [floats(N, 4, 256)], matrices)
+
+
+COPY = Row("copy", 4096, "y = Identity(a)", [MATRIX])
+
+MEMORY_BOUND = [
+    Row("add", 4096, "y = Add(a, b)", [MATRIX, MATRIX]),
+    Row("add/channel", 20, "y = Add(a, b)", [MAPS, floats(64, 1, 1)]),
+    Row("where", 4096, "y = Where(a, b, c)", [Input((N, 1024), "bool", 2), MATRIX, MATRIX]),
+    Row("gelu", 20, "y = Gelu(a)", [TOKENS]),
+    Row("cast", 4096, "y = Cast<to=10>(a)", [MATRIX]),
+    Row("quantize", 4096, "y = QuantizeLinear(a, s)", [MATRIX], {"s": np.float32(0.05)}),
+    Row("transpose/matrix", 4096, "y = Transpose(a)", [MATRIX]),
+    Row("transpose/heads", 20, "y = Transpose<perm=[0, 2, 1, 3]>(a)", [halves(N, 512, 12, 64)]),
+    Row("transpose/to-last", 20, "y = Transpose<perm=[0, 2, 3, 1]>(a)", [MAPS]),
+    Row("transpose/image", 28, "y = Transpose<perm=[0, 3, 1, 2]>(a)", [floats(N, 224, 224, 3)]),
+    Row("depth-to-space", 20, "y = DepthToSpace<blocksize=2>(a)", [MAPS]),
+    Row("slice", 8192, "y = Slice(a, s, e, x)", [MATRIX], {"s": [3], "e": [1003], "x": [1]}),
+    Row("concat/channels", 10, "y = Concat<axis=1>(a, b)", [MAPS, MAPS]),
+    Row("concat/last", 4096, "y = Concat<axis=1>(a, b)", [MATRIX, floats(N, 3)]),
+    Row("split", 4096, "y, z = Split<axis=1, num_outputs=2>(a)", [MATRIX], outputs="yz"),
+    Row("pad/reflect", 20, 'y = Pad<mode="reflect">(a, p)', [MAPS], {"p": [0, 0, 1, 1] * 2}),
+    Row("tile", 1024, "y = Tile(a, r)", [MATRIX], {"r": [2, 2]}),
+    Row("trilu", 16, "y = Trilu(a)", [floats(N, 512, 512)]),
+    Row("gather/rows", 5000, "y = Gather(w, a)", [indices(30000, N)], {"w": weights(30000, 768)}, looks_up=True),
+    Row("gather/columns", 4096, "y = Gather<axis=1>(a, b)", [MATRIX, indices(1024, 1024)]),
+    Row("gather-elements", 4096, "y = GatherElements<axis=1>(a, b)", [MATRIX, indices(1024, N, 1024)]),
+    Row("gather-nd", 16384, "y = GatherND(w, a)", [indices(128, N, 2)], {"w": weights(128, 128, 256)}, looks_up=True),
+    Row("one-hot", 4096, "y = OneHot(a, d, v)", [indices(1000, N)], {"d": 1000, "v": np.array([0, 1], np.float32)}),
+    Row("sum/last", 4096, "y = ReduceSum(a, x)", [MATRIX], {"x": [1]}),
+    Row("sum/first", 4096, "y = ReduceSum(a, x)", [MATRIX], {"x": [0]}),
+    Row("sum/middle", 20, "y = ReduceSum(a, x)", [MAPS], {"x": [1]}),
+    Row("sum/short", 1 << 20, "y = ReduceSum(a, x)", [floats(N, 4)], {"x": [1]}),
+    Row("max/all", 4096, "y = ReduceMax(a)", [MATRIX]),
+    Row("mean/around", 20, "y = ReduceMean(a, x)", [MAPS], {"x": [0, 2, 3]}),
+    Row("argmax", 32, "y = ArgMax<axis=1>(a)", [floats(N, 128256)]),
+    Row("cumsum/last", 4096, "y = CumSum(a, x)", [MATRIX], {"x": 1}),
+    Row("cumsum/first", 4096, "y = CumSum(a, x)", [MATRIX], {"x": 0}),
+    Row("softmax/last", 4096, "y = Softmax(a)", [MATRIX]),
+    Row("softmax/channels", 20, "y = Softmax<axis=1>(a)", [MAPS]),
+    Row("layer-norm", 20, "y = LayerNormalization(a, s, t)", [TOKENS], {**FEATURES}),
+    Row("batch-norm", 20, "y = BatchNormalization(a, s, t, t, s)", [MAPS], {**CHANNELS}),
+    Row("instance-norm", 20, "y = InstanceNormalization(a, s, t)", [MAPS], {**CHANNELS}),
+    Row("group-norm", 20, "y = GroupNormalization<num_groups=8>(a, s, t)", [MAPS], {**CHANNELS}, opset=21),
+    Row("max-pool", 20, f"y = MaxPool<{WINDOW}>(a)", [MAPS]),
+    Row("average-pool", 20, f"y = AveragePool<{WINDOW}>(a)", [MAPS]),
+    Row("global-pool", 20, "y = GlobalAveragePool(a)", [MAPS]),
+    Row("resize/nearest", 5, "y = Resize(a, , s)", [MAPS], {"s": np.array([1, 1, 2, 2], np.float32)}, opset=18),
+    Row(
+        "resize/linear",
+        5,
+        'y = Resize<mode="linear">(a, , s)',
+        [MAPS],
+        {"s": np.array([1, 1, 2, 2], np.float32)},
+        opset=18,
+    ),
+]
+
+OTHERS = [
+    Row(
+        "resize/cubic",
+        5,
+        'y = Resize<mode="cubic">(a, , s)',
+        [MAPS],
+        {"s": np.array([1, 1, 2, 2], np.float32)},
+        opset=18,
+    ),
+    Row("scatter-add", 1024, 'y = ScatterElements<axis=1, reduction="add">(a, b, a)', [MATRIX, indices(1024, N, 1024)]),
+    Row(
+        "scatter-nd",
+        4096,
+        'y = ScatterND<reduction="add">(w, a, b)',
+        [indices(8192, N, 1), floats(N, 256)],
+        {"w": weights(8192, 256)},
+    ),
+    Row("top-k/vocabulary", 8, "y, z = TopK(a, k)", [floats(N, 128256)], {"k": [50]}),
+    Row("top-k/rows", 1024, "y, z = TopK(a, k)", [MATRIX], {"k": [5]}),
+    Row("nonzero", 1024, "y = NonZero(a)", [Input((N, 1024), "bool", 2)]),
+    Row("compress", 4096, "y = Compress<axis=0>(a, b)", [MATRIX, Input((N,), "bool", 2)]),
+    Row("unique", 100_000, "y = Unique(a)", [indices(5000, N)]),
+    Row(
+        "suppression",
+        1000,
+        "y = NonMaxSuppression(a, b, k, t)",
+        [floats(1, N, 4), floats(1, 1, N)],
+        {"k": [100], "t": np.float32(0.5)},
+    ),
+    Row("grid-sample", 10, "y = GridSample(a, b)", [MAPS, floats(N, 56, 56, 2)]),
+    Row(
+        "roi-align",
+        64,
+        "y = RoiAlign<output_height=7, output_width=7, sampling_ratio=2>(a, r, i)",
+        [floats(1, N, 56, 56)],
+        {"r": BOXES, "i": [0] * 500},
+    ),
+    Row("lrn", 20, "y = LRN<size=5>(a)", [MAPS]),
+    Row("random", 4096, "y = RandomNormalLike(a)", [MATRIX]),
+    Row("dft", 256, "y = DFT(a)", [floats(N, 1024, 2)]),
+    Row("stft", 1, "y = STFT(a, h, w)", [floats(N, 480_000, 1)], {"h": 160, "w": np.hanning(400).astype(np.float32)}),
+    Row("matmul", 2, "y = MatMul(a, w)", [TOKENS], {"w": weights(768, 3072, dtype=np.float16)}),
+    Row("einsum", 24, 'y = Einsum<equation="bqd,bkd->bqk">(a, b)', [halves(N, 512, 64)] * 2),
+    Row("attention", 2, "y = Attention(a, b, c)", [halves(N, 12, 512, 64)] * 3, opset=23),
+    Row("conv", 8, "y = Conv<pads=[1, 1, 1, 1]>(a, w)", [HALF_MAPS], {"w": weights(64, 64, 3, 3, dtype=np.float16)}),
+    Row("conv/depthwise", 8, "y = Conv<group=64, pads=[1, 1, 1, 1]>(a, w)", [MAPS], {"w": weights(64, 1, 3, 3)}),
+    Row("conv-transpose", 4, "y = ConvTranspose<strides=[2, 2]>(a, w)", [MAPS], {"w": weights(64, 32, 4, 4)}),
+    recurrent("LSTM", 4),
+    recurrent("GRU", 3, ", linear_before_reset=1"),
+]
