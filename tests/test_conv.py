@@ -170,3 +170,29 @@ def test_layout_is_carried(backend: Backend, random: np.random.Generator, nodes:
     )
     feeds = {"x": integers(random, *shape)}
     assert_close(backend.open(made).run(None, feeds)[0], reference(made, feeds)[0], rtol=1e-4, atol=1e-4)
+
+
+def random_case(random: np.random.Generator) -> Case:
+    def draw(least: int, most: int, count: int) -> list[int]:
+        return [int(number) for number in random.integers(least, most + 1, count)]
+
+    rank, groups = draw(1, 3, 1)[0], int(random.choice([1, 1, 1, 2, 4]))
+    depth, filters = (int(size) for size in random.choice([1, 1, 2, 3, 4, 8, 12, 16], 2))
+    taps, strides, pads = draw(1, 7 - rank, rank), draw(1, 3, rank), draw(0, 2, 2 * rank)
+    dilations = draw(1, int(random.choice([1, 3])), rank)
+    attributes: dict[str, object] = {"group": groups, "strides": strides, "dilations": dilations, "pads": pads}
+    batch, is_transposed, weights_vary = draw(1, 2, 1)[0], random.random() < 0.35, random.random() < 0.2
+    spans = (np.array(taps) - 1) * dilations + 1
+    spare = spans - pads[:rank] - pads[rank:]
+    least = 1 + np.maximum(-((spare - 1) // strides), 0) if is_transposed else np.maximum(spare, 1)
+    x = (batch, depth * groups, *map(int, least + draw(0, 5, rank)))
+    if is_transposed:
+        attributes["output_padding"] = [draw(0, stride - 1, 1)[0] for stride in strides]
+        return Case(x, (depth * groups, filters, *taps), attributes, "ConvTranspose", weights_vary)
+    return Case(x, (filters * groups, depth, *taps), attributes, "Conv", weights_vary)
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("seed", range(40))
+def test_random_geometry(backend: Backend, random: np.random.Generator, seed: int) -> None:
+    random_case(random).check(backend, random, [F16, F32][seed % 2])
