@@ -49,7 +49,8 @@ impl<'l, 'g> Writer<'l, 'g> {
     pub fn new(lowering: &'l mut Lowering<'g>, group: &'l Group) -> Self {
         let graph = lowering.graph;
         // The other anchors that generated code reads operands for are spelled out before they get this large.
-        let is_indexed = |&&member: &&Value| Some(member) != group.anchor || matches!(graph[member].op, Op::Recurrence(_));
+        let is_indexed =
+            |&&member: &&Value| Some(member) != group.anchor || matches!(graph[member].op, Op::Recurrence(_));
         let generated = group.members.iter().filter(is_indexed);
         let values = generated.flat_map(|member| graph[*member].inputs.iter().chain([member])).chain(&group.stores);
         let is_wide = values.into_iter().any(|&value| !graph.sizes.less(graph[value].count(), NARROW_COUNT));
@@ -148,7 +149,9 @@ impl<'l, 'g> Writer<'l, 'g> {
 /// The model's nodes that a group computes.
 pub(crate) fn origins(graph: &Graph, group: &Group) -> Vec<Origin> {
     let mut origins: Vec<Origin> = Vec::new();
-    for origin in group.members.iter().map(|&member| &graph[member].origin) {
+    // A broadcast number is shared by every node that uses it, and bears the name of the first.
+    let own = group.members.iter().filter(|&&member| graph.scalar(member).is_none() || group.stores.contains(&member));
+    for origin in own.map(|&member| &graph[member].origin) {
         if !origins.contains(origin) {
             origins.push(origin.clone());
         }

@@ -32,7 +32,7 @@ pub(super) struct Loaded {
 }
 
 enum Task<'a> {
-    UploadWeights,
+    UploadWeights(&'a Program),
     LoadBlas,
     Compile(&'a program::Kernel),
 }
@@ -46,21 +46,25 @@ enum Done {
 impl Gpu {
     /// Kernels and weights that an earlier program of this session still holds are shared with it.
     pub fn compile(&self, program: Program) -> Result<Executable> {
-        let mut tasks = vec![Task::UploadWeights];
-        if program.launches.iter().any(|launch| matches!(launch.work, Work::Blas(_))) {
+        Ok(self.compile_all(vec![program])?.remove(0))
+    }
+
+    /// As [`Self::compile`], with the kernels of all programs compiled side by side, each once.
+    pub fn compile_all(&self, programs: Vec<Program>) -> Result<Vec<Executable>> {
+        let launches = || programs.iter().flat_map(|program| &program.launches);
+        let mut tasks: Vec<Task> = programs.iter().map(Task::UploadWeights).collect();
+        if launches().any(|launch| matches!(launch.work, Work::Blas(_))) {
             tasks.push(Task::LoadBlas);
         }
         let (waiting, mut sources) = (tasks.len(), FxHashSet::default());
-        let kernels: Vec<_> = program.launches.iter().map(|launch| as_kernel(&launch.work)).collect();
-        tasks.extend(
-            kernels.iter().flatten().filter(|kernel| sources.insert(&kernel.source)).map(|&k| Task::Compile(k)),
-        );
+        let kernels = launches().filter_map(|launch| as_kernel(&launch.work));
+        tasks.extend(kernels.filter(|kernel| sources.insert(&kernel.source)).map(Task::Compile));
 
         let threads = waiting + std::thread::available_parallelism().map_or(1, usize::from);
         let outcomes = in_parallel(&tasks, threads, |task| {
             let _entered = self.0.context.enter().map_err(failed)?;
             Ok(match *task {
-                Task::UploadWeights => Done::Weights(self.weights(&program)?),
+                Task::UploadWeights(program) => Done::Weights(self.weights(program)?),
                 Task::LoadBlas => self.0.context.load_blas().map(|()| Done::Blas).map_err(failed)?,
                 Task::Compile(kernel) => Done::Kernel(kernel.source.clone(), self.kernel(kernel).map_err(failed)?),
             })
@@ -68,14 +72,17 @@ impl Gpu {
         let (mut weights, mut compiled) = (Vec::new(), FxHashMap::default());
         for done in outcomes.into_iter().collect::<Result<Vec<_>>>()? {
             match done {
-                Done::Weights(all) => weights = all,
+                Done::Weights(all) => weights.push(all),
                 Done::Blas => {}
                 Done::Kernel(source, kernel) => drop(compiled.insert(source, kernel)),
             }
         }
-        let kernels = kernels.iter().map(|kernel| kernel.map(|kernel| compiled[&kernel.source].clone())).collect();
-        let uses = Uses::new(&program);
-        Ok(Executable { gpu: self.clone(), loaded: Arc::new(Loaded { program, uses, kernels, weights }) })
+        let finish = |(program, weights): (Program, _)| {
+            let kernel = |launch: &program::Launch| Some(compiled[&as_kernel(&launch.work)?.source].clone());
+            let (kernels, uses) = (program.launches.iter().map(kernel).collect(), Uses::new(&program));
+            Executable { gpu: self.clone(), loaded: Arc::new(Loaded { program, uses, kernels, weights }) }
+        };
+        Ok(programs.into_iter().zip(weights).map(finish).collect())
     }
 
     fn kernel(&self, kernel: &program::Kernel) -> driver::Result<Arc<Kernel>> {

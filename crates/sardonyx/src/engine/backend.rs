@@ -1,7 +1,7 @@
 //! Compiles and runs one segment, on the CPU or on a GPU.
 
 use sardonyx_compiler::Folder;
-use sardonyx_cuda::program::Target;
+use sardonyx_cuda::program::{Program, Target};
 use sardonyx_cuda::{DeviceTensor, Executable, Gpu, Input, Output};
 use sardonyx_ir::{Error, Graph, Result, bail};
 
@@ -31,11 +31,27 @@ impl Backend {
     }
 
     pub fn compile(&self, graph: &Graph) -> Result<Compiled> {
-        Ok(match &self.gpu {
-            _ if graph.outputs.is_empty() => Compiled::Nothing,
-            Some((gpu, target)) => Compiled::Gpu(gpu.compile(sardonyx_cuda::lower(graph, *target, &self.folder)?)?),
+        Ok(match self.lower(graph) {
+            Some(program) => self.load_all(vec![program?])?.remove(0),
+            None if graph.outputs.is_empty() => Compiled::Nothing,
             None => Compiled::Cpu(sardonyx_cpu::Plan::new(&self.folder.fold(graph)?)?),
         })
+    }
+
+    pub fn compiles_kernels(&self) -> bool {
+        self.gpu.is_some()
+    }
+
+    /// The first half of compiling, which settles the guards. `None` if the graph needs no GPU program.
+    pub fn lower(&self, graph: &Graph) -> Option<Result<Program>> {
+        let (_, target) = self.gpu.as_ref().filter(|_| !graph.outputs.is_empty())?;
+        Some(sardonyx_cuda::lower(graph, *target, &self.folder))
+    }
+
+    /// The second half, for several programs at once.
+    pub fn load_all(&self, programs: Vec<Program>) -> Result<Vec<Compiled>> {
+        let Some((gpu, _)) = &self.gpu else { bail!(Internal, "a GPU program has no GPU") };
+        Ok(gpu.compile_all(programs)?.into_iter().map(Compiled::Gpu).collect())
     }
 
     /// Where values stay between segments.

@@ -8,6 +8,7 @@ use rustc_hash::FxHashMap;
 use sardonyx_onnx::{Entry, Item};
 use smallvec::SmallVec;
 
+use super::ahead::Variation;
 use super::plan::{Choice, Plan};
 use super::{Destination, Value};
 
@@ -28,7 +29,10 @@ pub(super) struct Cache {
 
 /// The plans of one entry, oldest first: while a plan is kept, no newer one takes its runs and changes their bits.
 #[derive(Default)]
-pub(super) struct Stage(Mutex<Arc<[Arc<Plan>]>>);
+pub(super) struct Stage {
+    plans: Mutex<Arc<[Arc<Plan>]>>,
+    variation: Mutex<Variation>,
+}
 
 /// Finds a stage again without hashing its entry. It is weak because the stages of a loop form a ring.
 pub(super) type Shortcut = Mutex<Weak<Stage>>;
@@ -96,14 +100,22 @@ impl Cache {
         start
     }
 
-    pub fn plans(&self, link: Link) -> Arc<[Arc<Plan>]> {
+    fn stage(&self, link: Link) -> Option<Arc<Stage>> {
         let known = link.shortcut.lock().upgrade();
-        let stage = known.or_else(|| {
+        known.or_else(|| {
             let stage = self.stages.lock().get(link.entry).cloned()?;
             *link.shortcut.lock() = Arc::downgrade(&stage);
             Some(stage)
-        });
-        stage.map(|stage| stage.plans()).unwrap_or_default()
+        })
+    }
+
+    pub fn plans(&self, link: Link) -> Arc<[Arc<Plan>]> {
+        self.stage(link).map(|stage| stage.plans()).unwrap_or_default()
+    }
+
+    /// Notes a run's symbols. Gives those that vary between the entry's runs, if there are now more of them.
+    pub fn widen(&self, link: Link, symbols: &[i64]) -> Option<Vec<usize>> {
+        self.stage(link)?.variation.lock().widen(symbols)
     }
 
     pub fn touch(&self, plan: &Plan) {
@@ -118,29 +130,24 @@ impl Cache {
         let plans = stage.plans();
         // Another thread may have compiled the same plan meanwhile.
         if !plans.iter().any(|known| known.repeats(&plan)) {
-            *stage.0.lock() = plans.iter().cloned().chain([plan]).collect();
+            *stage.plans.lock() = plans.iter().cloned().chain([plan]).collect();
         }
         evicted.extend(evict(&[&stage], MOST_PLANS_PER_ENTRY));
         evicted.extend(evict(&stages.values().collect::<Vec<_>>(), MOST_PLANS));
-        stages.retain(|_, stage| !stage.0.lock().is_empty());
+        stages.retain(|_, stage| !stage.plans.lock().is_empty());
         drop(stages);
-    }
-
-    #[cfg(test)]
-    pub fn plan_count(&self) -> usize {
-        self.stages.lock().values().map(|stage| stage.plans().len()).sum()
     }
 }
 
 impl Stage {
     fn plans(&self) -> Arc<[Arc<Plan>]> {
-        self.0.lock().clone()
+        self.plans.lock().clone()
     }
 }
 
 /// Takes out the plan that has gone unused for longest, if the stages have more than `most` together.
 fn evict(stages: &[&Arc<Stage>], most: usize) -> Option<Arc<Plan>> {
-    if stages.iter().map(|stage| stage.0.lock().len()).sum::<usize>() <= most {
+    if stages.iter().map(|stage| stage.plans.lock().len()).sum::<usize>() <= most {
         return None;
     }
     let age = |plan: &Arc<Plan>| plan.last_used.load(Ordering::Relaxed);
@@ -148,6 +155,46 @@ fn evict(stages: &[&Arc<Stage>], most: usize) -> Option<Arc<Plan>> {
         stages.iter().filter_map(|stage| Some((stage, stage.plans().iter().min_by_key(|plan| age(plan))?.clone())));
     let (stage, plan) = oldest.min_by_key(|(_, plan)| age(plan))?;
     let others = stage.plans().iter().filter(|other| !Arc::ptr_eq(other, &plan)).cloned().collect();
-    *stage.0.lock() = others;
+    *stage.plans.lock() = others;
     Some(plan)
+}
+
+#[cfg(test)]
+mod tests {
+    use sardonyx_ir::Builder;
+    use sardonyx_onnx::{End, Segment};
+
+    use super::*;
+    use crate::engine::backend::{Backend, Compiled};
+
+    /// A plan that serves only this value, which is below 2, of its one symbol.
+    fn plan(value: i64) -> Arc<Plan> {
+        let builder = Builder::new(Arc::default());
+        builder.sizes().symbol(value);
+        let segment = Segment { graph: builder.graph(&[]), probes: vec![], shapes: vec![], end: End::Return(vec![]) };
+        Arc::new(Plan::new(segment, Compiled::Nothing, &Backend::new(None, false)).unwrap())
+    }
+
+    #[test]
+    fn the_plan_unused_for_longest_is_freed() {
+        let (cache, entry, shortcut) = (Cache::default(), Entry::default(), Shortcut::default());
+        let plans: Vec<Weak<Plan>> = (0..=MOST_PLANS_PER_ENTRY as i64)
+            .map(|number| {
+                let plan = plan(-number);
+                cache.insert(&entry, plan.clone());
+                cache.touch(&cache.plans(Link::new(&entry, &shortcut))[0]);
+                Arc::downgrade(&plan)
+            })
+            .collect();
+        let freed: Vec<usize> = (0..plans.len()).filter(|&number| plans[number].strong_count() == 0).collect();
+        assert_eq!(freed, [1]);
+    }
+
+    #[test]
+    fn a_plan_that_two_threads_compiled_is_kept_once() {
+        let (cache, entry) = (Cache::default(), Entry::default());
+        cache.insert(&entry, plan(0));
+        cache.insert(&entry, plan(0));
+        assert_eq!(cache.plans(Link::new(&entry, &Shortcut::default())).len(), 1);
+    }
 }

@@ -1,5 +1,6 @@
 //! Runs a model: finds or compiles the plan of each segment in turn, and carries values from one to the next.
 
+mod ahead;
 mod backend;
 mod cache;
 mod plan;
@@ -119,6 +120,12 @@ impl Engine {
         let mut start = Start { signature, entry, stage: Default::default(), symbols, choice: None };
         start.choice =
             Some(self.choose(start.link(), &start.symbols, registers)?).filter(Choice::depends_only_on_sizes);
+        if start.choice.is_some()
+            && self.backend.compiles_kernels()
+            && let Some(varying) = self.cache.widen(start.link(), &start.symbols)
+        {
+            self.compile_ahead(&start.entry, &start.symbols, &varying, &self.cache.plans(start.link()));
+        }
         Ok(self.cache.remember(start))
     }
 
@@ -133,7 +140,8 @@ impl Engine {
         let segment = self.model.trace(link.entry, symbols, &|graph| plan::evaluate(graph, inputs))?;
         tracing::debug!(nodes = segment.graph.nodes.len(), ?symbols, "compiling a plan");
         let sizes = segment.graph.sizes.clone();
-        let plan = Arc::new(Plan::new(segment, &self.backend)?);
+        let compiled = self.backend.compile(&segment.graph)?;
+        let plan = Arc::new(Plan::new(segment, compiled, &self.backend)?);
         self.cache.insert(link.entry, plan.clone());
         Ok(Choice::with_symbols(plan, sizes.hints()))
     }

@@ -21,7 +21,7 @@ pub(super) struct Plan {
     pub next: Shortcut,
     /// The cache's clock when this was last chosen.
     pub last_used: AtomicU64,
-    guards: Vec<Guard>,
+    pub guards: Vec<Guard>,
     probes: Vec<Probe>,
     outputs: Vec<(DType, Vec<Dim>)>,
     shapes: Vec<Vec<Dim>>,
@@ -62,7 +62,7 @@ pub(super) fn evaluate(graph: &Graph, inputs: &[Register]) -> Result<Tensor> {
     Tensor::from_storage(tensor.dtype(), tensor.shape(), tensor.bytes().to_vec())
 }
 
-fn reads(graph: &Graph) -> Vec<usize> {
+pub(super) fn reads(graph: &Graph) -> Vec<usize> {
     graph.nodes.iter().filter_map(|node| if let Op::Input(number) = node.op { Some(number) } else { None }).collect()
 }
 
@@ -76,12 +76,11 @@ pub(super) fn on_host(reads: &[usize], inputs: &[Register]) -> Result<Vec<Tensor
 }
 
 impl Plan {
-    pub fn new(Segment { graph, probes, shapes, end }: Segment, backend: &Backend) -> Result<Self> {
+    pub fn new(Segment { graph, probes, shapes, end }: Segment, compiled: Compiled, backend: &Backend) -> Result<Self> {
         let prepare = |probe: sardonyx_onnx::Probe| {
             Ok(Probe { guards: probe.guards, formula: Formula::new(&probe.graph)?, expected: probe.expected })
         };
         let probes = probes.into_iter().map(prepare).collect::<Result<_>>()?;
-        let compiled = backend.compile(&graph)?;
         let mut destinations = Vec::new();
         if let End::Next(next) = &end {
             destinations.resize(graph.outputs.len(), backend.own_memory());
