@@ -218,7 +218,7 @@ struct WarpAttention {
       const float inverse = quick_reciprocal(total);
       Vector<T, chunk> result;
 #pragma unroll
-      for (int i = 0; i < chunk; ++i) result.at[i] = T(normalize<C>(sums[i], inverse));
+      for (int i = 0; i < chunk; ++i) result.at[i] = T(is_zeroed<C>(inverse) ? 0.0f : sums[i] * inverse);
       store(row + column, result);
     }
 

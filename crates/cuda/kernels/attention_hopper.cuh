@@ -1,6 +1,5 @@
 // Fused attention in half types for Hopper. Blocks are persistent: one warpgroup feeds rings of tiles through the
-// tensor copy engine, and each of the others takes 64 queries, running one tile's softmax beside the last one's
-// product.
+// tensor copy engine, and each of the others takes 64 queries, so that one's softmax runs beside another's products.
 //
 // `C` is an `AttentionConfig` whose `value_size` is its `head_size`, with these further constants:
 //   groups                  how many warpgroups compute
@@ -34,37 +33,47 @@ struct GroupAttention {
   // A tile is stored as panels of 64 columns, swizzled. The copy engine pads them with zeros.
   static constexpr int width = (C::head_size + 15) / 16 * 16, panels = (width + 63) / 64;
 
+  // `rows` queries of one head.
+  struct Job {
+    int batch, head, row;
+
+    // Even queries that see no key take one tile.
+    __device__ __forceinline__ int end_key(const AttentionSizes& sizes) const {
+      return max(1, sizes.visible_keys<C>(row + rows));
+    }
+  };
+
   struct Shared {
     T query[C::query_stages][panels][rows][64], key[C::stages][panels][keys][64], value[C::stages][panels][keys][64];
     uint4 output[rows][8];
     float exponents[C::stages][keys];
     int biased[C::stages];
+    Job jobs[C::query_stages];
     Ring<C::query_stages> query_ring;
     Ring<C::stages> key_ring, value_ring;
   };
   static constexpr int shared_bytes = sizeof(Shared);
 
-  // `rows` queries of one head.
-  struct Job {
-    int batch, head, row, end_key;
-  };
+  static __device__ __forceinline__ int job_count(const AttentionSizes& sizes) {
+    return (sizes.queries + rows - 1) / rows * sizes.batches * sizes.heads;
+  }
 
   // Backwards: the longest causal rows start first, and so do the operands that were written last and are in cache.
   template <class Visit>
   static __device__ __forceinline__ void for_each_job(const AttentionSizes& sizes, Visit visit) {
     const u32 row_blocks = (sizes.queries + rows - 1) / rows, all_heads = sizes.batches * sizes.heads;
+    int job = job_count(sizes) - 1 - blockIdx.x;
 #pragma unroll 1
-    for (int job = row_blocks * all_heads - 1 - blockIdx.x; job >= 0; job -= gridDim.x) {
+    do {
       const u32 head = C::causal ? job % all_heads : job / row_blocks;
-      const int row = (C::causal ? job / all_heads : job % row_blocks) * rows;
-      visit(Job{int(head / sizes.heads), int(head % sizes.heads), row, max(1, sizes.visible_keys<C>(row + rows))});
-    }
+      visit(Job{int(head / sizes.heads), int(head % sizes.heads),
+                int(C::causal ? job / all_heads : job % row_blocks) * rows});
+    } while ((job -= gridDim.x) >= 0);
   }
 
   template <int Stages, int Rows>
   static __device__ __forceinline__ void fill(T (&slots)[Stages][panels][Rows][64], Ring<Stages>& ring, u32 count,
                                               const TensorMap& map, int batch, int head, int row) {
-    ring.wait_empty(count);
     Barrier& full = ring.full[count % Stages];
     full.arrive_expecting(sizeof(slots[0]));
 #pragma unroll
@@ -75,11 +84,15 @@ struct GroupAttention {
                                                        const TensorMap& value, const AttentionSizes& sizes) {
     u32 jobs = 0, tiles = 0;
     for_each_job(sizes, [&](Job job) {
+      shared.query_ring.wait_empty(jobs);
+      shared.jobs[jobs % C::query_stages] = job;
       fill(shared.query, shared.query_ring, jobs++, query, job.batch, job.head, job.row);
       const int key_head = u32(job.head) / sizes.group;
 #pragma unroll 1
-      for (int first = 0; first < job.end_key; first += keys, ++tiles) {
+      for (int first = 0; first < job.end_key(sizes); first += keys, ++tiles) {
+        shared.key_ring.wait_empty(tiles);
         fill(shared.key, shared.key_ring, tiles, key, job.batch, key_head, first);
+        shared.value_ring.wait_empty(tiles);
         fill(shared.value, shared.value_ring, tiles, value, job.batch, key_head, first);
       }
     });
@@ -93,11 +106,11 @@ struct GroupAttention {
     for_each_job(sizes, [&](Job job) {
       const BiasT* from = bias.at(job.batch, job.head, 0, lane);
 #pragma unroll 1
-      for (int first = 0; first < job.end_key; first += keys, ++tiles) {
+      for (int first = 0; first < job.end_key(sizes); first += keys, ++tiles) {
         BiasT biases[each];
 #pragma unroll
         for (int i = 0; i < each; ++i)
-          biases[i] = first + 32 * i + lane < job.end_key ? from[(first + 32 * i) * bias.key_stride] : BiasT{};
+          biases[i] = first + 32 * i + lane < job.end_key(sizes) ? from[(first + 32 * i) * bias.key_stride] : BiasT{};
         shared.key_ring.wait_empty(tiles);
         bool biased = false;
 #pragma unroll
@@ -116,6 +129,8 @@ struct GroupAttention {
   static __device__ __forceinline__ void write_rows(Shared& shared, const float (&sums)[width / 2],
                                                     const float (&inverses)[2], T* to, i64 stride, int valid_rows) {
     const int lane = threadIdx.x % 32;
+    if (valid_rows <= 0) return;
+    const u32 kept[2] = {is_zeroed<C>(inverses[0]) - 1u, is_zeroed<C>(inverses[1]) - 1u};
     auto* staged = shared.output + (threadIdx.x / 32 - 4) * 16;
     to += lane / 8 * stride + lane % 8 * 8;
 #pragma unroll
@@ -126,20 +141,21 @@ struct GroupAttention {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float* pair = sums + n / 2 + 2 * i;
-          words[i] = pack_pair<T>(normalize<C>(pair[0], inverses[i % 2]), normalize<C>(pair[1], inverses[i % 2]));
+          words[i] = pack_pair<T>(pair[0] * inverses[i % 2], pair[1] * inverses[i % 2]) & kept[i % 2];
         }
         store_matrices(&staged[lane % 16][(n % 64 / 8 + lane / 16) ^ lane % 8], words);
       }
       __syncwarp();
+      uint4 chunks[4];
 #pragma unroll
-      for (int i = 0; i < 16; i += 4) {
-        const int row = i + lane / 8;
-        const uint4 chunk = staged[row][lane % 8 ^ row % 8];
-        if (row < valid_rows && panel + lane % 8 * 8 < C::head_size) {
-          *reinterpret_cast<uint4*>(to + i * stride + panel) = chunk;
+      for (int i = 0; i < 4; ++i) chunks[i] = staged[4 * i + lane / 8][lane % 8 ^ (4 * i + lane / 8) % 8];
+      __syncwarp();
+#pragma unroll
+      for (int i = 0; i < 4; ++i) {
+        if (4 * i + lane / 8 < valid_rows && panel + lane % 8 * 8 < C::head_size) {
+          *reinterpret_cast<uint4*>(to + 4 * i * stride + panel) = chunks[i];
         }
       }
-      __syncwarp();
     }
   }
 
@@ -160,6 +176,34 @@ struct GroupAttention {
     commit_wgmma();
   }
 
+  // Turns scores into the weights of the next product. Finding a tile's largest scores would take a third of the time,
+  // so later tiles go by the earlier largest, and start again only if a weight then comes near the end of T's range.
+  static __device__ __forceinline__ void weigh(u32 (&weights)[keys / 16][4], float (&sums)[width / 2],
+                                               RunningSoftmax& softmax, const float (&scores)[keys / 2], float factor,
+                                               bool is_first) {
+    float added[2];
+#pragma unroll 1
+    for (bool raise = is_first;; raise = true) {
+      if (raise) {
+        float shrink[2];
+        softmax.raise(scores, factor, shrink);
+        if (!is_first) {
+#pragma unroll
+          for (int i = 0; i < width / 2; ++i) sums[i] *= shrink[i / 2 % 2];
+        }
+      }
+#pragma unroll
+      for (int i = 0; i < keys / 2; i += 2) {
+        const int half = i / 2 % 2;
+        const float low = softmax.weight(scores[i], factor, half), high = softmax.weight(scores[i + 1], factor, half);
+        weights[i / 8][i / 2 % 4] = pack_pair<T>(low, high);
+        added[half] = i < 4 ? low + high : added[half] + (low + high);
+      }
+      if (raise || !__any_sync(~0u, fmaxf(added[0], added[1]) > 32768.0f)) break;
+    }
+    softmax.sum[0] += added[0], softmax.sum[1] += added[1];
+  }
+
   // The tiles of all jobs form one stream, in which the product with the values lags by a tile. Ahead of the first
   // tile, that product reads whatever is in the ring, and its result is dropped.
   static __device__ __forceinline__ void compute(Shared& shared, Biases<BiasT> bias, Heads<T> output,
@@ -167,63 +211,49 @@ struct GroupAttention {
     const int warp = __shfl_sync(~0u, threadIdx.x / 32 - 4, 0), group = warp / 4;
     float sums[width / 2] = {}, inverses[2] = {};
     u32 weights[keys / 16][4] = {}, jobs = 0, tiles = 0;
-    T* finished = nullptr;
+    T* finished = output.data;
     int finished_rows = 0;
     bool accumulate = false;
-    if (C::take_turns && group == C::groups - 1) arrive_named(1, 256);
-    for_each_job(sizes, [&](Job job) {
-      const int row = job.row + 16 * warp;
-      RunningSoftmax softmax;
+    // The groups start their products in turn, each at a barrier of its own, which keeps them out of step.
+    if (C::groups > 1 && group == C::groups - 1) arrive_named(1, 256);
+    for_each_job(sizes, [&](Job) {
+      // Reading the job is quicker than working it out.
       shared.query_ring.wait_full(jobs);
+      const Job job = shared.jobs[jobs % C::query_stages];
+      const int row = job.row + 16 * warp, end_key = job.end_key(sizes);
+      RunningSoftmax softmax;
 #pragma unroll 1
-      for (int first = 0; first < job.end_key; first += keys, ++tiles) {
+      for (int first = 0; first < end_key; first += keys, ++tiles) {
         const u32 stage = tiles % C::stages;
-        float scores[keys / 2], shrink[2];
+        float scores[keys / 2];
         shared.key_ring.wait_full(tiles);
-#ifdef EARLY
         if (tiles > 0) shared.value_ring.wait_full(tiles - 1);
-#endif
         const bool biased = C::bias == Bias::per_key && shared.biased[stage];
-        if (C::take_turns) sync_named(1 + group, 256);
+        if (C::groups > 1) sync_named(1 + group, 256);
         pin_registers(sums);
         begin_wgmma();
-        start_scores(scores, shared.query[jobs % C::query_stages][0][64 * group], shared.key[stage]);
         start_sums(sums, weights, shared.value[(tiles - 1) % C::stages], accumulate);
-        if (C::take_turns) arrive_named(1 + (group + 1) % C::groups, 256);
-
+        start_scores(scores, shared.query[jobs % C::query_stages][0][64 * group], shared.key[stage]);
+        if (C::groups > 1) arrive_named(1 + (group + 1) % C::groups, 256);
         wait_for_wgmma<1>();
+        pin_registers(sums);
+        if (tiles > 0) shared.value_ring.release(tiles - 1);
+        accumulate = first > 0;
+        if (!accumulate) write_rows(shared, sums, inverses, finished, output.row_stride, finished_rows);
+        wait_for_wgmma<0>();
         pin_registers(scores);
         const ScoreTile tile = {job.batch, job.head, row, first};
         const float factor = mask_scores<C>(scores, tile, sizes, bias, shared.exponents[stage], biased);
         __syncwarp();
         shared.key_ring.release(tiles);
-        if (first + keys >= job.end_key) shared.query_ring.release(jobs);
-        softmax.update(scores, factor, shrink);
-        pin_registers(scores);
-
-        // Sums are never negative. Asking keeps the assembler from moving the softmax behind the waits.
-#ifndef EARLY
-        if (!(softmax.sum[0] + softmax.sum[1] < 0.0f)) shared.value_ring.wait_full(tiles);
-#endif
-        wait_for_wgmma<0>();
-        pin_registers(sums);
-        if (tiles > 0) shared.value_ring.release(tiles - 1);
-        pack_weights<T>(weights, scores);
-        accumulate = first > 0;
-        if (accumulate) {
-#pragma unroll
-          for (int i = 0; i < width / 2; ++i) sums[i] *= shrink[i / 2 % 2];
-        } else {
-          write_rows(shared, sums, inverses, finished, output.row_stride, finished_rows);
-        }
+        if (first + keys >= end_key) shared.query_ring.release(jobs);
+        if (row < sizes.queries) weigh(weights, sums, softmax, scores, factor, first == 0);
       }
       inverses[0] = quick_reciprocal(softmax.total(0)), inverses[1] = quick_reciprocal(softmax.total(1));
       finished = output.row(job.batch, job.head, row), finished_rows = sizes.queries - row;
       ++jobs;
     });
-#ifdef EARLY
     shared.value_ring.wait_full(tiles - 1);
-#endif
     pin_registers(sums);
     begin_wgmma();
     start_sums(sums, weights, shared.value[(tiles - 1) % C::stages], accumulate);
@@ -236,7 +266,7 @@ struct GroupAttention {
   static __device__ __forceinline__ void run_block(const TensorMap& query, const TensorMap& key, const TensorMap& value,
                                                    Biases<BiasT> bias, Heads<T> output, AttentionSizes sizes) {
     release_dependents();
-    if (blockIdx.x >= (sizes.queries + rows - 1) / rows * sizes.batches * sizes.heads) return wait_for_inputs();
+    if (blockIdx.x >= job_count(sizes)) return wait_for_inputs();
     auto& shared = *reinterpret_cast<Shared*>(dynamic_shared());
     if (threadIdx.x == 0) {
       prefetch_map(query), prefetch_map(key), prefetch_map(value);
@@ -248,11 +278,11 @@ struct GroupAttention {
     __syncthreads();
     wait_for_inputs();
     if (threadIdx.x < 128) {
-      shrink_registers<C::groups == 3 ? 32 : C::groups == 4 ? 32 : 40>();
+      if constexpr (C::groups > 1) shrink_registers<C::groups == 2 ? 40 : 32>();
       if (threadIdx.x == 0) load_operands(shared, query, key, value, sizes);
       if (C::bias == Bias::per_key && threadIdx.x / 32 == 1) load_biases(shared, bias, sizes);
     } else {
-      grow_registers<C::groups == 3 ? 160 : C::groups == 4 ? 112 : 232>();
+      if constexpr (C::groups > 1) grow_registers<C::groups == 2 ? 232 : C::groups == 3 ? 160 : 112>();
       compute(shared, bias, output, sizes);
     }
   }

@@ -57,12 +57,13 @@ inline constexpr float LOWEST_FLOAT = -3.4028234663852886e38f;
 
 __device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xff800000u); }
 
-// A bias as a power of two. In a graph, the lowest finite float swallows the score that it is added to, so a
+// A bias as a power of two. In a graph, the lowest finite value of a type swallows the score that it is added to, so a
 // query with nothing but that bias weighs all keys alike. Here it stays finite and does the same.
 template <class T>
 __device__ __forceinline__ float bias_exponent(T bias) {
+  constexpr float swallowing = same_type<T, f16> ? -65504.0f : LOWEST_FLOAT / 2;
   const float value = float(bias);
-  return !same_type<T, f16> && value <= LOWEST_FLOAT / 2 && value != minus_infinity() ? LOWEST_FLOAT : value * LOG2_E;
+  return value <= swallowing && value != minus_infinity() ? LOWEST_FLOAT : value * LOG2_E;
 }
 
 // The place of a warp's 16 queries by 2N keys in the score matrix. A thread holds N of the scores, laid out as the sums
@@ -116,13 +117,13 @@ __device__ __forceinline__ float mask_scores(float (&scores)[N], ScoreTile tile,
 
 // The softmax of a thread's two rows so far: the largest exponent, and this thread's share of the weights' sum.
 struct RunningSoftmax {
-  // Starting finite spares `update` the case of infinity minus infinity.
+  // Starting finite spares `raise` the case of infinity minus infinity.
   float largest[2] = {LOWEST_FLOAT, LOWEST_FLOAT};
   float sum[2] = {0.0f, 0.0f};
 
-  // Turns scores into weights relative to the new largest exponent. Earlier results must be multiplied by `shrink`.
+  // Raises the largest exponents to those of these scores. Earlier results must be multiplied by `shrink`.
   template <int N>
-  __device__ __forceinline__ void update(float (&scores)[N], float factor, float (&shrink)[2]) {
+  __device__ __forceinline__ void raise(const float (&scores)[N], float factor, float (&shrink)[2]) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       float even = scores[2 * half], odd = scores[2 * half + 1];
@@ -136,11 +137,18 @@ struct RunningSoftmax {
       largest[half] = top;
       sum[half] *= shrink[half];
     }
+  }
+
+  __device__ __forceinline__ float weight(float score, float factor, int half) const {
+    return quick_exp2(fmaf(score, factor, -largest[half]));
+  }
+
+  // Raises the largest exponents, and turns the scores into weights.
+  template <int N>
+  __device__ __forceinline__ void update(float (&scores)[N], float factor, float (&shrink)[2]) {
+    raise(scores, factor, shrink);
 #pragma unroll
-    for (int i = 0; i < N; ++i) {
-      scores[i] = quick_exp2(fmaf(scores[i], factor, -largest[i / 2 % 2]));
-      sum[i / 2 % 2] += scores[i];
-    }
+    for (int i = 0; i < N; ++i) sum[i / 2 % 2] += scores[i] = weight(scores[i], factor, i / 2 % 2);
   }
 
   // The sum of a whole row's weights.
@@ -150,21 +158,14 @@ struct RunningSoftmax {
   }
 };
 
-// A weighted sum of values times the inverse of the sum of its weights.
+// Whether the guard turns a query's result into zeros, from the inverse of the sum of its weights.
 template <class C>
-__device__ __forceinline__ float normalize(float value, float inverse) {
+__device__ __forceinline__ bool is_zeroed(float inverse) {
   const bool masked = inverse == -minus_infinity(), nan = !(inverse < -minus_infinity());
-  return (C::guard == NanGuard::masked && masked) || (C::guard == NanGuard::always && nan) ? 0.0f : value * inverse;
+  return (C::guard == NanGuard::masked && masked) || (C::guard == NanGuard::always && nan);
 }
 
 template <class T>
 __device__ __forceinline__ u32 pack_pair(float low, float high) {
   return same_type<T, f16> ? pack_f16(low, high) : pack_bf16(low, high);
-}
-
-// Rounds the weights of each 16 keys into the left operand of a product.
-template <class T, int N>
-__device__ __forceinline__ void pack_weights(u32 (&packed)[N / 8][4], const float (&weights)[N]) {
-#pragma unroll
-  for (int i = 0; i < N; i += 2) packed[i / 8][i / 2 % 4] = pack_pair<T>(weights[i], weights[i + 1]);
 }

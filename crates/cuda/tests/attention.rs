@@ -19,6 +19,8 @@ enum Form {
     Merged,
     /// Scores replaced by a mask, and a softmax in float32.
     Filled,
+    /// The operation itself, with scores that grow along the keys, now gently and now in leaps.
+    Peaked,
     /// The operation itself.
     Causal,
     /// The operation over a cache that is partly filled, and NaN beyond that.
@@ -28,6 +30,9 @@ use Form::*;
 
 /// A type, `[batch, heads, key_heads, queries, keys, head_size, value_size]` and a form.
 type Case = (DType, [i64; 7], Form);
+
+/// The one length that is a constant of its graph, as in a vision model.
+const FIXED: i64 = 250;
 
 const SMALL: &[Case] = &[
     (F32, [3, 2, 2, 19, 19, 32, 32], Padded(f32::MIN as f64)),
@@ -40,6 +45,7 @@ const SMALL: &[Case] = &[
     (F32, [2, 2, 2, 7, 11, 6, 10], Merged),
     (F16, [3, 2, 2, 9, 21, 32, 32], Filled),
     (F32, [3, 2, 2, 9, 21, 32, 32], Filled),
+    (F32, [2, 1, 1, 9, FIXED, 16, 16], Peaked),
     (F16, [2, 24, 6, 150, 170, 16, 16], Causal),
     (F32, [1, 2, 1, 40, 23, 256, 256], Causal),
     (F16, [3, 4, 2, 5, 150, 64, 64], Cached),
@@ -54,6 +60,9 @@ const LARGE: &[(Case, &str)] = &[
     ((F16, [3, 32, 8, 200, 700, 64, 64], Cached), "attention"),
     ((F16, [9, 12, 12, 384, 384, 64, 64], Guarded(-65504.0)), "attention_wgmma"),
     ((F16, [9, 12, 12, 197, 197, 64, 64], Guarded(f64::NEG_INFINITY)), "attention_wgmma"),
+    ((F16, [3, 4, 4, 197, 400, 64, 64], Peaked), "attention_wgmma"),
+    ((F16, [9, 12, 12, 300, 700, 64, 64], Peaked), "attention_wgmma"),
+    ((F16, [24, 12, 12, FIXED, FIXED, 64, 64], Peaked), "attention_wgmma"),
     ((BF16, [3, 8, 8, 900, 77, 40, 40], Padded(f64::NEG_INFINITY)), "attention_wgmma"),
     ((F16, [2, 16, 16, 500, 333, 80, 80], Merged), "attention_wgmma"),
     ((BF16, [2, 16, 4, 600, 650, 128, 128], Causal), "attention_wgmma"),
@@ -65,7 +74,10 @@ fn graph((dtype, sizes, form): Case) -> Graph {
     let symbols = Arc::new(Sizes::default());
     let builder = Builder::new(symbols.clone());
     let [_, heads, key_heads, _, _, size, value_size] = sizes.map(Dim::from);
-    let [batch, queries, keys] = [0, 3, 4].map(|axis| symbols.symbol(sizes[axis]));
+    let [batch, queries, keys] = [0, 3, 4].map(|axis| match sizes[axis] {
+        FIXED => FIXED.into(),
+        size => symbols.symbol(size),
+    });
     let query = builder.input(0, dtype, &[batch, queries, heads, size]).swap_axes(1, 2);
     let packed = builder.input(1, dtype, &[batch, keys, key_heads * (size + value_size)]);
     let part =
@@ -107,6 +119,11 @@ fn graph((dtype, sizes, form): Case) -> Graph {
             let fill = builder.scalar(dtype, if dtype == F16 { -65504.0 } else { -1e9 });
             let scores = (!seen).select(fill, query.matmul(all_keys.transposed()) * scale);
             scores.widen().softmax(3).cast(dtype).matmul(all_values).swap_axes(1, 2)
+        }
+        Peaked => {
+            let place = builder.iota(keys).cast(F32);
+            let bias = (place * 0.05 + (place / 300.0).floor() * 20.0).cast(dtype);
+            Attention::new(scale, None, NanGuard::Never).apply(AttentionOperands { bias: Some(bias), ..operands })
         }
         Causal => Attention::new(scale, Some(keys - queries), NanGuard::Masked).apply(operands),
         Cached => {
@@ -216,5 +233,5 @@ fn few_kernels_serve_all_lengths() {
         let Work::Kernel(kernel) = program.launches.pop().unwrap().work else { panic!("attention is unfused") };
         sources.insert(kernel.source);
     }
-    assert!(sources.len() <= 4, "{sources:#?}");
+    assert!(sources.len() <= 3, "{sources:#?}");
 }

@@ -4,7 +4,7 @@ use crate::{Binary, DType, Dim, Expr, Node, Op, Result, Sizes, ensure};
 
 /// `softmax(scale * query * keyᵀ + bias) * value` for each head, as `[batch, queries, heads, value_size]`.
 ///
-/// Scores are kept in at least float32.
+/// Scores are kept in at least float32, but the lowest finite float16 bias swallows its score, as it does in float16.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Attention {
     scale_bits: u64,
@@ -80,7 +80,10 @@ impl Attention {
     /// The scores with the bias added and the unseen keys at minus infinity.
     pub fn mask<'g>(self, mut scores: Expr<'g>, operands: Operands<'g>) -> Expr<'g> {
         let (key, query) = (scores.builder.iota(scores.dim(3)), scores.builder.iota(scores.dim(2)).unsqueeze(1));
-        if let Some(bias) = operands.bias {
+        if let Some(mut bias) = operands.bias {
+            if bias.dtype() == DType::F16 {
+                bias = (!bias.equal(half::f16::MIN.to_f64())).select(bias.widen(), f64::from(f32::MIN));
+            }
             scores = scores + bias.broadcast_to(&scores.shape()).cast(scores.dtype());
         }
         let last_seen = self.causal.map(|offset| span(operands, 1).map_or(query, |more| query + more) + offset);

@@ -103,7 +103,7 @@ fn scale_and_bias<'g>(steps: &Steps<'g>, shape: &[Dim]) -> Result<(f64, Option<E
     let (mut scale, mut bias) = (1.0, None::<Expr>);
     for step in steps[1..].iter().filter(|step| step.get("cast").is_none()) {
         let inner = step["inner"];
-        bias = bias.map(|bias| if inner.dtype().is_half() { bias } else { bias.widen() });
+        bias = bias.map(|bias| bias.cast(inner.dtype()));
         let term = |name: &str| step.get(name).map(|term| term.reshape(shape));
         let earlier = bias.unwrap_or_else(|| inner.builder.full(inner.dtype(), shape, 0.0));
         if let Some(factor) = step.number("factor").or(step.number("divisor").map(f64::recip)) {
@@ -112,13 +112,12 @@ fn scale_and_bias<'g>(steps: &Steps<'g>, shape: &[Dim]) -> Result<(f64, Option<E
             bias = Some(bias.map_or(term, |bias| bias + term));
         } else if let Some(fill) = step.number("fill").or(step.number("floor")) {
             // A fill replaces the score where a bias is added to it. That is the same if the bias swallows the score.
-            let swallowing = if inner.dtype() == DType::F16 { -65504.0 } else { -1e9 };
             let alone = steps[1..].iter().filter(|step| is_mask(step)).count() == 1 && step.get("floor").is_none();
-            let (earlier, fill) = match alone && fill <= swallowing {
-                true => (earlier.widen(), fill.min(f32::MIN.into())),
-                false if fill <= lowest(inner.dtype()) => (earlier, fill),
-                false => return Err(Mismatch { depth: 0, found: inner, wanted: "a mask with a lower value".into() }),
-            };
+            let lowest = lowest(inner.dtype());
+            let fill = if alone && fill <= -1e9 { fill.min(lowest) } else { fill };
+            if fill > lowest || fill.is_nan() {
+                return Err(Mismatch { depth: 0, found: inner, wanted: "a mask with a lower value".into() });
+            }
             let seen = term("seen").or(term("hidden").map(|hidden| !hidden));
             bias = Some(seen.map_or_else(|| earlier.max(fill), |seen| seen.select(earlier, fill)));
         }

@@ -1,4 +1,4 @@
-//! Chooses and launches the variants of `kernels/attention_hopper.cuh`, for large problems in half types.
+//! Chooses and launches the variants of `kernels/attention_hopper.cuh`, for half types.
 
 use sardonyx_compiler::{Group, Strided};
 use sardonyx_ir::{Dim, Sizes};
@@ -10,6 +10,9 @@ use crate::program::{Target, TensorMap};
 
 /// The columns of a tile's panel, which fill the copy engine's widest swizzle.
 const PANEL: u32 = 64;
+
+/// The relative time of a job with 2, 3 and 4 warpgroups, as measured on an H100.
+const JOB_TIMES: [i64; 3] = [16, 20, 27];
 
 /// The members of the kernel's configuration that have these names.
 #[derive(Clone, Copy)]
@@ -29,15 +32,17 @@ impl Tiling {
             shape.iter().zip(&view.strides).all(|(&size, &stride)| size == Dim::ONE || sizes.less(0, stride))
         };
         let mappable = || operands.spans.is_none() && shaped_operands(problem).into_iter().all(forward);
-        let large =
-            || sizes.less(i64::from(4 * target.multiprocessors), problem.pieces(16)) && sizes.less(32, problem.queries);
-        if !(suits && mappable() && large()) {
+        if !suits || !mappable() || problem.has_few_queries() || problem.splits_keys(sizes, target) {
             return None;
         }
-        let (groups, tile_keys, stages, query_stages) = match problem.head_size.div_ceil(PANEL) {
-            1 => (2, 128, 4, 2),
-            2 => (2, 128, 2, 2),
-            _ => (2, 64, 2, 1),
+        let panels = problem.head_size.div_ceil(PANEL);
+        let groups = groups(problem, if panels == 1 { 4 } else { 2 }, sizes, target);
+        let (tile_keys, stages, query_stages) = match (panels, groups) {
+            (1 | 2, 1) => (128, 2, 1),
+            (1, 4) => (64, 4, 2),
+            (1, _) => (128, 4, 2),
+            (2, _) => (128, 2, 2),
+            _ => (64, 2, 1),
         };
         Some(Self { groups, tile_keys, stages, query_stages })
     }
@@ -47,13 +52,8 @@ impl Tiling {
         let (rows, row_bytes) = (64 * groups, 2 * problem.head_size.next_multiple_of(PANEL));
         let tiles = (query_stages * rows + 2 * stages * tile_keys) * row_bytes + rows * 2 * PANEL;
         let shared_bytes = tiles + 4 * stages * tile_keys + 256;
-        let members = [
-            ("groups", groups),
-            ("tile_keys", tile_keys),
-            ("stages", stages),
-            ("query_stages", query_stages),
-            ("take_turns", 1),
-        ];
+        let members =
+            [("groups", groups), ("tile_keys", tile_keys), ("stages", stages), ("query_stages", query_stages)];
         let declaration = problem.declare(lowering.graph, "GroupAttention", &members, shared_bytes);
 
         let mut writer = Writer::new(lowering, group);
@@ -81,6 +81,24 @@ impl Tiling {
         let geometry = Geometry { shared_bytes, resident_blocks: 1, ..Geometry::new(blocks, 128 * (groups + 1)) };
         let body = format!("{declaration}Kernel::run_block(\n    {});", arguments.join(",\n    "));
         writer.launch("attention_wgmma", geometry, &body);
+    }
+}
+
+/// How many warpgroups of a block compute. More keep a multiprocessor busier, but waste more on a head's last queries.
+fn groups(problem: &Problem, most: u32, sizes: &Sizes, target: Target) -> u32 {
+    let multiprocessors = i64::from(target.multiprocessors);
+    if sizes.at_most(problem.pieces(64), multiprocessors) {
+        return 1;
+    }
+    let cost = |groups: u32| {
+        let rounds = problem.pieces(64 * groups).div_ceil(multiprocessors).as_constant();
+        let jobs = rounds.or(problem.queries.div_ceil(i64::from(64 * groups)).as_constant())?;
+        Some((jobs * JOB_TIMES[groups as usize - 2], groups))
+    };
+    match (2..=most).filter_map(cost).min() {
+        Some((_, groups)) => groups,
+        None if most > 2 && sizes.less(256, problem.queries) => 3,
+        None => 2,
     }
 }
 

@@ -4,10 +4,11 @@ mod hopper;
 mod warps;
 
 use sardonyx_compiler::{Group, Opaque, Strided};
-use sardonyx_ir::{Attention, AttentionOperands, DType, Dim, Graph, NanGuard, Value};
+use sardonyx_ir::{Attention, AttentionOperands, DType, Dim, Graph, NanGuard, Sizes, Value};
 
 use crate::codegen::{Writer, stored_type};
 use crate::lower::Lowering;
+use crate::program::Target;
 
 /// An attention node as the kernels see it. Every view is over `[batch, head, row, column]`.
 struct Problem {
@@ -67,6 +68,16 @@ impl Problem {
     /// How many pieces of `rows` queries there are in all heads.
     fn pieces(&self, rows: u32) -> Dim {
         self.batches * self.heads * self.queries.div_ceil(i64::from(rows))
+    }
+
+    /// Whether one warp's rows hold all of a head's queries, whatever the input sizes are.
+    fn has_few_queries(&self) -> bool {
+        self.queries.as_constant().is_some_and(|queries| queries <= 16)
+    }
+
+    /// Whether there are too few queries to fill the GPU, and enough keys to spread each one over several blocks.
+    fn splits_keys(&self, sizes: &Sizes, target: Target) -> bool {
+        sizes.less(1024, self.keys) && sizes.at_most(self.pieces(16) * 2, i64::from(target.multiprocessors))
     }
 
     fn flops(&self) -> Dim {

@@ -8,8 +8,6 @@ use crate::codegen::{Geometry, Writer, stored_type};
 use crate::lower::Lowering;
 use crate::program::Target;
 
-/// With more keys than this, a problem too small to fill the GPU spreads each query over several blocks.
-const MOST_UNSPLIT_KEYS: i64 = 1024;
 const KEY_BLOCKS: u32 = 16;
 const MERGE_THREADS: u32 = 128;
 
@@ -25,17 +23,17 @@ pub(super) struct Tiling {
 
 impl Tiling {
     pub fn choose(problem: &Problem, sizes: &Sizes, target: Target) -> Self {
-        let fills = |waves: u32| sizes.less(i64::from(waves * target.multiprocessors), problem.pieces(16));
+        let key_blocks = if problem.splits_keys(sizes, target) { KEY_BLOCKS } else { 1 };
         let narrow = problem.head_size.max(problem.value_size) <= 64;
-        let (row_warps, row_tiles, key_warps, warp_keys) = if !fills(2) || sizes.at_most(problem.queries, 16) {
+        let (row_warps, row_tiles, key_warps, warp_keys) = if key_blocks > 1 || problem.has_few_queries() {
             (1, 1, 4, 32)
-        } else if narrow && fills(32) {
+        } else if sizes.at_most(problem.pieces(16), i64::from(4 * target.multiprocessors)) {
+            (2, 1, 2, 64)
+        } else if narrow && problem.attention.causal.is_none() {
             (4, 2, 1, 64)
         } else {
             (4, 1, 1, 64)
         };
-        let idle = key_warps > 1 && sizes.at_most(problem.pieces(16) * 2, i64::from(target.multiprocessors));
-        let key_blocks = if idle && sizes.less(MOST_UNSPLIT_KEYS, problem.keys) { KEY_BLOCKS } else { 1 };
         let mut tiling = Self { row_warps, row_tiles, key_warps, warp_keys, key_blocks };
         // Wide heads leave fewer registers for scores.
         if problem.value_size * problem.dtype.bytes(1) as u32 * row_tiles > 256 {
@@ -73,8 +71,9 @@ impl Tiling {
     pub fn lower(self, lowering: &mut Lowering, group: &Group, problem: &Problem) {
         let Self { row_warps, row_tiles, key_warps, warp_keys, key_blocks } = self;
         let (operands, shared_bytes) = (&problem.operands, self.shared_bytes(problem));
+        let tf32 = problem.dtype == DType::F32 && lowering.target.use_tf32;
         let members = [
-            ("tf32", (problem.dtype == DType::F32 && lowering.target.use_tf32).into()),
+            ("tf32", tf32.into()),
             ("spans", operands.spans.is_some().into()),
             ("row_warps", row_warps),
             ("row_tiles", row_tiles),
@@ -105,6 +104,10 @@ impl Tiling {
         let arguments = [query, key, value, bias, spans, output, problem.sizes(&mut writer)].join(",\n    ");
         let mut geometry = Geometry::new(problem.pieces(self.rows()), 32 * row_warps * key_warps);
         (geometry.grid[1], geometry.shared_bytes) = (i64::from(key_blocks).into(), shared_bytes);
+        // These come close to the registers that a third block leaves them.
+        if tf32 && row_tiles == 2 && problem.head_size.max(problem.value_size) <= 32 {
+            geometry.resident_blocks = 3;
+        }
         writer.launch("attention", geometry, &format!("{declaration}Kernel::run_block<{element}>(\n    {arguments});"));
 
         let Some(partials) = partials else { return };
