@@ -17,7 +17,7 @@ class Decoder:
     bits: int | None = None
     dtype: np.dtype = F16
     hidden: int = 64
-    inner: int = 96
+    inner: int = 192
     vocabulary: int = 80
     heads: int = 4
     key_heads: int = 2

@@ -170,13 +170,27 @@ PRODUCTS = [
     (1, 64, 24, 2, 16, None, F32),
     (3, 576, 72, 4, 32, None, F16),
     (19, 160, 33, 4, 16, "packed", F16),
+    (19, 192, 34, 4, 16, "packed", F16),
+    (300, 640, 130, 4, 64, None, F16),
     (70, 384, 136, 4, 128, "packed", BF16),
     (9, 192, 40, 8, 64, None, F16),
     (5, 96, 8, 8, 32, "packed", F32),
 ]
 
 
-@pytest.mark.parametrize("case", PRODUCTS, ids=lambda case: "-".join(map(str, case)))
+# Only a GPU has the kernel that these get.
+LARGE_PRODUCTS = [
+    (600, 640, 4098, 4, 32, None, F16),
+    (40, 1024, 16384, 4, 128, "packed", BF16),
+    (300, 512, 8192, 8, 16, "packed", F16),
+]
+
+
+@pytest.mark.parametrize(
+    "case",
+    [*PRODUCTS, *(pytest.param(case, marks=pytest.mark.on("gpu")) for case in LARGE_PRODUCTS)],
+    ids=lambda case: "-".join(map(str, case)),
+)
 def test_matmul_n_bits(backend: Backend, random: Random, case: tuple[Any, ...]) -> None:
     rows, k, n, bits, block, zeros, dtype = case
     blocks = -(-k // block)
@@ -196,8 +210,10 @@ def test_gather_block_quantized(backend: Backend, random: Random, bits: int, has
     weights = {"data": random.integers(0, 256, (10, 48 * bits // 8), np.uint8), "s": normal(random, F16, 10, 3)}
     weights |= {"z": random.integers(0, 256, (10, -(-3 * bits // 8)), np.uint8)} if has_zeros else {}
     operator = f"com.microsoft.GatherBlockQuantized<bits={bits}, block_size=16>(data, i, s{', z' * has_zeros})"
-    got, want = compare(backend, operator, 1, {"i": np.array([[9, 0, -10], [-1, 10, -11]])}, weights)[0]
+    got, want = compare(backend, operator, 1, {"i": np.array([[9, 0, -10], [-1, 3, 4]])}, weights)[0]
     assert_close(got, want.astype(F16))
+    outside = {"i": np.array([[10, -11, 2**40]])}
+    assert_close(backend.open(single(operator, 1, outside, weights)).run(None, outside)[0], np.zeros((1, 3, 48), F16))
 
 
 RECURRENCES = [

@@ -28,11 +28,22 @@ pub(crate) fn recognize(graph: &Graph, folder: &Folder) -> Result<Graph> {
 
 fn project<'g>(input: Expr<'g>, matrix: Expr<'g>, folder: &Folder) -> Result<Option<Expr<'g>>> {
     let within = |size: Dim, most: i64| size.as_constant().is_some_and(|size| size <= most);
-    if input.dim(0) != Dim::ONE || !within(matrix.dim(0), MOST_DEPTH) || !within(matrix.dim(1), MOST_COLUMNS) {
+    if !within(matrix.dim(0), MOST_DEPTH) || !within(matrix.dim(1), MOST_COLUMNS) {
         return Ok(None);
     }
-    let Some(weights) = weights(matrix.transposed(), folder)? else { return Ok(None) };
-    let (norm, input, factors) = norm(input).map_or((None, input, None), |(norm, x, by)| (Some(norm), x, Some(by)));
+    let (rows, sizes) = (input.dim(0), input.builder.sizes());
+    let Some(weights) = weights(matrix.transposed(), rows, folder)? else { return Ok(None) };
+    // The kernel for many rows copies pairs of scales, and counts its blocks in 32 bits.
+    let is_whole = || sizes.divisible(matrix.dim(0), 64) && sizes.divisible(matrix.dim(1), 2);
+    if rows != Dim::ONE
+        && !(is_whole() && sizes.less(rows, MOST_COLUMNS) && sizes.less(rows * matrix.dim(1), 1i64 << 36))
+    {
+        return Ok(None);
+    }
+    let (norm, input, factors) = Some(input)
+        .filter(|_| rows == Dim::ONE)
+        .and_then(norm)
+        .map_or((None, input, None), |(norm, x, by)| (Some(norm), x, Some(by)));
     Ok(Some(Projection { norm, is_gated: false }.apply(ProjectionOperands { input, factors, matrices: vec![weights] })))
 }
 
@@ -59,18 +70,18 @@ pub(crate) fn unrepeated(x: Expr<'_>) -> Option<Expr<'_>> {
     x.repeats_along(last).then(|| x.slice(last, 0, 1).squeeze(last))
 }
 
-/// `[n, k]` in a form that the kernels read, if it has one.
-fn weights<'g>(matrix: Expr<'g>, folder: &Folder) -> Result<Option<Weights<Expr<'g>>>> {
-    if is_stored(matrix, 16) {
+/// `[n, k]` in a form that the kernel for this many rows reads, if it has one. Plain products serve many rows of halves.
+fn weights<'g>(matrix: Expr<'g>, rows: Dim, folder: &Folder) -> Result<Option<Weights<Expr<'g>>>> {
+    if rows == Dim::ONE && is_stored(matrix, 16) {
         return Ok(Some(Weights { values: matrix, blocks: None }));
     }
     let Some((values, scales, zeros)) = quantized(matrix) else { return Ok(None) };
     let (builder, most) = (matrix.builder, f64::from((1 << values.dtype().bits()) - 1));
     let is_valid = |zero: f64| zero.fract() == 0.0 && (0.0..=most).contains(&zero);
     let zeros = match zeros.as_scalar() {
-        Some(zero) if is_valid(zero) => builder.full(DType::U8, &zeros.shape(), zero),
+        Some(zero) if is_valid(zero) => builder.full(DType::U16, &zeros.shape(), zero),
         _ => {
-            let graph = builder.graph(&[zeros.cast(DType::U8)]);
+            let graph = builder.graph(&[zeros.cast(DType::U16)]);
             let is_constant = crate::fold::constant_bytes(&graph)[graph.outputs[0].0].is_some();
             let integers = before_reshapes(zeros);
             if !is_constant || integers.node().op != Op::Cast || integers.operand(0).dtype() != values.dtype() {
@@ -149,7 +160,10 @@ fn projected<'g>(x: Expr<'g>) -> Option<(Projection, ProjectionOperands<Expr<'g>
         _ => (part, Dim::ZERO),
     };
     let Op::Projection(op @ Projection { is_gated: false, .. }) = whole.node().op else { return None };
-    let fits = (start + columns).as_constant()? <= whole.dim(1).as_constant()? && x.count() == whole.dim(0) * columns;
+    let is_paired = x.builder.sizes().divisible(start, 2);
+    let fits = is_paired
+        && (start + columns).as_constant()? <= whole.dim(1).as_constant()?
+        && x.count() == whole.dim(0) * columns;
     (fits && whole.slice(1, start, columns).reshape(&x.shape()).value == x.value).then_some(())?;
     let (mut operands, rows) = (op.operands(&whole.operands()), |part: Expr<'g>| part.slice(0, start, columns));
     let Weights { values, blocks } = operands.matrices[0];

@@ -25,6 +25,16 @@ struct Dequantizer {
     return finish(mask_and_set(word >> 4 * i, 0xf * both, units), units | zero);
   }
 
+  // The two nibbles of byte `i` of a word.
+  INLINE u32 byte(u32 word, int i) const {
+    if constexpr (is_f16) {
+      constexpr u32 bias = (units & 0xffff) | sixteenths << 16;
+      return finish(mask_and_set(__byte_perm(word, 0, 0x101 * i), 0xf0000f, bias),
+                    bias | (zero & 0xffff) | zero >> 16 << 20);
+    }
+    return finish(mask_and_set(__byte_perm(word, word >> 4, 0x101 * i + 0x400), 0xf * both, units), units | zero);
+  }
+
   // The bytes `2 * i` and `2 * i + 1` of a word. Only for float16.
   INLINE u32 bytes(u32 word, int i) const {
     return finish(__byte_perm(word, units, i ? 0x5352 : 0x5150), units | zero);
@@ -35,12 +45,12 @@ struct Dequantizer {
 template <class T, int K, int Bits, int Block, int Zero>
 struct Weights {
   using Element = T;
-  static constexpr int k = K, bits = Bits, block = Block;
+  static constexpr int k = K, bits = Bits, block = Block, zero = Zero;
   // The elements in 16 bytes, which make pieces of 8 halves, and the blocks that they touch.
   static constexpr int width = 128 / Bits, pieces = width / 8, touched = Block < width ? width / Block : 1;
   const void* values;
   const T* scales;
-  const u8* zeros;
+  const u16* zeros;
 
   struct Fragment {
     Vector<u32, 4> words;

@@ -23,7 +23,7 @@ pub struct RunNorm {
 pub struct Weights<T> {
     /// Of the product's type, or else unsigned integers.
     pub values: T,
-    /// For integers, the scales and then the uint8 zero points, both `[n, blocks]`.
+    /// For integers, the scales and then the uint16 zero points, both `[n, blocks]`.
     pub blocks: Option<[T; 2]>,
 }
 
