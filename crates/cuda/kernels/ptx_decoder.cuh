@@ -1,4 +1,4 @@
-// The inline PTX of the decoders' kernels: narrow early loads, arithmetic on pairs of halves, and a cluster's memory.
+// The inline PTX of the decoders' kernels: narrow early loads, and arithmetic on pairs of halves.
 #pragma once
 #include "ptx_mma.cuh"
 
@@ -33,22 +33,4 @@ __device__ __forceinline__ u32 mask_and_set(u32 word, u32 mask, u32 bits) {
   u32 result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(word), "r"(mask), "r"(bits));
   return result;
-}
-
-// The twin of shared memory in a block of the cluster. Only on Hopper.
-template <class T>
-__device__ __forceinline__ T* in_block(u32 rank, T* own) {
-  T* twin;
-  asm("mapa.u64 %0, %1, %2;" : "=l"(twin) : "l"(own), "r"(rank));
-  return twin;
-}
-
-// A barrier for the whole cluster. If `Publishes`, its blocks then see each other's stores. Only on Hopper.
-template <bool Publishes>
-__device__ __forceinline__ void meet_cluster() {
-  if constexpr (Publishes) {
-    asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
-  } else {
-    asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
-  }
 }

@@ -10,23 +10,23 @@
 // Group: how many heads share a key head.
 // Pairs: how many pairs of a head's columns are rotated.
 // Early: the caches and the tables are no kernel's results, and may be read before `wait_for_inputs`.
-template <class T, int Size, int Group, int Pairs, bool Interleaved, int Warps, bool Clustered, bool Early>
+template <class T, int Size, int Group, int Pairs, bool Interleaved, int Warps, bool Early>
 struct Step {
+  using Element = T;
   using Piece = Vector<u32, 4>;
   static constexpr int blocks = 8, parts = blocks * Warps, slabs = (Size - 1) / 64 + 1, width = 64 * slabs;
-  static constexpr int tiles = slabs == 1 ? 2 : 1, span = 16 * tiles, teams = (Group - 1) / 8 + 1;
+  static constexpr int tiles = slabs == 1 && Warps == 4 ? 2 : 1, span = 16 * tiles, teams = (Group - 1) / 8 + 1;
   // How many lanes read a head of the new token, and how many queries are read at once.
   static constexpr int lanes = slabs == 3 ? 32 : 8 * slabs, queries_at_once = (Warps - 2) * 32 / lanes;
 
-  // The weights are relative to 2 to the power of `greatest`.
+  // The weighted sums. After them come the greatest score, which the weights are relative to, and their total.
   struct alignas(16) Partial {
-    float values[width], greatest, total;
+    float values[width + 4];
   };
 
   struct Shared {
     // Eight queries, the key and the value. The padding spreads the queries over the banks.
     Piece token[10][width / 8 + 4];
-    Partial partials[Clustered ? parts : 1];
   };
 
   struct Cached {
@@ -41,6 +41,7 @@ struct Step {
   const int lane = threadIdx.x % 32, warp = threadIdx.x / 32, r = lane / 4, c = lane % 4;
   const u32 rank = blockIdx.x % blocks, team = blockIdx.x / blocks % teams, cache = blockIdx.x / blocks / teams;
   const int queries = min(8, Group - 8 * int(team)), first_query = cache * Group + 8 * team;
+  const int part = warp * blocks + rank;
 
   // Calls `visit(piece, key, column)` for this lane's share of the keys, or values, from `first` on.
   template <class Visit>
@@ -151,19 +152,17 @@ struct Step {
     }
   }
 
-  // `partial(query)` is where this warp's result for a query goes.
-  template <class Place>
-  INLINE void hand_over(const Running& running, Place partial) const {
+  template <class Exchange>
+  INLINE void hand_over(const Running& running, const Exchange& exchange) const {
     const float total = lane_sum<4>(running.total);
-    if (c == 0 && r < queries) store<2>(&partial(r)->greatest, {{running.greatest, total}});
+    if (c == 0 && r < queries) exchange.send(*this, r, width, {{running.greatest, total}});
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (2 * c + i >= queries) continue;
-      float* values = partial(2 * c + i)->values + 8 * r;
 #pragma unroll
       for (int j = 0; j < 4 * slabs; j += 2) {
         const auto &a = running.sums[j], &b = running.sums[j + 1];
-        store<4>(values + j / 4 * 64 + j % 4 * 2, {{a[i], a[2 + i], b[i], b[2 + i]}});
+        exchange.send(*this, 2 * c + i, j / 4 * 64 + 8 * r + j % 4 * 2, {{a[i], a[2 + i], b[i], b[2 + i]}});
       }
     }
   }
@@ -173,12 +172,12 @@ struct Step {
     if (rank >= queries || 32 * warp >= Size) return;
     float weights[parts / 32], greatest = __uint_as_float(0xff800000), total = 0;
 #pragma unroll
-    for (int i = 0; i < parts / 32; ++i) greatest = fmaxf(greatest, weights[i] = partials[32 * i + lane].greatest);
+    for (int i = 0; i < parts / 32; ++i) greatest = fmaxf(greatest, weights[i] = partials[32 * i + lane].values[width]);
     const float base = finite_or_zero(lane_max<32>(greatest));
 #pragma unroll
     for (int i = 0; i < parts / 32; ++i) {
       weights[i] = quick_exp2(weights[i] - base);
-      total = fmaf(weights[i], partials[32 * i + lane].total, total);
+      total = fmaf(weights[i], partials[32 * i + lane].values[width + 1], total);
     }
     total = lane_sum<32>(total);
 #pragma unroll
@@ -195,22 +194,12 @@ struct Step {
     }
   }
 
-  // The second kernel.
-  INLINE void merge_later(const void* scratch, T* output) const {
-    release_dependents();
-    wait_for_inputs();
-    merge(static_cast<const Partial*>(scratch) + u64(first_query + rank) * parts, output);
-  }
-
-  // Of `output` and `scratch`, a cluster needs only the first and other blocks only the second.
-  template <class Query, class Key, class Value>
+  template <class Query, class Key, class Value, class Exchange>
   INLINE void run(Query query, Key key, Value value, const T* const (&past)[2], T* const (&present)[2],
-                  const T* const (&tables)[2], const i32* places, T* output, void* scratch, u32* fault,
-                  u32 code) const {
+                  const T* const (&tables)[2], const i32* places, Exchange exchange, u32* fault, u32 code) const {
     release_dependents();
     Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
-    const int part = warp * blocks + rank, column = threadIdx.x % lanes * 8,
-              end = Pairs > 0 ? min(capacity, table_rows) : capacity;
+    const int column = threadIdx.x % lanes * 8, end = Pairs > 0 ? min(capacity, table_rows) : capacity;
     const auto first_key = [&](int place) { return max(0, place - (window - 1)) + part * span; };
     Cached cached;
     Piece angles[2] = {};
@@ -226,7 +215,7 @@ struct Step {
     // The place has nearly always been computed by now. If not, this is a wrong guess, which the second look corrects.
     int guess = -1;
     if constexpr (Early) fetch_first(guess = min(load_bits_early(places + cache / key_heads), end - 1u));
-    if constexpr (Clustered) meet_cluster<false>();
+    exchange.begin();
     wait_for_inputs();
     const u32 given = load_bits_early(places + cache / key_heads);
     const int place = min(given, end - 1u);
@@ -268,14 +257,8 @@ struct Step {
       first += parts * span;
       if (first <= place) fetch(cached, past[0], past[1], first, place);
     }
-    if constexpr (Clustered) {
-      hand_over(running, [&](int head) { return in_block(head, shared.partials + part); });
-      meet_cluster<true>();
-      merge(shared.partials, output);
-    } else {
-      hand_over(running,
-                [&](int head) { return static_cast<Partial*>(scratch) + u64(first_query + head) * parts + part; });
-    }
+    hand_over(running, exchange);
+    exchange.end(*this);
 
     if (given != place) {
       *fault = code;
@@ -291,5 +274,25 @@ struct Step {
                       rank * 32 * Warps + threadIdx.x, 32 * parts, [&](u64, u64 row) { return row == place; });
       }
     }
+  }
+};
+
+// Hands the partial results over through global memory, to a second kernel.
+template <class Kernel>
+struct ThroughMemory {
+  typename Kernel::Partial* partials;
+
+  INLINE void begin() const {}
+  INLINE void end(const Kernel&) const {}
+
+  INLINE void send(const Kernel& kernel, int query, int at, Vector<float, 4> values) const {
+    store(partials[u64(kernel.first_query + query) * Kernel::parts + kernel.part].values + at, values);
+  }
+
+  // The second kernel.
+  INLINE void merge(const Kernel& kernel, typename Kernel::Element* output) const {
+    release_dependents();
+    wait_for_inputs();
+    kernel.merge(partials + u64(kernel.first_query + kernel.rank) * Kernel::parts, output);
   }
 };

@@ -1,4 +1,4 @@
-// The twin of the kernels' ptx_decoder.cuh. There are no clusters here.
+// The twin of the kernels' ptx_decoder.cuh.
 #pragma once
 #include "ptx_mma.cuh"
 
@@ -16,9 +16,3 @@ u32 fma_pairs(u32 a, u32 b, u32 c) {
 }
 
 inline u32 mask_and_set(u32 word, u32 mask, u32 bits) { return (word & mask) | bits; }
-
-template <class T>
-T* in_block(u32 rank, T* own);
-
-template <bool Publishes>
-void meet_cluster();

@@ -7,6 +7,7 @@ use sardonyx_ir::{DType, Dim, Graph, Op, Step, StepOperands, StepResult, Value};
 
 use crate::codegen::{Geometry, Writer, literal, stored_type};
 use crate::lower::Lowering;
+use crate::program::Pointer;
 
 /// How many blocks share a key head, and how many of its queries they take.
 const BLOCKS: usize = 8;
@@ -54,15 +55,15 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
     let is_early = past.iter().chain(tables.iter().flatten()).all(|&given| super::is_given(graph, given));
     let width = size.next_multiple_of(64);
     let partial_bytes = BLOCKS * warps * (width + 4) * 4;
-    let shared_bytes = 10 * (2 * width + 64) + if is_clustered { partial_bytes } else { (width + 4) * 4 };
+    let shared_bytes = 10 * (2 * width + 64) + if is_clustered { partial_bytes + 16 } else { 0 };
     let scratch = (!is_clustered).then(|| lowering.scratch(batch * heads * partial_bytes));
     let (scale, cap) =
         if step.cap() > 0.0 { (step.scale() / step.cap(), step.cap() * LOG2_E) } else { (step.scale() * LOG2_E, 0.0) };
     let element = stored_type(node.dtype);
     let declare = |writer: &mut Writer| {
-        writer.include("step.cuh");
+        writer.include(if is_clustered { "step_hopper.cuh" } else { "step.cuh" });
         format!(
-            "using Kernel = Step<{element}, {size}, {sharing}, {pairs}, {}, {warps}, {is_clustered}, {is_early}>;\n\
+            "using Kernel = Step<{element}, {size}, {sharing}, {pairs}, {}, {warps}, {is_early}>;\n\
              static_assert(sizeof(Kernel::Shared) <= {shared_bytes} && sizeof(Kernel::Partial) * Kernel::parts == {partial_bytes});\n\
              const Kernel kernel{{{}, {}, {}, {}, {}, {}, {}}};\n",
             step.interleaved,
@@ -89,8 +90,8 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
         tables.map_or("nullptr, nullptr".into(), |tables| tables.map(|table| writer.pointer(table)).join(", ")),
         writer.pointer(places),
         match scratch {
-            None => format!("{}, nullptr", writer.memory(&element, output)),
-            Some(scratch) => format!("nullptr, {}", writer.memory("void", scratch)),
+            None => format!("ThroughCluster<Kernel>{{{}}}", writer.memory(&element, output)),
+            Some(scratch) => through_memory(&mut writer, scratch),
         },
         writer.fault(format!(
             "{}: the new token lies outside the cache or the rotary tables; they may be full",
@@ -106,7 +107,11 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
     if let Some(scratch) = scratch {
         let mut writer = Writer::new(lowering, group);
         let body = declare(&mut writer)
-            + &format!("kernel.merge_later({}, {});", writer.memory("void", scratch), writer.memory(&element, output));
+            + &format!("{}.merge(kernel, {});", through_memory(&mut writer, scratch), writer.memory(&element, output));
         writer.launch("step_merge", geometry, &body);
     }
+}
+
+fn through_memory(writer: &mut Writer, scratch: Pointer) -> String {
+    format!("ThroughMemory<Kernel>{{static_cast<Kernel::Partial*>({})}}", writer.memory("void", scratch))
 }

@@ -1,0 +1,36 @@
+// How the blocks of step.cuh hand over their partial results on Hopper: as a cluster, into each other's shared memory.
+#pragma once
+#include "ptx_hopper.cuh"
+#include "step.cuh"
+
+template <class Kernel>
+struct ThroughCluster {
+  using Partial = typename Kernel::Partial;
+
+  struct Shared {
+    Partial partials[Kernel::parts];
+    Barrier arrived;
+  };
+
+  typename Kernel::Element* output;
+  Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared() + sizeof(typename Kernel::Shared));
+
+  INLINE void begin() const {
+    if (threadIdx.x == 0) {
+      shared.arrived.init(1);
+      shared.arrived.arrive_expecting(sizeof(shared.partials));
+      fence_barrier_init();
+    }
+    sync_cluster();
+  }
+
+  INLINE void send(const Kernel& kernel, int query, int at, Vector<float, 4> values) const {
+    send_to_block(query, shared.partials[kernel.part].values + at, shared.arrived, values.at);
+  }
+
+  INLINE void end(const Kernel& kernel) const {
+    if (kernel.rank >= kernel.queries) return;
+    shared.arrived.wait(0);
+    kernel.merge(shared.partials, output);
+  }
+};
