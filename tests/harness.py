@@ -79,7 +79,7 @@ def spell(dtype: Any) -> str:
     return onnx.TensorProto.DataType.Name(onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))).lower()
 
 
-def model(signature: str, *nodes: str, opset: int = 23, **weights: np.ndarray) -> onnx.ModelProto:
+def model(signature: str, *nodes: str, opset: int = 23, **weights: Any) -> onnx.ModelProto:
     """A model in ONNX's text syntax, such as `model("(float[n] x) => (float[n] y)", "y = Add(x, w)", w=array)`."""
     header = f'<ir_version: 11, opset_import: ["": {opset}, "com.microsoft": 1]>'
     body = "\n".join(nodes)

@@ -58,7 +58,7 @@ def test_clip(backend: Backend, random: np.random.Generator, bounds: str, view: 
     arguments = {"low only": "v, low", "high only": "v, , high"}.get(bounds, "v, low, high")
     fed, fixed = (limits, {}) if bounds == "inputs" else ({}, limits)
     signature = f"({t}[a, b, c] x{''.join(f', {t} {name}' for name in fed)}) => ({t}[?, ?, ?] y)"
-    session = backend.open(model(signature, view.nodes, f"y = Clip({arguments})", opset=23, **fixed))
+    session = backend.open(model(signature, view.nodes, f"y = Clip({arguments})", **fixed))
     for step, shape in enumerate(SHAPES):
         x = values(random, dtype, shape)
         fed = {name: np.asarray(limit + step).astype(dtype) for name, limit in fed.items()}

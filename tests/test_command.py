@@ -124,6 +124,19 @@ def test_a_closed_pipe_is_no_crash() -> None:
 
 
 @on_cpu
+def test_progress_shows_on_a_terminal_only() -> None:
+    screen, terminal = os.openpty()
+    environment = os.environ | {"TERM": "xterm"}
+    arguments = [*COMMAND, "run", *EXAMPLE, "--device", "cpu"]
+    subprocess.run(arguments, stdout=subprocess.DEVNULL, stderr=terminal, env=environment, check=True)
+    shown = os.read(screen, 1 << 16)
+    os.close(screen)
+    os.close(terminal)
+    assert b"loading the model" in shown
+    assert subprocess.run(arguments, capture_output=True, env=environment).stderr == b"ran on cpu\n"
+
+
+@on_cpu
 def test_a_broken_model_is_explained() -> None:
     assert "LFS" in command("run", ROOT / "tests/cases/broken/git_lfs_pointer/model.onnx", status=1)
 

@@ -15,7 +15,7 @@ def gemm(
     t = spell(dtype)
     inputs = ", ".join(f"{t}{[f'{name}{axis}' for axis in range(x.ndim)] or ''} {name}" for name, x in feeds.items())
     node = f"y = Gemm{attributes}({', '.join(sorted(feeds | weights))})"
-    return model(f"({inputs}) => ({t}[?, ?] y)".replace("'", ""), node, opset=23, **weights)
+    return model(f"({inputs}) => ({t}[?, ?] y)".replace("'", ""), node, **weights)
 
 
 @pytest.mark.grid
@@ -69,7 +69,7 @@ def test_sliced_operand_and_fused_activation(backend: Backend, random: np.random
     t, w, c = spell(dtype), normal(random, dtype, 24, 16), normal(random, dtype, 24)
     nodes = ["a = Slice(x, starts, ends)", "sums = Gemm<transB = 1>(a, w, c)", "y = Relu(sums)"]
     bounds = {"starts": np.array([1, 3]), "ends": np.array([999, 19])}
-    session = backend.open(model(f"({t}[m, 21] x) => ({t}[?, 24] y)", *nodes, opset=23, w=w, c=c, **bounds))
+    session = backend.open(model(f"({t}[m, 21] x) => ({t}[?, 24] y)", *nodes, w=w, c=c, **bounds))
     for rows in (2, 8, 71):
         x = normal(random, dtype, rows, 21)
         exact = np.maximum(x[1:, 3:19].astype(np.float64) @ w.astype(np.float64).T + c.astype(np.float64), 0)

@@ -51,7 +51,7 @@ def test_quantize(
     zero = integers(random, integer, scale.shape)
     signature = f"({spell(dtype)}[a, b, c] x) => ({spell(integer)}[?, ?, ?] y)"
     node = f"y = QuantizeLinear{GRANULARITIES[granularity]}(v, scale, zero)"
-    (y,) = backend.open(model(signature, view.nodes, node, opset=23, scale=scale, zero=zero)).run(None, {"x": x})
+    (y,) = backend.open(model(signature, view.nodes, node, scale=scale, zero=zero)).run(None, {"x": x})
     quotient = view.of(x).astype(F32) / spread(scale, granularity, shape).astype(F32)
     with np.errstate(over="ignore"):
         quotient = quotient.astype(dtype).astype(np.float64)
@@ -75,7 +75,7 @@ def test_dequantize(
     zero = np.zeros(scale.shape, integer) if integer == np.int32 else integers(random, integer, scale.shape)
     signature = f"({spell(integer)}[a, b, c] x) => ({spell(dtype)}[?, ?, ?] y)"
     node = f"y = DequantizeLinear{GRANULARITIES[granularity]}(v, scale, zero)"
-    (y,) = backend.open(model(signature, view.nodes, node, opset=23, scale=scale, zero=zero)).run(None, {"x": x})
+    (y,) = backend.open(model(signature, view.nodes, node, scale=scale, zero=zero)).run(None, {"x": x})
     exact = (view.of(x).astype(np.float64) - spread(zero, granularity, shape)) * spread(scale, granularity, shape)
     assert_rounds_to(y, exact, dtype, magnitude=0)
 

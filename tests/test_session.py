@@ -128,6 +128,11 @@ def test_lists_never_lose_values_silently(backend: Backend, numbers: list) -> No
         session.run(None, {"x": numbers})
 
 
+def test_any_byte_but_zero_is_true(backend: Backend) -> None:
+    session = backend.open(model("(bool[4] x) => (int32[4] y)", "y = Cast<to = 6>(x)"))
+    assert session.run(None, {"x": np.array([0, 1, 2, 255], np.uint8).view(bool)})[0].tolist() == [0, 1, 1, 1]
+
+
 def test_outputs_are_the_callers_alone(backend: Backend, tmp_path: Path) -> None:
     table = np.arange(600, dtype=F32)
     signature = "(float[4, 3] x) => (float[4, 3] same, float[12] flat, float[600] w, float[4, 3] a, float[4, 3] b)"

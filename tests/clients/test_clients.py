@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet
 import pytest
-from harness import ROOT, Backend, assert_close
 from huggingface_hub import hf_hub_download
+
+from harness import ROOT, Backend, assert_close
 
 pytestmark = pytest.mark.on("cpu", "gpu")
 

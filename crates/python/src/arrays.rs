@@ -52,9 +52,9 @@ impl AsRef<[u8]> for Borrowed {
     }
 }
 
-/// Whether a tensor made from the array sees later writes to it.
+/// Whether a tensor made from the array is sure to see later writes to it.
 pub fn is_borrowed(array: &Bound<PyUntypedArray>) -> bool {
-    is_plain(array) && dtype(&array.dtype()).is_ok_and(|dtype| dtype.bits() >= 8)
+    is_plain(array) && dtype(&array.dtype()).is_ok_and(|dtype| dtype.bits() >= 8 && dtype != DType::Bool)
 }
 
 fn is_plain(array: &Bound<PyUntypedArray>) -> bool {

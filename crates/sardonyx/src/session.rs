@@ -1,5 +1,6 @@
 //! A loaded model, and the ways to run it.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::path::Path;
 
 use rustc_hash::FxHashMap;
@@ -24,12 +25,12 @@ pub struct Session {
 impl Session {
     /// Loads a model file, and the external data beside it. The files must not change while the session lives.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        Self::from_model(Model::open(path.as_ref())?, options)
+        contain_panic(|| Self::from_model(Model::open(path.as_ref())?, options))
     }
 
     /// Loads a model from the bytes of its file.
     pub fn from_bytes(bytes: Vec<u8>, options: &Options) -> Result<Self> {
-        Self::from_model(Model::from_bytes(bytes, options.external_data.as_deref())?, options)
+        contain_panic(|| Self::from_model(Model::from_bytes(bytes, options.external_data.as_deref())?, options))
     }
 
     #[doc(hidden)]
@@ -118,7 +119,7 @@ impl Session {
         let fits = (binding.inputs.len(), binding.outputs.len()) == (self.inputs().len(), self.outputs().len());
         ensure!(fits, Input, "the binding was made for another model");
         ensure!(!cancelled(), Cancelled, "the run was cancelled");
-        self.recorder.time(|| self.engine.run(&binding.inputs, &binding.outputs, cancelled))
+        self.recorder.time(|| contain_panic(|| self.engine.run(&binding.inputs, &binding.outputs, cancelled)))
     }
 
     /// Starts to time every run, and on a GPU every launch. Launches are then made one by one, which is slower.
@@ -130,6 +131,14 @@ impl Session {
     pub fn finish_profile(&self) -> Option<Profile> {
         self.recorder.finish(self.gpu())
     }
+}
+
+/// A fault of ours fails one call, where a panic would end the caller's thread or pass Python's `except Exception`.
+fn contain_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+    catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
+        let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
+        Err(Error::Internal(text.unwrap_or("a panic").to_owned()))
+    })
 }
 
 pub(crate) fn unknown(kind: &str, name: &str, ports: &[Port]) -> Error {

@@ -7,6 +7,10 @@ use crate::{DType, Error, Result, Tensor};
 /// A tensor of elements that take whole bytes each. A narrower element is the low bits of its byte.
 pub fn pack(dtype: DType, shape: &[usize], bytes: impl AsRef<[u8]> + Send + Sync + 'static) -> Result<Tensor> {
     let bits = dtype.bits();
+    // NumPy takes any byte but 0 as true, while kernels count on 1.
+    if dtype == DType::Bool && bytes.as_ref().iter().fold(0, |all, byte| all | byte) > 1 {
+        return Tensor::new(shape, bytes.as_ref().iter().map(|&byte| byte != 0).collect());
+    }
     if bits >= 8 {
         return Tensor::from_storage(dtype, shape, bytes);
     }

@@ -32,7 +32,7 @@ pub(super) fn main(arguments: &Arguments, text: &mut String) -> Result<()> {
     let inputs = arguments.inputs.get(session.inputs())?;
     let start = Instant::now();
     let mut binding = inputs::on_host(&session, &inputs);
-    session.run_bound(&binding)?;
+    super::first_run(&session, &binding)?;
     let first_run = start.elapsed().as_secs_f64();
     if !arguments.host {
         binding = inputs::on_device(&session, &inputs)?;

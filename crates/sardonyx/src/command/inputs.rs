@@ -141,17 +141,17 @@ pub(super) fn on_host(session: &Session, inputs: &Inputs) -> Binding {
     Binding { inputs: values(inputs), outputs: vec![Destination::Host; session.outputs().len()] }
 }
 
-/// Like [`on_host`], but with the inputs and the buffers for the outputs on the session's GPU. Runs the model once.
+/// Like [`on_host`], but with the inputs and the buffers for the outputs on the session's GPU, which takes a run.
 pub(super) fn on_device(session: &Session, inputs: &Inputs) -> Result<Binding> {
     let mut binding = on_host(session, inputs);
-    let Some(gpu) = session.gpu() else { return session.run_bound(&binding).and(Ok(binding)) };
+    let Some(gpu) = session.gpu() else { return Ok(binding) };
     for value in &mut binding.inputs {
         if let Item::Tensor(Data::Host(tensor)) = value {
             *value = Item::Tensor(Data::Device(DeviceTensor::upload(gpu, tensor)?));
         }
     }
     binding.outputs.fill(Destination::Device);
-    for (value, destination) in session.run_bound(&binding)?.into_iter().zip(&mut binding.outputs) {
+    for (value, destination) in super::first_run(session, &binding)?.into_iter().zip(&mut binding.outputs) {
         if let Item::Tensor(Data::Device(buffer)) = value {
             *destination = Destination::Into(buffer);
         }

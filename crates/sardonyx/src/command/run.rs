@@ -18,7 +18,7 @@ pub(super) struct Arguments {
 
 pub(super) fn main(arguments: &Arguments, text: &mut String) -> Result<()> {
     let session = arguments.session.open(Device::Auto)?;
-    let values = session.run_bound(&inputs::on_host(&session, &arguments.inputs.read(session.inputs())?))?;
+    let values = super::first_run(&session, &inputs::on_host(&session, &arguments.inputs.read(session.inputs())?))?;
     remark(format_args!("ran on {}", device_name(&session)));
 
     let mut outputs = Vec::new();

@@ -10,7 +10,9 @@ pub(super) fn read(bytes: &[u8], expected: Expected) -> Result<Vec<(Option<Strin
     let (text, ..) = encoding_rs::UTF_8.decode(bytes);
     let document = serde_json::from_str(&text).map_err(|error| {
         let hint = if text.contains("NaN") || text.contains("Infinity") { "; NaN and Infinity need .npy" } else { "" };
-        Error::Input(format!("not valid JSON: {error}{hint}"))
+        let line = text.lines().nth(error.line().saturating_sub(1)).unwrap_or_default();
+        let near: String = line.chars().skip(error.column().saturating_sub(10)).take(30).collect();
+        Error::Input(format!("not valid JSON: {error}, near {near:?}{hint}"))
     })?;
     let Value::Object(members) = document else { return Ok(vec![(None, tensor(&document, expected(None))?)]) };
     let named = members.into_iter().map(|(name, value)| {
@@ -62,8 +64,8 @@ fn flatten<'a>(value: &'a Value, shape: &[usize], at: &mut Vec<usize>, leaves: &
             }
         }
         (Value::Number(_) | Value::Bool(_), []) => leaves.push(value),
-        (_, []) => bail!(Input, "expected a number at {at:?}"),
-        _ => bail!(Input, "expected a list at {at:?}"),
+        (_, []) => bail!(Input, "expected a number at {at:?}, not {:.30}", value.to_string()),
+        _ => bail!(Input, "expected a list at {at:?}, not {:.30}", value.to_string()),
     }
     Ok(())
 }
