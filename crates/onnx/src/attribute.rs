@@ -33,7 +33,7 @@ pub(crate) trait FromAttribute<'a>: Sized {
 }
 
 macro_rules! conversions {
-    ($($type:ty, $kind:literal, $variant:ident($value:ident) => $converted:expr;)*) => { $(
+    ($($type:ty, $kind:literal, $variant:ident($value:pat) => $converted:expr;)*) => { $(
         impl<'a> FromAttribute<'a> for $type {
             const KIND: &'static str = $kind;
 
@@ -46,7 +46,7 @@ macro_rules! conversions {
 
 conversions! {
     i64, "an integer", Int(value) => Ok(*value);
-    bool, "an integer", Int(value) => Ok(*value != 0);
+    bool, "0 or 1", Int(value @ (0 | 1)) => Ok(*value == 1);
     DType, "an integer", Int(code) => element_type(*code);
     f64, "a float", Float(value) => Ok(f64::from(*value));
     &'a str, "a string", Text(text) => Ok(text);

@@ -28,16 +28,21 @@ impl<'g> Complex<'g> {
     }
 
     fn product(self, other: Self, times: fn(Expr<'g>, Expr<'g>) -> Expr<'g>) -> Self {
+        if self.imaginary.as_scalar() == Some(0.0) {
+            return other.map(&|part| times(self.real, part));
+        }
         Self {
             real: times(self.real, other.real) - times(self.imaginary, other.imaginary),
             imaginary: times(self.real, other.imaginary) + times(self.imaginary, other.real),
         }
     }
 
-    /// `exp(-2 pi i steps / period)` for int64 `steps`.
+    /// `exp(-2 pi i steps / period)` for int64 `steps`. Half turns are exactly real, so that the middle bin of a real
+    /// signal is too, and its phase does not flip with rounding errors.
     fn turn(steps: Expr<'g>, period: i64) -> Self {
         let angle = (steps % Dim::from(period)).cast(DType::F64) * (-TAU / period as f64);
-        Self { real: angle.cos(), imaginary: angle.sin() }
+        let is_real = (steps * 2.0 % Dim::from(period)).equal(0.0);
+        Self { real: angle.cos(), imaginary: (!is_real).select(angle.sin(), 0.0) }
     }
 
     /// The transform along the last axis, whose size is `length`.

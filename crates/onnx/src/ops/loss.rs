@@ -1,6 +1,6 @@
 //! Classification losses.
 
-use sardonyx_ir::{Dim, Expr, Result};
+use sardonyx_ir::{DType, Dim, Expr, Result};
 
 use super::Table;
 use super::arguments::flat;
@@ -21,19 +21,19 @@ enum Reduction {
 }
 
 fn scores<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
-    Ok(node.with_axes("the scores", node.float_input(0)?, 2)?.widen())
+    Ok(node.with_axes("the input", node.float_input(0)?, 2)?.widen())
 }
 
 fn likelihood_loss<'g>(node: &Node<'g>, logs: Expr<'g>) -> Result<Expr<'g>> {
     let mut shape = logs.shape();
     let classes = shape.remove(1);
-    let labels = node.shaped("the labels", node.index_input(1)?, &shape)?;
+    let labels = node.shaped("the target", node.index_input(1)?, &shape)?;
     let counts = match node.optional_attribute::<i64>("ignore_index")? {
         Some(ignored) => !labels.equal(Dim::from(ignored)),
-        None => node.builder.full(sardonyx_ir::DType::Bool, &shape, 1.0),
+        None => node.builder.full(DType::Bool, &shape, 1.0),
     };
     let labels = counts.select(labels, 0.0);
-    let weights = node.optional_shaped("the weights", 2, &[classes])?;
+    let weights = node.optional_shaped("the weight", 2, &[classes])?;
     let weights =
         weights.map_or(counts.cast(logs.dtype()), |weights| counts.select(weights.take(0, labels).widen(), 0.0));
     let losses = counts.select(-logs.gather_elements(1, labels.unsqueeze(1)).squeeze(1) * weights, 0.0);

@@ -23,7 +23,12 @@ const LONGEST: i64 = Tensor::MAX_ELEMENTS as i64;
 
 fn concat<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let parts = node.variadic()?;
-    Ok(node.builder.concat(&parts, node.axis(node.required_attribute("axis")?, parts[0].rank())?))
+    let (rank, dtype) = (parts[0].rank(), parts[0].dtype());
+    let axis = node.axis(node.required_attribute("axis")?, rank)?;
+    // PyTorch and ONNX Runtime let a part that adds nothing have any other sizes.
+    let adds_nothing = |part: &Expr| part.rank() == rank && part.dtype() == dtype && part.dim(axis) == Dim::ZERO;
+    let others: Vec<Expr> = parts.iter().copied().filter(|part| !adds_nothing(part)).collect();
+    Ok(node.builder.concat(if others.first().is_some_and(|part| part.rank() == rank) { &others } else { &parts }, axis))
 }
 
 fn slice<'g>(node: &Node<'g>) -> Result<Expr<'g>> {

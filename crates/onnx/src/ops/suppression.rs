@@ -40,10 +40,10 @@ fn suppress<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
         let survives =
             candidates & !(beats & overlaps(boxes, is_centred).greater(threshold)).reduce(Binary::Max, &[3]).squeeze(3);
         let next = survives & survives.cast(DType::I64).scan(Binary::Add, 2).at_most(limit);
-        let changed = flat(next ^ kept).reduce(Binary::Max, &[0]);
+        let changed = flat(next ^ kept).cast(DType::I32).reduce(Binary::Max, &[0]).squeeze(0).max(0.0);
         let [changed, settled @ ..] = node.settle([changed, next, candidates, boxes, order, limit, threshold])?;
         state = settled;
-        if node.int(changed)? == 0 {
+        if node.int(changed)? != 1 {
             break;
         }
     }
