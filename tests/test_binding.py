@@ -1,6 +1,8 @@
 """`IOBinding`, `OrtValue` and DLPack."""
 
 import gc
+import subprocess
+import sys
 
 import ml_dtypes
 import numpy as np
@@ -8,7 +10,7 @@ import onnx
 import pytest
 
 import sardonyx
-from harness import BF16, CUDA, F32, Backend, assert_close, bind, model
+from harness import BF16, CUDA, DIGITS, F32, Backend, assert_close, bind, model
 from sardonyx import OrtValue
 
 PAIR = model("(float[n, 3] x) => (float[n, 3] twice, float[n, 3] minus)", "twice = Add(x, x)", "minus = Neg(x)")
@@ -149,6 +151,28 @@ def test_pytorch_tensors_on_a_side_stream(backend: Backend) -> None:
             assert (shared == 2 * step).all()
     with pytest.raises(sardonyx.InvalidArgument, match="contiguous"):
         session.run(None, {"x": torch.zeros(3, 4, device="cuda").T})
+
+
+@pytest.mark.on("gpu")
+def test_cupy_arrays(backend: Backend) -> None:
+    cupy = pytest.importorskip("cupy", reason="CuPy is no dependency of the tests")
+    session, x, y = backend.open(PAIR), cupy.asarray(X), cupy.zeros(X.shape, F32)
+    (minus,) = session.run_with_ort_values(["minus"], {"x": x})
+    assert cupy.from_dlpack(minus).data.ptr == minus.data_ptr()
+    session.run_with_iobinding(bind(session, {"x": minus}, {"twice": y}))
+    assert_close(y.get(), -2 * X)
+
+
+@pytest.mark.on("gpu")
+@pytest.mark.parametrize("order", [1, -1], ids=["first", "second"])
+def test_beside_pytorch(order: int) -> None:
+    pytest.importorskip("torch", reason="PyTorch is no dependency of the tests")
+    ours = (
+        f"import json, sardonyx; session = sardonyx.InferenceSession('model.onnx', providers=['{CUDA}'])\n"
+        "assert session.run(None, {'pixels': 4096 * json.load(open('42.json'))})[0].tolist() == 4096 * [4, 2]\n"
+    )
+    theirs = "import torch; x = torch.ones(64, 64, device='cuda'); assert (x @ x == 64).all()\n"
+    subprocess.run([sys.executable, "-c", 2 * "".join([ours, theirs][::order])], cwd=DIGITS, check=True)
 
 
 @pytest.mark.on("gpu")

@@ -5,6 +5,7 @@ import pickle
 import queue
 import signal
 import threading
+import weakref
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -151,6 +152,14 @@ def test_outputs_are_the_callers_alone(backend: Backend, tmp_path: Path) -> None
         for got, want in zip(results, expected, strict=True):
             assert_close(got, want)
     assert_close(x, X)
+
+
+def test_a_run_keeps_neither_inputs_nor_outputs(backend: Backend) -> None:
+    session, x = backend.open(DOUBLE), X.copy()
+    (y,) = session.run(None, {"x": x})
+    given, returned = weakref.ref(x), weakref.ref(y)
+    del x, y
+    assert given() is None and returned() is None
 
 
 def test_an_input_changed_in_place_is_read_again(backend: Backend) -> None:
