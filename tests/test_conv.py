@@ -70,6 +70,9 @@ CASES = {
     "depthwise long": Case((1, 5, 80), (5, 1, 31), {"group": 5, "pads": [30, 0], "dilations": [2]}),
     "multiplier": Case((1, 3, 4, 5, 6), (6, 1, 2, 2, 3), {"group": 3}),
     "groups": Case((2, 16, 7, 7), (32, 4, 3, 3), {"group": 4, "pads": [1, 1, 1, 1]}),
+    "wide groups": Case((2, 48, 7, 7), (96, 16, 3, 3), {"group": 3, "pads": [1, 1, 1, 1]}),
+    "wide pointwise groups": Case((1, 128, 5, 9), (96, 64, 1, 1), {"group": 2}),
+    "many pixels": Case((1, 8, 45, 40), (40, 8, 2, 2)),
     "given weights": Case((1, 16, 6, 6), (20, 16, 3, 3), weights_vary=True),
     "given depthwise weights": Case((1, 8, 6, 6), (8, 1, 3, 3), {"group": 8}, weights_vary=True),
     "upsampled line": transposed((2, 16, 9), (16, 8, 16), strides=[8], pads=[4, 4]),
@@ -81,6 +84,7 @@ CASES = {
 
 LARGE = {
     "3x3": Case((9, 64, 61, 67), (128, 64, 3, 3), {"pads": [1, 1, 1, 1]}),
+    "groups": Case((9, 128, 31, 37), (192, 64, 3, 3), {"group": 2}),
     "thin": Case((9, 24, 61, 67), (72, 24, 1, 1)),
     "deep": Case((1, 256, 7, 7), (256, 256, 3, 3), {"pads": [1, 1, 1, 1]}),
     "stem": Case((4, 3, 200, 210), (64, 3, 7, 7), {"pads": [3, 3, 3, 3], "strides": [2, 2]}),

@@ -9,6 +9,8 @@ use std::hash::{BuildHasher, BuildHasherDefault};
 use rustc_hash::FxHasher;
 use sardonyx_ir::{Binary, Dim, Graph, Node, Op, Unary, Value, index};
 
+use crate::Strided;
+
 /// Bounds on one kernel, which keep its source short and its parameters within CUDA's limit.
 const MOST_MEMBERS: usize = 160;
 const MOST_STORES: usize = 8;
@@ -206,6 +208,7 @@ impl Fuser<'_> {
         let routes = accesses.iter().map(|access| access.routes.len()).max().unwrap_or(0);
         let has_room = accesses.iter().all(|access| self.groups[access.group].members.len() < MOST_MEMBERS);
         let in_epilogue = |access: &Access| self.groups[access.group].anchor.is_some() && access.is_in_step();
+        let is_centred = || Strided::of(self.graph, node.inputs[1]).repeats(&node.shape);
         // A reshape has no memory of its own to be stored in.
         self.graph.is_reshape(value)
             || has_room
@@ -221,6 +224,8 @@ impl Fuser<'_> {
                     Op::Cast if node.dtype.bits() >= self.graph[node.inputs[0]].dtype.bits() => routes <= MOST_VIEWED,
                     // Quantized where it is made, it reaches the next epilogue in a quarter of the bytes.
                     Op::Cast if node.dtype.bits() <= 8 && accesses.iter().all(in_epilogue) => false,
+                    // A value less its mean is cheaper to compute again than to store.
+                    Op::Binary(Binary::Sub) if accesses.len() == MOST_RECOMPUTED && is_centred() => routes == 1,
                     op => {
                         let wasteful = |access: &Access| access.repeated && !access.is_in_step() && is_costly(op);
                         accesses.len() == 1 && routes <= MOST_RECOMPUTED && !accesses.iter().any(wasteful)

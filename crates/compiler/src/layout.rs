@@ -20,6 +20,11 @@ impl Strided {
         Self { base: graph.storage(value), offset: Dim::ZERO, strides }
     }
 
+    /// Whether a value of `shape` that lies this way is a broadcast.
+    pub(crate) fn repeats(&self, shape: &[Dim]) -> bool {
+        self.strides.iter().zip(shape).any(|(&stride, &size)| stride == Dim::ZERO && size != Dim::ONE)
+    }
+
     /// `value` as strides into the earliest source that its views allow.
     pub fn of(graph: &Graph, value: Value) -> Self {
         let axes: Vec<Dim> = (0..).zip(&graph[value].shape).map(|(id, &size)| Dim::index(id, size)).collect();

@@ -15,8 +15,8 @@ struct DenseTiles {
 
   static __device__ __forceinline__ int start(int step) { return step * int(128 / sizeof(T)); }
 
-  __device__ __forceinline__ void load(void* to, Barrier& done, int row, int step) const {
-    load_tile(to, map, done, start(step), row);
+  __device__ __forceinline__ void load(void* to, Barrier& done, Corner at, int step) const {
+    load_tile(to, map, done, start(step), at.row);
   }
 };
 
@@ -86,8 +86,8 @@ struct HopperProduct {
   }
 
   template <class A>
-  __device__ __forceinline__ void load_a(const A& a, int stage, int row, int step) const {
-    a.load(shared.stages[stage][0].a, shared.loaded[stage], row, first_step + step);
+  __device__ __forceinline__ void load_a(const A& a, int stage, Corner at, int step) const {
+    a.load(shared.stages[stage][0].a, shared.loaded[stage], at, first_step + step);
   }
 
   __device__ __forceinline__ void load_b(const TensorMap& map, int stage, int column, int x) const {
@@ -109,21 +109,20 @@ struct HopperProduct {
     const int early = min(Stages, steps);
 #pragma unroll 1
     for (int i = 0; i < early; ++i) load_b(b, i, at.column, a.start(first_step + i));
-    if (Tall == 1 && tiles <= tile_stride) {
-      // A short kernel has no later tile to hide the wait for memory behind.
+    if (Tall == 1 && tiles <= tile_stride && m <= 256 && steps <= 24) {
+      // A short kernel can't hide the wait for memory. In a longer one, these would hold up the loads behind them.
 #pragma unroll 1
-      for (int i = early; i < min(steps, 32); ++i)
-        prefetch_tile(b, a.start(first_step + i), 0, 0, 0, u32(at.column) / (4 * V));
+      for (int i = early; i < steps; ++i) prefetch_tile(b, a.start(first_step + i), 0, 0, 0, u32(at.column) / (4 * V));
     }
     wait_for_inputs();
 #pragma unroll 1
-    for (; step < early; ++step, cursor.next()) load_a(a, step, at.row, step);
+    for (; step < early; ++step, cursor.next()) load_a(a, step, at, step);
     for (u32 tile = first_tile; tile < tiles; tile += tile_stride, step = 0, at = corner(min(tile, tiles - 1))) {
 #pragma unroll 1
       for (; step < steps; ++step, cursor.next()) {
         shared.free[cursor.stage].wait(cursor.parity ^ 1);
         load_b(b, cursor.stage, at.column, a.start(first_step + step));
-        load_a(a, cursor.stage, at.row, step);
+        load_a(a, cursor.stage, at, step);
       }
     }
   }
@@ -260,7 +259,8 @@ struct HopperProduct {
   __device__ __forceinline__ void compute(int warp, Epilogue& epilogue) const {
     // How many pieces ahead the epilogue loads, as far as registers allow.
     constexpr int window = sum_registers > 128 ? 2 : sum_registers > 64 && !moves_registers ? 4 : 8;
-    constexpr int ahead = owned < window ? owned : window;
+    constexpr int room = sizeof(Pending<Epilogue>) > 80 && window > 2 ? window / 2 : window;
+    constexpr int ahead = owned < room ? owned : room;
     const int group = warp / 4, lane = threadIdx.x % 32, top = TakeTurns ? 0 : group * GroupRows;
     const u32 stride = TakeTurns ? 2 * tile_stride : tile_stride;
     Cursor cursor;

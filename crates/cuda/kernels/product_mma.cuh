@@ -2,11 +2,14 @@
 #pragma once
 #include "product.cuh"
 
-// An operand tells where each chunk of each row lies. It may find that a `valid` one is zeros.
+// An operand tells where each chunk of each row lies, and may find that a `valid` one is zeros. `a` may differ with the
+// columns that it is multiplied by.
 template <class T>
 struct DenseRows {
   const T* const from;
   const i64 stride;
+
+  __device__ __forceinline__ DenseRows for_column(int) const { return *this; }
 
   __device__ __forceinline__ const T* find(int row, int x, bool& valid) const {
     return from + row * stride + (valid ? x : 0);
@@ -132,7 +135,7 @@ struct MmaProduct {
     release_dependents();
     const Corner at = tile_corner(blockIdx.x, (m - 1u) / Rows + 1, (n - 1u) / Columns + 1);
     const int top = at.row * Rows, left = at.column * Columns, steps = (k - 1u) / depth + 1;
-    const auto copy_a = [&](int step) { copy<Rows>(shared.stages[step % Stages].a, a, top, m, step); };
+    const auto copy_a = [&](int step) { copy<Rows>(shared.stages[step % Stages].a, a.for_column(left), top, m, step); };
     const auto copy_b = [&](int step) { copy<Columns>(shared.stages[step % Stages].b, b, left, n, step); };
 #pragma unroll 1
     for (int step = 0; step < min(Stages - 1, steps); ++step) copy_b(step);

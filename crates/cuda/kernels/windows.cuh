@@ -51,11 +51,22 @@ struct Windows {
   }
 };
 
-// For `MmaProduct`: a matrix with a row for each window, which holds the channels of one tap after another.
-template <class T, int Channels, class Geometry>
+// The first channel that a filter reads, if a group has this many `Channels` and `Filters`. One group has `Filters` 0.
+template <int Channels, int Filters>
+__device__ __forceinline__ u32 first_channel(u32 filter) {
+  if constexpr (Filters > 0) return filter / Filters * Channels;
+  return 0;
+}
+
+// For `MmaProduct`: a matrix with a row for each window, which holds a group's channels of one tap after another.
+template <class T, int Channels, int Filters, class Geometry>
 struct WindowRows {
   const T* const from;
   const Geometry windows;
+
+  __device__ __forceinline__ WindowRows for_column(int column) const {
+    return {from + first_channel<Channels, Filters>(column), windows};
+  }
 
   __device__ __forceinline__ const T* find(u32 row, u32 x, bool& valid) const {
     const Place pixel = windows.pixel(windows.window(row, windows.w.count), windows.tap(x / Channels));

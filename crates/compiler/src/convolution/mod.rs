@@ -20,6 +20,9 @@ const NARROW: usize = 4;
 /// Sums of at most this many terms over narrow channels are not worth a tensor core.
 const SHORT_SUM: usize = 32;
 
+/// Groups run on tensor cores if their channels and their filters are multiples of this.
+const WIDE_GROUP: i64 = 16;
+
 /// The kernels count pixels, taps and channels in 32 bits.
 const MOST_SIZE: i64 = 1 << 28;
 const MOST_RESULTS: i64 = 1 << 31;
@@ -28,7 +31,9 @@ const MOST_RESULTS: i64 = 1 << 31;
 pub fn is_direct(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
     let at_most = |size: Dim, most: usize| size.as_constant().is_some_and(|size| size <= most as i64);
     let is_short = at_most(weights[weights.len() - 1], NARROW) && at_most(Dim::product(&weights[1..]), SHORT_SUM);
-    dtype.is_float() && (conv.groups != Dim::ONE || is_short)
+    let is_wide = |size: Dim| size.as_constant().is_some_and(|size| size % WIDE_GROUP == 0);
+    let has_wide_groups = is_wide(weights[weights.len() - 1]) && is_wide(weights[0].div_floor(conv.groups));
+    dtype.is_float() && (is_short || conv.groups != Dim::ONE && !has_wide_groups)
 }
 
 /// The graph with channels last around its convolutions. Those that no kernel covers are spelled out.

@@ -105,7 +105,9 @@ pub(super) fn recognize(graph: &Graph, folder: &Folder) -> Result<Graph> {
         let node = &graph[value];
         let operand = |number: usize| new[node.inputs[number].0];
         let (conv, weights) = match &node.op {
-            Op::Conv(conv) if !is_direct(conv, DType::F32, &operand(1).shape()) => (conv.clone(), operand(1)),
+            Op::Conv(conv) if conv.groups == Dim::ONE && !is_direct(conv, DType::F32, &operand(1).shape()) => {
+                (conv.clone(), operand(1))
+            }
             Op::MatMul if node.shape.len() == 2 => {
                 (Conv { slides: Vec::new(), groups: Dim::ONE }, operand(1).transposed())
             }

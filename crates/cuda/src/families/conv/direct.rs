@@ -15,11 +15,11 @@ const BUSY_THREADS: usize = 512;
 const RUNS: [usize; 4] = [4, 5, 6, 7];
 const MOST_PIXELS: usize = 14;
 
-pub(super) fn launch(mut writer: Writer, anchor: Value, groups: Dim, windows: &Windows, weights: &Strided) {
+pub(super) fn launch(mut writer: Writer, anchor: Value, windows: &Windows, weights: &Strided) {
     let (graph, node) = (writer.graph, &writer.graph[anchor]);
     let shape = &graph[node.inputs[1]].shape;
     let [filters, groups, depth] =
-        [shape[0], groups, shape[shape.len() - 1]].map(|size| graph.sizes.fix(size) as usize);
+        [shape[0], windows.groups, shape[shape.len() - 1]].map(|size| graph.sizes.fix(size) as usize);
     let is_depthwise = depth == 1 && filters == groups;
     let together = if is_depthwise { filters } else { filters / groups };
     let mut lanes: usize = 1 << together.trailing_zeros().min(2);

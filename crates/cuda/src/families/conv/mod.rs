@@ -51,7 +51,7 @@ pub(super) fn opaque(graph: &Graph, value: Value, conv: &Conv) -> Opaque {
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, conv: &Conv) {
     let Operands { is_direct, windows, weights } = Operands::of(lowering.graph, anchor, conv);
     if is_direct {
-        direct::launch(Writer::new(lowering, group), anchor, conv.groups, &windows, &weights);
+        direct::launch(Writer::new(lowering, group), anchor, &windows, &weights);
     } else {
         product::lower_windows(lowering, group, anchor, windows, weights);
     }

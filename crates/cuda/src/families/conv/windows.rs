@@ -11,9 +11,9 @@ const VECTOR_BYTES: usize = 16;
 /// A batch size that varies is tuned for the first of these not below it, or else the last.
 const USUAL_BATCHES: [i64; 3] = [4, 16, 64];
 
-/// The lengths that a spatial size that varies is tuned for: up to the first, the second, and else the third. All
-/// layers change class together and seldom, so that a new image size or audio length compiles nothing.
-const LENGTH_CLASSES: (i64, i64, i64) = (4096, 256, 32768);
+/// For one to three spatial axes: a length that varies is tuned, up to the first number, for the second, and else for
+/// the third. All layers change class together and seldom, so that a new image size or audio length compiles nothing.
+const LENGTH_CLASSES: [(i64, i64, i64); 3] = [(4096, 256, 32768), (384, 224, 640), (80, 48, 128)];
 
 /// The copy engine's longest stride between windows.
 const MOST_GATHERED_STRIDE: i64 = 8;
@@ -25,6 +25,7 @@ pub(in crate::families) struct Windows {
     /// The input's: `[batch, sizes.., channels]`.
     pub shape: Vec<Dim>,
     pub slides: Vec<Slide>,
+    pub groups: Dim,
     /// How many windows there are along each spatial axis.
     pub counts: Vec<Dim>,
 }
@@ -38,6 +39,7 @@ impl Windows {
             dtype: input.dtype,
             shape: [&input.shape[..=rank], &[graph.sizes.fix(input.columns()).into()]].concat(),
             slides: conv.slides.clone(),
+            groups: conv.groups,
             counts: node.shape[1..=rank].to_vec(),
         };
         let advances = |(&size, &pitch): (&Dim, &Dim)| size == Dim::ONE || graph.sizes.less(0, pitch);
@@ -53,6 +55,11 @@ impl Windows {
 
     pub fn channels(&self) -> Dim {
         self.shape[self.shape.len() - 1]
+    }
+
+    /// The channels of one group.
+    pub fn depth(&self) -> Dim {
+        self.channels().div_floor(self.groups)
     }
 
     pub fn channel_pitch(&self) -> Dim {
@@ -75,7 +82,7 @@ impl Windows {
         let (mut symbols, mut pending) = (sizes.hints(), self.counts.clone());
         while let Some(size) = pending.pop() {
             for atom in size.terms().into_iter().flat_map(|term| term.atoms) {
-                let (short, usual, long) = LENGTH_CLASSES;
+                let (short, usual, long) = LENGTH_CLASSES[self.slides.len() - 1];
                 match atom {
                     Atom::Symbol(id) => symbols[id as usize] = if sizes.at_most(atom, short) { usual } else { long },
                     Atom::Quotient(a, b) => pending.extend([a, b]),
@@ -103,7 +110,8 @@ impl Windows {
         let axes = [(self.shape[0], self.view.strides[0])].into_iter().chain(self.counts.iter().copied().zip(steps));
         let axes: Vec<(Dim, Dim)> = axes.filter(|&(count, _)| count != Dim::ONE).collect();
         let is_even = axes.windows(2).all(|pair| pair[0].1 == pair[1].0 * pair[1].1);
-        (self.slides.iter().all(is_pixel) && is_even).then(|| axes.last().map_or(self.channels(), |axis| axis.1))
+        (self.groups == Dim::ONE && self.slides.iter().all(is_pixel) && is_even)
+            .then(|| axes.last().map_or(self.channels(), |axis| axis.1))
     }
 
     /// C++ that defines the type `Geometry`, and `windows` of that type.

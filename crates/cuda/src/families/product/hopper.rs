@@ -23,38 +23,63 @@ pub(super) struct Tile {
 impl Tile {
     /// The tile that should finish first, if the number of columns allows any.
     pub fn choose(work: Workload, target: Target) -> Option<Self> {
-        let multiprocessors = target.multiprocessors as usize;
-        let small = Self { group_rows: 64, groups: 1, take_turns: false, columns: 0, tall: 1, splits: 1 };
         let mut tiles = Vec::new();
-        if work.tiles(128, 128) >= 2 * multiprocessors {
-            let columns = work.n.div_ceil(work.n.div_ceil(128)).next_multiple_of(if work.n > 16 { 32 } else { 16 });
-            let large = Self { groups: 2, columns, tall: if columns == 128 { 2 } else { 1 }, ..small };
-            tiles.push(if work.is_exact { large } else { Self { group_rows: 128, take_turns: true, ..large } });
-        } else {
-            for (groups, columns) in
-                [1, 2].into_iter().flat_map(|groups| (16..=192).step_by(16).map(move |n| (groups, n)))
-            {
-                tiles.extend([1, 2, 4].map(|splits| Self { groups, columns, splits, ..small }));
+        for (group_rows, groups, take_turns) in [(64, 1, false), (64, 2, false), (128, 2, true), (64, 2, true)] {
+            for columns in (16..=256).step_by(16) {
+                tiles.extend((1..=4).map(|splits| Self { group_rows, groups, take_turns, columns, tall: 1, splits }));
             }
         }
-        tiles.retain(|tile| tile.is_possible(work));
-        tiles.into_iter().min_by_key(|tile| tile.nanoseconds(work, multiprocessors))
+        tiles.retain(|tile| tile.is_possible(work, target));
+        let tile = tiles.into_iter().min_by_key(|tile| tile.nanoseconds(work, target) as u64)?;
+        let is_long = work.tiles(tile.rows(), tile.columns) >= 2 * target.multiprocessors as usize && work.m > 1024;
+        let shares = is_long && !work.is_exact && tile.columns == 128;
+        Some(Self { tall: if shares { 2 } else { 1 }, ..tile })
     }
 
-    fn is_possible(self, work: Workload) -> bool {
+    fn is_possible(self, work: Workload, target: Target) -> bool {
+        let most_columns = match self {
+            _ if work.is_exact => 128,
+            Self { groups: 2, take_turns: false, .. } => 256,
+            // More leaves the epilogue few registers to load ahead with, which only a long k hides.
+            Self { group_rows: 128, .. } if work.panels < 12 => 128,
+            _ => 192,
+        };
+        let is_persistent = self.is_persistent(work, target);
+        let can_split = (self.columns / 8).is_multiple_of(self.splits)
+            && work.panels >= 3 * self.splits
+            && self.rows() * self.columns <= 128 * if work.is_exact { 64 } else { 128 }
+            && self.waves(work, target) == 1;
         work.has_bands(4)
-            && (self.columns / 8).is_multiple_of(self.splits)
-            && (self.splits == 1 || work.panels >= 3 * self.splits && self.rows() * self.columns <= 64 * 128)
-            && (!work.is_exact || self.columns <= 128)
+            && work.allows(self.columns)
+            && self.columns <= most_columns
+            && (self.splits == 1 || can_split)
+            && (!self.take_turns || is_persistent && !work.is_exact)
+            && (!is_persistent || self.groups == 2 && (self.columns.is_multiple_of(32) || work.n <= 16))
     }
 
-    /// A rough model of a kernel that is too short to hide its loads.
-    fn nanoseconds(self, work: Workload, multiprocessors: usize) -> usize {
-        let waves = (work.tiles(self.rows(), self.columns) * self.splits).div_ceil(multiprocessors);
-        let loading = (self.rows() + self.columns) * 3 / 2;
-        let multiplying = self.rows() * self.columns / 56 * if work.is_exact { 4 } else { 1 };
-        let finishing = self.rows() * self.columns / 8 + if self.splits > 1 { 500 } else { 0 };
-        waves * (work.panels.div_ceil(self.splits) * loading.max(multiplying) + finishing + 500)
+    fn waves(self, work: Workload, target: Target) -> usize {
+        // A cluster lies within one group of multiprocessors, and larger ones leave some of each group idle.
+        let usable = target.multiprocessors as usize * if self.splits > 2 { 10 } else { 11 } / 11;
+        (work.tiles(self.rows(), self.columns) * self.splits).div_ceil(usable)
+    }
+
+    /// The time, less what every kernel takes. The figures are fitted to chains of products on an H100.
+    fn nanoseconds(self, work: Workload, target: Target) -> f64 {
+        let (rim, area) = ((self.rows() + self.columns) as f64, (self.rows() * self.columns) as f64);
+        let blocks = (work.tiles(self.rows(), self.columns) * self.splits) as f64;
+        let busy = (blocks / f64::from(target.multiprocessors)).min(1.0);
+        let (loading, multiplying) = if work.is_exact { (rim * 4.8, area / 12.0) } else { (rim * 1.05, area / 44.0) };
+        // Blocks contend for the cache.
+        let step = loading.max(multiplying).max(150.0) + rim * busy * 0.5;
+        let (waves, steps) = (self.waves(work, target) as f64, work.panels.div_ceil(self.splits) as f64);
+        let finishing = match self {
+            Self { take_turns: true, .. } => area / 7.0,
+            Self { groups: 2, .. } => waves * area / 10.0,
+            _ => waves * area / 7.0,
+        };
+        let gathering = if self.splits > 1 { 700.0 + area / 12.0 } else { 0.0 };
+        // On an idle multiprocessor, the next kernel starts early.
+        waves * steps * step + finishing + gathering + busy * 600.0
     }
 
     fn rows(self) -> usize {

@@ -1,6 +1,6 @@
 //! Products with few rows on any GPU's tensor cores, through `kernels/product_mma.cuh`.
 
-use super::{PANEL_BYTES, Product, Workload};
+use super::{MOST_MMA_ROWS, PANEL_BYTES, Product, Workload};
 use crate::codegen::{Geometry, Writer};
 use crate::program::Target;
 
@@ -13,18 +13,25 @@ pub(super) struct Tile {
 }
 
 /// From the smallest to the largest.
-const TILES: [Tile; 5] = [
+const TILES: [Tile; 8] = [
     Tile { rows: 16, columns: 16, warps: [1, 1, 4] },
     Tile { rows: 16, columns: 32, warps: [1, 1, 4] },
     Tile { rows: 32, columns: 32, warps: [2, 1, 4] },
     Tile { rows: 32, columns: 64, warps: [2, 2, 2] },
     Tile { rows: 64, columns: 64, warps: [2, 2, 2] },
+    Tile { rows: 128, columns: 16, warps: [4, 1, 1] },
+    Tile { rows: 128, columns: 32, warps: [4, 1, 1] },
+    Tile { rows: 128, columns: 64, warps: [4, 2, 1] },
 ];
 
 impl Tile {
     /// The smallest tile whose blocks all run at once, since smaller ones read more in all but finish sooner.
     pub fn choose(work: Workload, target: Target) -> Self {
-        let tiles = || TILES.into_iter().filter(|tile| tile.rows <= work.m.next_multiple_of(16));
+        let suits = |tile: &Self| {
+            let is_filled = tile.rows <= work.m.next_multiple_of(16) && tile.columns < 2 * work.n.max(9);
+            is_filled && work.allows(tile.columns) && (tile.rows < 128 || work.m > MOST_MMA_ROWS)
+        };
+        let tiles = || TILES.into_iter().filter(suits);
         let fits = |tile: &Self| work.tiles(tile.rows, tile.columns) <= target.multiprocessors as usize;
         tiles().find(fits).or(tiles().next_back()).unwrap_or(TILES[0])
     }

@@ -30,6 +30,14 @@ const MOST_ELEMENTS: i64 = 1 << 38;
 /// few, so that a new length seldom compiles anything.
 const ROW_CLASSES: [i64; 4] = [128, 512, 2048, 16384];
 
+/// Up to this many rows, a product is a stream of weights, which the smallest `mma` tiles read fastest. Only large weights
+/// are worth a class of their own.
+const FEW_ROWS: usize = 16;
+const LARGE_WEIGHT_BYTES: usize = 4 << 20;
+
+/// From this many panels on, a product that fills the GPU several times is all main loop, and cuBLASLt's is the faster.
+const DEEP_PANELS: usize = 64;
+
 /// With more rows, cuBLASLt is faster than the kernel for every GPU.
 const MOST_MMA_ROWS: usize = 512;
 
@@ -130,6 +138,8 @@ struct Workload {
     n: usize,
     /// How many columns of `b` may be read: at least `n`.
     readable: usize,
+    /// If set, each run of this many columns has rows of its own, and no tile may span two.
+    group: Option<usize>,
     panels: usize,
     /// Whether the operands are float32 and may not be rounded to TF32.
     is_exact: bool,
@@ -145,6 +155,7 @@ impl Workload {
             m: usual_rows(graph, m),
             n: columns,
             readable: columns,
+            group: None,
             panels: product.dtype.bytes(depth).div_ceil(PANEL_BYTES),
             is_exact: product.dtype == DType::F32 && !target.use_tf32,
         })
@@ -153,6 +164,10 @@ impl Workload {
     /// Whether the columns are whole runs of `lanes`, and can be read in bands of four runs.
     fn has_bands(self, lanes: usize) -> bool {
         self.n.is_multiple_of(lanes) && self.n.next_multiple_of(4 * lanes) <= self.readable
+    }
+
+    fn allows(self, columns: usize) -> bool {
+        self.group.is_none_or(|group| group.is_multiple_of(columns))
     }
 
     fn tiles(self, rows: usize, columns: usize) -> usize {
@@ -168,7 +183,7 @@ enum Choice {
 
 impl Choice {
     /// One of our kernels, unless the product is better left to cuBLASLt.
-    fn of(graph: &Graph, product: &Product, target: Target) -> Option<Self> {
+    fn of(graph: &Graph, group: &Group, product: &Product, target: Target) -> Option<Self> {
         let (&Product { m, n, k, dtype, batch, .. }, sizes) = (product, &graph.sizes);
         let is_countable =
             || [m, n, k].iter().all(|&size| sizes.less(size, MOST_SIZE)) && sizes.less(m * n, MOST_ELEMENTS);
@@ -178,6 +193,15 @@ impl Choice {
             return Some(Self::Gemv);
         }
         let work = Workload::of(graph, product, target)?;
+        let is_heavy = work.n * work.panels * PANEL_BYTES >= LARGE_WEIGHT_BYTES;
+        if work.m <= FEW_ROWS || is_heavy && sizes.at_most(m, FEW_ROWS) {
+            let work = Workload { m: FEW_ROWS, ..work };
+            return Some(Self::Mma(mma::Tile::choose(work, target), work));
+        }
+        let is_deep = work.panels >= DEEP_PANELS && work.tiles(128, 256) >= 3 * target.multiprocessors as usize;
+        if is_deep && !work.is_exact && library::Epilogue::of(graph, group, product).is_some() {
+            return None;
+        }
         match target.is_hopper().then(|| hopper::Tile::choose(work, target)).flatten() {
             Some(tile) => Some(Self::Hopper(tile, work)),
             None => (work.m <= MOST_MMA_ROWS).then(|| Self::Mma(mma::Tile::choose(work, target), work)),
@@ -192,7 +216,7 @@ pub(super) fn opaque(graph: &Graph, value: Value) -> Opaque {
 
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) {
     let product = &Product::of(lowering.graph, anchor);
-    match Choice::of(lowering.graph, product, lowering.target) {
+    match Choice::of(lowering.graph, group, product, lowering.target) {
         Some(Choice::Gemv) => gemv::launch(Writer::new(lowering, group), product),
         Some(Choice::Mma(tile, work)) => tile.launch(Writer::new(lowering, group), product, work),
         Some(Choice::Hopper(tile, work)) => tile.launch(Writer::new(lowering, group), product, work),

@@ -17,18 +17,20 @@ pub(in crate::families) fn lower_windows(
     weights: Strided,
 ) {
     let (graph, target, dtype) = (lowering.graph, lowering.target, windows.dtype);
-    let (n, k, leading) = (graph[anchor].columns(), windows.taps() * windows.channels(), windows.leading());
+    let (n, k, leading) = (graph[anchor].columns(), windows.taps() * windows.depth(), windows.leading());
     let [taps, channels, filters, stored] =
-        [windows.taps(), windows.channels(), n, graph[weights.base].count()].map(|size| graph.sizes.fix(size) as usize);
+        [windows.taps(), windows.depth(), n, graph[weights.base].count()].map(|size| graph.sizes.fix(size) as usize);
     let work = Workload {
         m: if windows.slides.is_empty() { usual_rows(graph, windows.count()) } else { windows.usual_count(graph) },
         n: filters,
         readable: stored / (taps * channels),
+        group: (windows.groups != Dim::ONE).then(|| filters / graph.sizes.fix(windows.groups) as usize),
         panels: dtype.bytes(taps * channels).div_ceil(PANEL_BYTES),
         is_exact: dtype == DType::F32 && !target.use_tf32,
     };
     let by_taps = Workload { panels: taps * dtype.bytes(channels).div_ceil(PANEL_BYTES), ..work };
-    let fits_hopper = target.is_hopper() && (leading.is_some() || windows.gathered(graph).is_some());
+    let has_whole_steps = work.group.is_none() || dtype.bytes(channels).is_multiple_of(PANEL_BYTES);
+    let fits_hopper = target.is_hopper() && has_whole_steps && (leading.is_some() || windows.gathered(graph).is_some());
     let operand = |view, row_major, leading| Operand { view, row_major, leading, batch_stride: Dim::ZERO };
     let (m, a, b) =
         (windows.count(), operand(windows.view.clone(), true, leading.unwrap_or(k)), operand(weights, false, k));
@@ -46,14 +48,20 @@ pub(in crate::families) fn lower_windows(
 }
 
 impl Product {
+    /// The template arguments `Channels, Filters`.
+    fn group(&self, windows: &Windows) -> String {
+        let filters = if windows.groups == Dim::ONE { Dim::ZERO } else { self.n.div_floor(windows.groups) };
+        format!("{}, {filters}", windows.depth())
+    }
+
     /// C++ that defines `a`, the rows that `kernels/product_mma.cuh` reads.
     pub(super) fn rows(&self, writer: &mut Writer) -> String {
         let (element, from) = (self.element(), writer.operand(&self.a.view));
         let Some(windows) = &self.windows else {
             return format!("const DenseRows<{element}> a{{{from}, {}}};\n", writer.long(self.a.leading));
         };
-        let (declaration, channels) = (windows.declaration(writer), windows.channels());
-        format!("{declaration}const WindowRows<{element}, {channels}, Geometry> a{{{from}, windows}};\n")
+        let (declaration, group) = (windows.declaration(writer), self.group(windows));
+        format!("{declaration}const WindowRows<{element}, {group}, Geometry> a{{{from}, windows}};\n")
     }
 
     /// C++ that defines `a`, the tiles that `kernels/product_hopper.cuh` reads through `map`.
@@ -61,7 +69,7 @@ impl Product {
         let element = self.element();
         let Some(windows) = &self.windows else { return format!("const DenseTiles<{element}> a{{{map}}};\n") };
         writer.include("windows_hopper.cuh");
-        let (declaration, channels, rank) = (windows.declaration(writer), windows.channels(), windows.slides.len());
-        format!("{declaration}const WindowTiles<{element}, {channels}, {rank}, Geometry> a{{{map}, windows}};\n")
+        let (declaration, group, rank) = (windows.declaration(writer), self.group(windows), windows.slides.len());
+        format!("{declaration}const WindowTiles<{element}, {group}, {rank}, Geometry> a{{{map}, windows}};\n")
     }
 }
