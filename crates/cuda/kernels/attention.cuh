@@ -6,7 +6,6 @@
 //   key_warps   a block's warps along the keys, each with `warp_keys` of a tile. Small problems use several, to spread
 //               a head over many multiprocessors.
 //   key_blocks  how many blocks take a query's tiles in turn, for few queries over many keys
-//   spans       whether each batch has its own number of keys and addition to the causal offset in memory
 #pragma once
 #include "attention_softmax.cuh"
 
@@ -264,10 +263,7 @@ struct WarpAttention {
     // This check also keeps the assembler from moving the arithmetic above behind the wait.
     if ((u64(query_rows) | u64(key_rows) | u64(value_rows) | u64(output_rows)) % 16 != 0) __trap();
     wait_for_inputs();
-    if constexpr (C::spans) {
-      sizes.keys = min(sizes.keys, spans[2 * batch]);
-      sizes.causal_offset += spans[2 * batch + 1];
-    }
+    sizes = sizes.of_batch<C>(spans, batch);
     constexpr int step = keys * C::key_blocks;
     const int first_key = C::key_blocks > 1 ? blockIdx.y * keys : 0, end_key = sizes.visible_keys<C>(first_row + rows);
 

@@ -36,12 +36,22 @@ struct GroupAttention {
   // `rows` queries of one head.
   struct Job {
     int batch, head, row;
+    // The batch's own, with `spans`.
+    AttentionSizes sizes;
+  };
 
-    // Even queries that see no key take one tile.
-    __device__ __forceinline__ int end_key(const AttentionSizes& sizes) const {
-      return max(1, sizes.visible_keys<C>(row + rows));
+  // Where a job's tiles start and end. Even queries that see no key take one.
+  struct Keys {
+    int first, end;
+
+    __device__ __forceinline__ Keys(const AttentionSizes& sizes, int row) {
+      const int visible = sizes.visible_keys<C>(row + rows);
+      // Past a span lies garbage. Its tiles stick out in front instead, where the copy engine gives zeros.
+      end = max(C::spans ? 0 : 1, visible);
+      first = C::spans ? end - (max(1, end) + keys - 1) / keys * keys : 0;
     }
   };
+  static_assert(!C::spans || C::bias == Bias::none);
 
   struct Shared {
     T query[C::query_stages][panels][rows][64], key[C::stages][panels][keys][64], value[C::stages][panels][keys][64];
@@ -81,15 +91,18 @@ struct GroupAttention {
   }
 
   static __device__ __forceinline__ void load_operands(Shared& shared, const TensorMap& query, const TensorMap& key,
-                                                       const TensorMap& value, const AttentionSizes& sizes) {
+                                                       const TensorMap& value, const int* spans,
+                                                       const AttentionSizes& sizes) {
     u32 jobs = 0, tiles = 0;
     for_each_job(sizes, [&](Job job) {
+      if constexpr (C::spans) job.sizes = sizes.of_batch<C>(spans, job.batch);
+      const Keys range(C::spans ? job.sizes : sizes, job.row);
       shared.query_ring.wait_empty(jobs);
       shared.jobs[jobs % C::query_stages] = job;
       fill(shared.query, shared.query_ring, jobs++, query, job.batch, job.head, job.row);
       const int key_head = u32(job.head) / sizes.group;
 #pragma unroll 1
-      for (int first = 0; first < job.end_key(sizes); first += keys, ++tiles) {
+      for (int first = range.first; first < range.end; first += keys, ++tiles) {
         shared.key_ring.wait_empty(tiles);
         fill(shared.key, shared.key_ring, tiles, key, job.batch, key_head, first);
         shared.value_ring.wait_empty(tiles);
@@ -105,12 +118,13 @@ struct GroupAttention {
     u32 tiles = 0;
     for_each_job(sizes, [&](Job job) {
       const BiasT* from = bias.at(job.batch, job.head, 0, lane);
+      const int end_key = Keys(sizes, job.row).end;
 #pragma unroll 1
-      for (int first = 0; first < job.end_key(sizes); first += keys, ++tiles) {
+      for (int first = 0; first < end_key; first += keys, ++tiles) {
         BiasT biases[each];
 #pragma unroll
         for (int i = 0; i < each; ++i)
-          biases[i] = first + 32 * i + lane < job.end_key(sizes) ? from[(first + 32 * i) * bias.key_stride] : BiasT{};
+          biases[i] = first + 32 * i + lane < end_key ? from[(first + 32 * i) * bias.key_stride] : BiasT{};
         shared.key_ring.wait_empty(tiles);
         bool biased = false;
 #pragma unroll
@@ -220,10 +234,12 @@ struct GroupAttention {
       // Reading the job is quicker than working it out.
       shared.query_ring.wait_full(jobs);
       const Job job = shared.jobs[jobs % C::query_stages];
-      const int row = job.row + 16 * warp, end_key = job.end_key(sizes);
+      const AttentionSizes own_sizes = C::spans ? job.sizes : sizes;
+      const Keys range(own_sizes, job.row);
+      const int row = job.row + 16 * warp;
       RunningSoftmax softmax;
 #pragma unroll 1
-      for (int first = 0; first < end_key; first += keys, ++tiles) {
+      for (int first = range.first; first < range.end; first += keys, ++tiles) {
         const u32 stage = tiles % C::stages;
         float scores[keys / 2];
         shared.key_ring.wait_full(tiles);
@@ -238,16 +254,22 @@ struct GroupAttention {
         wait_for_wgmma<1>();
         pin_registers(sums);
         if (tiles > 0) shared.value_ring.release(tiles - 1);
-        accumulate = first > 0;
+        accumulate = first > range.first;
         if (!accumulate) write_rows(shared, sums, inverses, finished, output.row_stride, finished_rows);
         wait_for_wgmma<0>();
         pin_registers(scores);
         const ScoreTile tile = {job.batch, job.head, row, first};
-        const float factor = mask_scores<C>(scores, tile, sizes, bias, shared.exponents[stage], biased);
+        const float factor = mask_scores<C>(scores, tile, own_sizes, bias, shared.exponents[stage], biased);
+        if (C::spans && first < 0) {
+#pragma unroll
+          for (int i = 0; i < keys / 2; ++i) {
+            if (first + i / 4 * 8 + i % 2 + int(threadIdx.x % 4 * 2) < 0) scores[i] = minus_infinity();
+          }
+        }
         __syncwarp();
         shared.key_ring.release(tiles);
-        if (first + keys >= end_key) shared.query_ring.release(jobs);
-        if (row < sizes.queries) weigh(weights, sums, softmax, scores, factor, first == 0);
+        if (first + keys >= range.end) shared.query_ring.release(jobs);
+        if (row < sizes.queries) weigh(weights, sums, softmax, scores, factor, !accumulate);
       }
       inverses[0] = quick_reciprocal(softmax.total(0)), inverses[1] = quick_reciprocal(softmax.total(1));
       finished = output.row(job.batch, job.head, row), finished_rows = sizes.queries - row;
@@ -264,7 +286,8 @@ struct GroupAttention {
 
   // The maps are over [batch, head, row, column], with boxes of 64 columns by `rows` queries or `keys` keys.
   static __device__ __forceinline__ void run_block(const TensorMap& query, const TensorMap& key, const TensorMap& value,
-                                                   Biases<BiasT> bias, Heads<T> output, AttentionSizes sizes) {
+                                                   Biases<BiasT> bias, const int* spans, Heads<T> output,
+                                                   AttentionSizes sizes) {
     release_dependents();
     if (blockIdx.x >= job_count(sizes)) return wait_for_inputs();
     auto& shared = *reinterpret_cast<Shared*>(dynamic_shared());
@@ -279,7 +302,7 @@ struct GroupAttention {
     wait_for_inputs();
     if (threadIdx.x < 128) {
       if constexpr (C::groups > 1) shrink_registers<C::groups == 2 ? 40 : 32>();
-      if (threadIdx.x == 0) load_operands(shared, query, key, value, sizes);
+      if (threadIdx.x == 0) load_operands(shared, query, key, value, spans, sizes);
       if (C::bias == Bias::per_key && threadIdx.x / 32 == 1) load_biases(shared, bias, sizes);
     } else {
       if constexpr (C::groups > 1) grow_registers<C::groups == 2 ? 232 : C::groups == 3 ? 160 : 112>();

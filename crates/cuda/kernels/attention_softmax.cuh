@@ -10,6 +10,7 @@ enum class NanGuard { never, masked, always };
 // What specialises a kernel. `Shape` has the constants that the kernel lists, and these:
 //   head_size, value_size  the length of a key and of a value, both multiples of 16 bytes
 //   causal                 whether query i sees only the keys up to i + `causal_offset`
+//   spans                  whether each batch has its own number of keys and addition to that offset, in memory
 template <class Operand, class BiasOperand, Bias BiasKind, NanGuard Guard, class Shape>
 struct AttentionConfig : Shape {
   using T = Operand;
@@ -44,6 +45,13 @@ struct AttentionSizes {
   int batches, heads, group, queries, keys, causal_offset;
   // Positive.
   float scale;
+
+  template <class C>
+  __device__ __forceinline__ AttentionSizes of_batch(const int* spans, int batch) const {
+    AttentionSizes own = *this;
+    if constexpr (C::spans) own.keys = min(keys, spans[2 * batch]), own.causal_offset += spans[2 * batch + 1];
+    return own;
+  }
 
   // How many keys the queries before `end_row` see between them.
   template <class C>

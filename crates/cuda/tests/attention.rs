@@ -57,7 +57,9 @@ const SMALL: &[Case] = &[
 const LARGE: &[(Case, &str)] = &[
     ((F32, [33, 12, 12, 200, 200, 32, 32], Padded(f32::MIN as f64)), "attention"),
     ((F32, [3, 8, 8, 300, 300, 128, 128], Causal), "attention"),
-    ((F16, [3, 32, 8, 200, 700, 64, 64], Cached), "attention"),
+    ((F16, [3, 32, 8, 200, 700, 64, 64], Cached), "attention_wgmma"),
+    ((F16, [3, 8, 2, 70, 300, 256, 256], Cached), "attention_wgmma"),
+    ((F16, [3, 32, 8, 200, 700, 64, 32], Cached), "attention"),
     ((F16, [9, 12, 12, 384, 384, 64, 64], Guarded(-65504.0)), "attention_wgmma"),
     ((F16, [9, 12, 12, 197, 197, 64, 64], Guarded(f64::NEG_INFINITY)), "attention_wgmma"),
     ((F16, [3, 4, 4, 197, 400, 64, 64], Peaked), "attention_wgmma"),

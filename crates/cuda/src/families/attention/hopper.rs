@@ -27,16 +27,18 @@ impl Tiling {
     pub fn choose(problem: &Problem, sizes: &Sizes, target: Target) -> Option<Self> {
         let operands = &problem.operands;
         let suits = target.is_hopper() && problem.dtype.is_half() && problem.head_size == problem.value_size;
-        // The copy engine can't stop at a length that is in memory, and only steps forward.
+        let suits = suits && (operands.spans.is_none() || operands.bias.is_none());
+        // The copy engine only steps forward.
         let forward = |(view, shape): (&Strided, [Dim; 3])| {
             shape.iter().zip(&view.strides).all(|(&size, &stride)| size == Dim::ONE || sizes.less(0, stride))
         };
-        let mappable = || operands.spans.is_none() && shaped_operands(problem).into_iter().all(forward);
+        let mappable = || shaped_operands(problem).into_iter().all(forward);
         if !suits || !mappable() || problem.has_few_queries() || problem.splits_keys(sizes, target) {
             return None;
         }
         let panels = problem.head_size.div_ceil(PANEL);
-        let groups = groups(problem, if panels == 1 { 4 } else { 2 }, sizes, target);
+        let groups =
+            groups(problem, if panels == 1 && problem.attention.causal.is_none() { 4 } else { 2 }, sizes, target);
         let (tile_keys, stages, query_stages) = match (panels, groups) {
             (1 | 2, 1) => (128, 2, 1),
             (1, 4) => (64, 4, 2),
@@ -51,7 +53,7 @@ impl Tiling {
         let Self { groups, tile_keys, stages, query_stages } = self;
         let (rows, row_bytes) = (64 * groups, 2 * problem.head_size.next_multiple_of(PANEL));
         let tiles = (query_stages * rows + 2 * stages * tile_keys) * row_bytes + rows * 2 * PANEL;
-        let shared_bytes = tiles + 4 * stages * tile_keys + 256;
+        let shared_bytes = tiles + 4 * stages * tile_keys + 512;
         let members =
             [("groups", groups), ("tile_keys", tile_keys), ("stages", stages), ("query_stages", query_stages)];
         let declaration = problem.declare(lowering.graph, "GroupAttention", &members, shared_bytes);
@@ -75,7 +77,11 @@ impl Tiling {
             arguments.push(writer.tensor_map(map));
         }
         let output = writer.pointer(problem.result);
-        arguments.extend([problem.bias(&mut writer), heads(&mut writer, &output, &problem.output.strides)]);
+        arguments.extend([
+            problem.bias(&mut writer),
+            problem.spans(&mut writer),
+            heads(&mut writer, &output, &problem.output.strides),
+        ]);
         arguments.push(problem.sizes(&mut writer));
         let blocks = i64::from(writer.lowering.target.multiprocessors).into();
         let geometry = Geometry { shared_bytes, resident_blocks: 1, ..Geometry::new(blocks, 128 * (groups + 1)) };

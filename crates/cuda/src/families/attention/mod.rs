@@ -94,8 +94,9 @@ impl Problem {
             NanGuard::Masked => "masked",
             NanGuard::Always => "always",
         };
-        let causal = self.attention.causal.is_some().into();
-        let shared = [("head_size", self.head_size), ("value_size", self.value_size), ("causal", causal)];
+        let (causal, spans) = (self.attention.causal.is_some().into(), self.operands.spans.is_some().into());
+        let shared =
+            [("head_size", self.head_size), ("value_size", self.value_size), ("causal", causal), ("spans", spans)];
         let members: Vec<String> =
             shared.iter().chain(members).map(|(name, value)| format!("{name} = {value}")).collect();
         format!(
@@ -113,6 +114,10 @@ impl Problem {
         let sizes =
             [self.batches, self.heads, self.group, self.queries, self.keys, offset].map(|size| writer.int(size));
         format!("{{{}, {:e}f}}", sizes.join(", "), self.attention.scale() as f32)
+    }
+
+    fn spans(&self, writer: &mut Writer) -> String {
+        self.operands.spans.as_ref().map_or("nullptr".into(), |spans| writer.operand(spans))
     }
 
     /// The kernels' argument of type `Biases`.

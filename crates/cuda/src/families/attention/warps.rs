@@ -74,7 +74,6 @@ impl Tiling {
         let tf32 = problem.dtype == DType::F32 && lowering.target.use_tf32;
         let members = [
             ("tf32", tf32.into()),
-            ("spans", operands.spans.is_some().into()),
             ("row_warps", row_warps),
             ("row_tiles", row_tiles),
             ("key_warps", key_warps),
@@ -91,7 +90,7 @@ impl Tiling {
         writer.flops = problem.flops();
         let [query, key, value] = [&operands.query, &operands.key, &operands.value].map(|x| operand(&mut writer, x));
         let bias = problem.bias(&mut writer);
-        let spans = operands.spans.as_ref().map_or("nullptr".into(), |spans| writer.operand(spans));
+        let spans = problem.spans(&mut writer);
         let (element, output) = if let Some(partials) = partials {
             let pointer = format!("static_cast<Kernel::Partial*>({})", writer.memory("void", partials));
             let in_partials = |&stride: &Dim| stride.div_floor(i64::from(problem.value_size)) * i64::from(key_blocks);
