@@ -40,11 +40,16 @@ struct Pending {
 
   __device__ Pending() {}
 
+  template <class Index>
+  __device__ __forceinline__ void start(Epilogue& epilogue, Index row, Index column, bool is_inside) {
+    inside = is_inside;
+    new (&finish) Finish(epilogue(row, column));
+  }
+
   // A place outside the output loads from the nearest one inside, which keeps the loads free of branches.
   template <int V>
   __device__ __forceinline__ void start(Epilogue& epilogue, int row, int column, int m, int n) {
-    inside = row < m && column < n;
-    new (&finish) Finish(epilogue(min(row, m - 1), min(column, n - V)));
+    start(epilogue, min(row, m - 1), min(column, n - V), row < m && column < n);
   }
 
   template <class Sum, int V>
@@ -62,4 +67,22 @@ __device__ __forceinline__ u32 tf32_remainder(u32 bits) {
 // An infinite operand makes the correction NaN, and leaves the right answer in the main sum.
 __device__ __forceinline__ float corrected(float sum, float correction) {
   return fabsf(sum) <= 3.4028235e38f ? sum + correction : sum;
+}
+
+// Runs an epilogue over `count` sums, in rows of n, that another kernel has stored.
+template <int V, int Runs, class Index, class Sum, class Epilogue>
+__device__ __forceinline__ void finish_sums(const Sum* sums, Index count, Index n, Epilogue epilogue) {
+  release_dependents();
+  wait_for_inputs();
+  Pending<Epilogue> pending[Runs];
+  Vector<Sum, V> values[Runs];
+#pragma unroll
+  for (int i = 0; i < Runs; ++i) {
+    const Index wanted = ((Index(blockIdx.x) * Runs + i) * blockDim.x + threadIdx.x) * V;
+    const Index at = wanted < count ? wanted : 0;
+    values[i] = load<V>(sums + at);
+    pending[i].start(epilogue, at / n, at % n, wanted < count);
+  }
+#pragma unroll
+  for (int i = 0; i < Runs; ++i) pending[i].end(values[i].at);
 }

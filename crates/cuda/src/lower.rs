@@ -92,18 +92,6 @@ impl Lowering<'_> {
         }
     }
 
-    /// For a family that can't run a group's epilogue: `compute` stores the anchor, and a second kernel does the rest.
-    pub fn without_epilogue(&mut self, group: &Group, anchor: Value, compute: impl FnOnce(&mut Self, &Group)) {
-        compute(self, &Group { stores: vec![anchor], members: vec![anchor], ..group.clone() });
-        let others = |values: &[Value]| values.iter().copied().filter(|&value| value != anchor).collect::<Vec<_>>();
-        let rest =
-            Group { anchor: None, stores: others(&group.stores), members: others(&group.members), ..group.clone() };
-        if !rest.stores.is_empty() {
-            self.step += 1;
-            self.generate(&rest);
-        }
-    }
-
     /// Notes that in the current kernel each thread overwrites only those elements of `loaded` that it has read itself,
     /// if `stored` shares its memory.
     pub fn allow_in_place(&mut self, stored: Value, loaded: Value) {

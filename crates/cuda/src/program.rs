@@ -143,6 +143,8 @@ pub struct WindowBox {
 pub struct Blas {
     /// Of every operand and of the result.
     pub dtype: DType,
+    /// Whether the result of a half type is float32 instead, which rules out `c` and `bias`.
+    pub widens: bool,
     pub tf32: bool,
     pub batch: Dim,
     pub m: Dim,

@@ -34,6 +34,8 @@ struct Case {
 /// The elements before each row of `a`.
 const MARGIN: usize = 8;
 
+const LIBRARY: &str = "cuBLASLt";
+
 fn cases(right: Right, sizes: &[[usize; 3]]) -> Vec<Case> {
     let types = [(F16, false), (BF16, false), (F32, true), (F32, false)];
     sizes.iter().flat_map(|&[m, n, k]| types.map(|(dtype, tf32)| Case { dtype, tf32, right, m, n, k })).collect()
@@ -77,11 +79,14 @@ impl Case {
         (builder.graph(&[y]), inputs)
     }
 
-    /// The program, which must be one launch of a kernel of this family.
+    /// The program, which must be one kernel of this family, or cuBLASLt and one kernel.
     fn lower(self, graph: &Graph, target: Target, family: &str) -> Program {
         let program = lower(graph, target, &Folder::default()).unwrap();
         let plan = describe(&program, false);
-        assert!(program.launches.len() == 1 && plan.contains(family), "{self:?} runs as\n{plan}");
+        assert!(
+            program.launches.len() == 1 + usize::from(family == LIBRARY) && plan.contains(family),
+            "{self:?} runs as\n{plan}"
+        );
         program
     }
 
@@ -90,12 +95,13 @@ impl Case {
         let program = self.lower(&graph, gpu.target(self.tf32), family);
         let actual = run(gpu, program, &graph, &inputs, &[self.m, self.n]);
         let expected = on_cpu(&self.build(F64).0, &inputs).floats();
-        let precision = match self.dtype {
+        let rounding = match self.dtype {
             BF16 => 1.0 / 256.0,
             F16 => 1.0 / 2048.0,
-            _ if self.tf32 => 3e-3,
-            _ => 3e-6,
+            _ => 0.0,
         };
+        // The sums are about 1, and this is for the worst of millions.
+        let precision = rounding + if self.tf32 { 3e-3 } else { 5e-6 };
         for (at, (expected, actual)) in expected.into_iter().zip(actual).enumerate() {
             let is_close = (expected - actual).abs() <= precision * expected.abs().max(1.0);
             assert!(is_close, "{self:?}: element {at} is {actual}, not {expected}");
@@ -110,15 +116,33 @@ fn check_all(cases: &[Case], family: &str) {
 
 fn one_row() -> Vec<Case> {
     let sizes = [[1, 40, 24], [1, 37, 301], [1, 8, 20_000]];
-    [cases(Right::Weight, &sizes), cases(Right::Rows, &sizes[..1]), cases(Right::Columns, &sizes)].concat()
+    // One row times half-type weights is a projection, which has kernels of its own.
+    let weights = cases(Right::Weight, &sizes[..1]).into_iter().filter(|case| case.dtype == F32).collect();
+    [weights, cases(Right::Rows, &sizes), cases(Right::Columns, &sizes)].concat()
 }
 
 fn few_rows() -> Vec<Case> {
     [cases(Right::Weight, &[[2, 7, 8], [70, 96, 1000], [130, 1202, 72]]), cases(Right::Rows, &[[33, 48, 264]])].concat()
 }
 
+fn odd_layouts() -> Vec<Case> {
+    [cases(Right::Weight, &[[9, 7, 13]]), cases(Right::Columns, &[[70, 72, 40]])].concat()
+}
+
 fn many_rows() -> Vec<Case> {
-    cases(Right::Weight, &[[128, 768, 3072], [300, 1152, 384], [1500, 528, 520], [2049, 400, 72], [9000, 1056, 520]])
+    cases(
+        Right::Weight,
+        &[
+            [128, 768, 3072],
+            [300, 1152, 384],
+            [1500, 528, 520],
+            [2049, 400, 72],
+            [9000, 1056, 520],
+            [9000, 768, 768],
+            [512, 512, 2048],
+            [197, 768, 3072],
+        ],
+    )
 }
 
 /// Infinities, NaN and the largest values pass through a true float32 product as through plain arithmetic.
@@ -161,6 +185,12 @@ fn few_rows_on_the_emulator() {
 }
 
 #[test]
+fn odd_layouts_on_the_emulator() {
+    sardonyx_emulator::install();
+    check_all(&odd_layouts(), LIBRARY);
+}
+
+#[test]
 fn extremes_on_the_emulator() {
     sardonyx_emulator::install();
     check_extremes();
@@ -174,10 +204,23 @@ fn hopper_fuses_the_epilogue_at_every_size() {
 }
 
 #[test]
+fn large_plain_products_go_to_the_library_unless_they_are_true_float32() {
+    for (dtype, use_tf32, family) in [(F16, false, LIBRARY), (F32, true, LIBRARY), (F32, false, "product_hopper")] {
+        let builder = Builder::new(Arc::default());
+        let [a, b] = [0, 1].map(|number| builder.input(number, dtype, &[5000.into(), 4800.into()]));
+        let graph =
+            builder.graph(&[a.matmul(b.slice(0, 0, 4000).transposed()) + builder.input(2, dtype, &[4000.into()])]);
+        let program = lower(&graph, Target { use_tf32, ..Target::H100 }, &Folder::default()).unwrap();
+        assert!(program.launches.len() == 1 && describe(&program, false).contains(family), "{dtype}");
+    }
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn products_on_a_gpu() {
     check_all(&one_row(), "gemv");
     check_all(&few_rows(), "product_");
+    check_all(&odd_layouts(), LIBRARY);
     check_extremes();
     if Gpu::open(GpuOptions::default()).unwrap().target(false).is_hopper() {
         check_all(&many_rows(), "product_hopper");

@@ -118,8 +118,10 @@ pub struct Matrix {
 /// `D = relu(alpha A B + beta C + bias)`, where A is m by k, B is k by n, and the bias is one row. No size may be 0.
 #[derive(Clone, Debug, PartialEq)]
 pub struct Product {
-    /// Of every operand. Half types accumulate in float32.
+    /// Of A and B. Half types accumulate in float32.
     pub element: Element,
+    /// Of C, D and the bias: the same, or float32 for a half type.
+    pub result: Element,
     pub tf32: bool,
     pub batch: usize,
     pub m: usize,
@@ -260,13 +262,13 @@ pub struct PreparedProduct {
 impl PreparedProduct {
     pub fn new(context: &'static Context, product: Product) -> Result<Self> {
         let blas = context.blas()?;
-        let (lt, Product { element, batch, m, n, k, a, b, c, d, .. }) = (blas.lt, product.clone());
+        let (lt, Product { element, result, batch, m, n, k, a, b, c, d, .. }) = (blas.lt, product.clone());
         let (operation, preference) = (Descriptor::operation(lt, &product)?, Descriptor::preference(lt, &product)?);
         let layouts = [
             Descriptor::layout(lt, element, [batch, k, n], b)?,
             Descriptor::layout(lt, element, [batch, m, k], a)?,
-            Descriptor::layout(lt, element, [batch, m, n], c.unwrap_or(d))?,
-            Descriptor::layout(lt, element, [batch, m, n], d)?,
+            Descriptor::layout(lt, result, [batch, m, n], c.unwrap_or(d))?,
+            Descriptor::layout(lt, result, [batch, m, n], d)?,
         ];
         let [b, a, c, d] = layouts.each_ref().map(|layout| layout.raw);
         let (mut choice, mut found) = (Choice { algorithm: cublasLtMatmulAlgo_t { data: [0; 8] }, rest: [0; 4] }, 0);

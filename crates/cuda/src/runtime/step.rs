@@ -74,6 +74,7 @@ impl Step {
         };
         let product = Product {
             element,
+            result: if blas.widens { Element::F32 } else { element },
             tf32: blas.tf32,
             batch,
             m,

@@ -85,7 +85,22 @@ pub fn products() -> Program {
             batch_stride: Dim::ZERO,
         });
         let (dtype, batch, m, n, k) = (DType::F32, Dim::ONE, count().div_floor(2), 2.into(), 2.into());
-        let blas = Blas { dtype, tf32: false, batch, m, n, k, a, b, c: None, d, alpha: 1.0, bias: None, relu: false };
+        let blas = Blas {
+            dtype,
+            widens: false,
+            tf32: false,
+            batch,
+            m,
+            n,
+            k,
+            a,
+            b,
+            c: None,
+            d,
+            alpha: 1.0,
+            bias: None,
+            relu: false,
+        };
         launch(&mut program, Work::Blas(Box::new(blas)));
         from = d;
     }

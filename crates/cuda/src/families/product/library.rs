@@ -3,10 +3,17 @@
 use sardonyx_compiler::{Group, Strided};
 use sardonyx_ir::{Binary, DType, Dim, Graph, Op, Value};
 
-use super::{Operand, Product};
-use crate::codegen::origins;
+use super::{Operand, Product, VECTOR_BYTES};
+use crate::codegen::{Geometry, Writer, origins, stored_type};
 use crate::lower::Lowering;
-use crate::program::{Blas, Launch, Matrix, Work};
+use crate::program::{Blas, Launch, Matrix, Pointer, Work};
+
+/// The kernel that runs any other epilogue has these threads, and each finishes this many runs of columns.
+const THREADS: usize = 256;
+const RUNS: usize = 4;
+
+/// With fewer results than this, a second kernel costs little.
+const LARGE: i64 = 1 << 20;
 
 /// `relu(alpha * product + beta * c + bias)`.
 pub(super) struct Epilogue {
@@ -56,7 +63,15 @@ impl Epilogue {
         }
         let is_plain = epilogue.bias.is_none() && !epilogue.relu;
         let has_extras = product.batch == Dim::ONE && graph[stored].dtype != DType::F64;
-        (has_product && (is_plain || has_extras)).then_some(epilogue)
+        // Its kernels for small or unaligned products round to a half type before they add anything.
+        let rounds_once = || {
+            let Product { m, n, ref a, ref b, .. } = *product;
+            let distances = [n, a.view.offset, a.leading, b.view.offset, b.leading];
+            !product.dtype.is_half()
+                || epilogue.bias.is_none() && epilogue.c.is_none()
+                || graph.sizes.at_most(LARGE, m * n) && product.are_aligned(graph, &distances)
+        };
+        (has_product && (is_plain || has_extras) && rounds_once()).then_some(epilogue)
     }
 }
 
@@ -67,16 +82,32 @@ fn with_scalar(graph: &Graph, op: Binary, value: Value) -> Option<(Value, f64)> 
 }
 
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, product: &Product) {
-    match Epilogue::of(lowering.graph, group, product) {
-        Some(epilogue) => launch(lowering, group, product, epilogue),
-        None => lowering.without_epilogue(group, product.value, |lowering, group| {
-            launch(lowering, group, product, Epilogue::NONE);
-        }),
+    if let Some(epilogue) = Epilogue::of(lowering.graph, group, product) {
+        let result = lowering.pointer(group.stores[0]);
+        return launch(lowering, group, product, epilogue, result, false);
     }
+    let (graph, summed) = (lowering.graph, product.dtype.widened());
+    let count = graph[product.value].count();
+    let sums = lowering.scratch(count * summed.bytes(1));
+    let alone = Group { members: vec![product.value], ..group.clone() };
+    launch(lowering, &alone, product, Epilogue::NONE, sums, summed != product.dtype);
+
+    let mut writer = Writer::new(lowering, group);
+    writer.include("product.cuh");
+    let width = VECTOR_BYTES / summed.bytes(1);
+    let lanes = if product.n.mod_floor(width) == Dim::ZERO { width } else { 1 };
+    let body = format!(
+        "finish_sums<{lanes}, {RUNS}, Index>({}, {}, {}, {});",
+        writer.memory(&stored_type(summed), sums),
+        writer.long(count),
+        writer.long(product.n),
+        writer.epilogue(product.value, lanes),
+    );
+    writer.launch("finish", Geometry::new(count.div_ceil(THREADS * RUNS * lanes), THREADS as u32), &body);
 }
 
-fn launch(lowering: &mut Lowering, group: &Group, product: &Product, epilogue: Epilogue) {
-    let (&Product { batch, m, n, k, .. }, dtype) = (product, lowering.graph[product.value].dtype);
+fn launch(lowering: &mut Lowering, group: &Group, product: &Product, epilogue: Epilogue, d: Pointer, widens: bool) {
+    let Product { dtype, batch, m, n, k, .. } = *product;
     let [a, b] = [&product.a, &product.b].map(|&Operand { ref view, row_major, leading, batch_stride }| Matrix {
         pointer: lowering.start(view),
         row_major,
@@ -86,7 +117,7 @@ fn launch(lowering: &mut Lowering, group: &Group, product: &Product, epilogue: E
     let Epilogue { alpha, c, bias, relu } = epilogue;
     let c = c.map(|(beta, view)| (beta, lowering.start(&view)));
     let bias = bias.map(|view| lowering.start(&view));
-    let (d, tf32) = (lowering.pointer(group.stores[0]), lowering.target.use_tf32 && dtype == DType::F32);
-    let work = Work::Blas(Box::new(Blas { dtype, tf32, batch, m, n, k, a, b, c, d, alpha, bias, relu }));
+    let tf32 = lowering.target.use_tf32 && dtype == DType::F32;
+    let work = Work::Blas(Box::new(Blas { dtype, widens, tf32, batch, m, n, k, a, b, c, d, alpha, bias, relu }));
     lowering.program.launches.push(Launch { work, origins: origins(lowering.graph, group), flops: product.flops() });
 }
