@@ -22,7 +22,7 @@ FAILURES = [re.compile(line) for line in LISTED if line and not line.startswith(
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
-    CASES = sorted(collect_testcases(None), key=lambda case: case.name)
+    CASES: list[Any] = sorted(collect_testcases(None), key=lambda case: case.name)
 
 
 def each_node_test() -> pytest.MarkDecorator:

@@ -1,5 +1,4 @@
 //! Reads ONNX files and traces them into Sardonyx graphs.
-#![allow(dead_code)]
 
 mod attribute;
 mod code;

@@ -7,6 +7,7 @@ use crate::attribute::{Attribute, FromAttribute};
 use crate::code::{Call, Slot, Step};
 use crate::node::Operator::{Any, One};
 use crate::node::{Item, Node, Operator};
+use crate::ops::arguments::{at, flip, move_axis};
 use crate::port::Port;
 use crate::proto::{GraphProto, ValueInfoProto};
 
@@ -22,6 +23,9 @@ struct Walk {
     axis: i64,
     backward: bool,
 }
+
+/// Appends the body of a loop, and gives the slots of its results.
+type Body<'a, 'm, Inputs> = &'a mut dyn FnMut(&mut Flattener<'m>, &Inputs) -> Result<Slots>;
 
 const COPY: Operator = Any(|node| Ok(node.item(0)));
 
@@ -91,7 +95,7 @@ impl<'m> Flattener<'m> {
         inputs: &[Option<Slot>],
         reads: &[Walk],
         piles: &[(&ValueInfoProto, Walk)],
-        body: &mut dyn FnMut(&mut Self, &[Option<Slot>]) -> Result<Slots>,
+        body: Body<'_, 'm, [Option<Slot>]>,
     ) -> Result<Slots> {
         let (states, scanned) = inputs.split_at(inputs.len() - reads.len());
         let lined_up: Slots = scanned
@@ -136,7 +140,7 @@ impl<'m> Flattener<'m> {
         conditional: bool,
         initial: &[Option<Slot>],
         piles: &[(&ValueInfoProto, Walk)],
-        body: &mut dyn FnMut(&mut Self, &Trip) -> Result<Slots>,
+        body: Body<'_, 'm, Trip>,
     ) -> Result<Slots> {
         let number = self.call(site, One(|node| Ok(node.builder.integer(DType::I64, 0))).into(), &[]);
         let trip =
@@ -245,7 +249,7 @@ fn common_length<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
 /// A trip's element of a sequence, or its slice of a tensor's first axis.
 fn element<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let number = node.dim(node.input(1)?)?;
-    let Item::Sequence(tensors) = node.item(0) else { return Ok(node.input(0)?.slice(0, number, 1).squeeze(0)) };
+    let Item::Sequence(tensors) = node.item(0) else { return Ok(at(node.input(0)?, 0, number)) };
     let found = tensors.get(node.sizes.fix(number) as usize);
     found.copied().ok_or_else(|| Error::Input("the sequence is too short".into()))
 }
@@ -253,9 +257,7 @@ fn element<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
 /// A view whose first axis runs as Scan walks the input.
 fn line_up<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let x = node.input(0)?;
-    let mut order: Vec<usize> = (0..x.rank()).collect();
-    order[..=node.axis(node.required_attribute("axis")?, x.rank())?].rotate_right(1);
-    directed(node, x.transpose(&order))
+    directed(node, move_axis(x, node.axis(node.required_attribute("axis")?, x.rank())?, 0))
 }
 
 fn finish_pile<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
@@ -263,11 +265,9 @@ fn finish_pile<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let Some(pile) = node.optional(0).or(empty) else {
         bail!(Input, "it makes no trips, and its body doesn't declare the type of an output")
     };
-    let mut order: Vec<usize> = (0..pile.rank()).collect();
-    order[..=node.axis(node.required_attribute("axis")?, pile.rank())?].rotate_left(1);
-    Ok(directed(node, pile)?.transpose(&order))
+    Ok(move_axis(directed(node, pile)?, 0, node.axis(node.required_attribute("axis")?, pile.rank())?))
 }
 
 fn directed<'g>(node: &Node<'g>, x: Expr<'g>) -> Result<Expr<'g>> {
-    Ok(if node.required_attribute("backward")? { x.slice_by(0, x.dim(0) - 1, x.dim(0), -1) } else { x })
+    Ok(if node.required_attribute("backward")? { flip(x, 0) } else { x })
 }

@@ -161,17 +161,17 @@ pub(super) fn flat(x: Expr) -> Expr {
 }
 
 /// The part of `x` at one position of `axis`, without that axis.
-pub(super) fn at(x: Expr, axis: usize, position: impl Into<Dim>) -> Expr {
+pub(crate) fn at(x: Expr, axis: usize, position: impl Into<Dim>) -> Expr {
     x.slice(axis, position, 1).squeeze(axis)
 }
 
 /// `x` with `axis` reversed.
-pub(super) fn flip(x: Expr, axis: usize) -> Expr {
+pub(crate) fn flip(x: Expr, axis: usize) -> Expr {
     x.slice_by(axis, x.dim(axis) - 1, x.dim(axis), -1)
 }
 
 /// `x` with its axis `from` moved to `to`.
-pub(super) fn move_axis(x: Expr, from: usize, to: usize) -> Expr {
+pub(crate) fn move_axis(x: Expr, from: usize, to: usize) -> Expr {
     let mut order: Vec<usize> = (0..x.rank()).filter(|&axis| axis != from).collect();
     order.insert(to, from);
     x.transpose(&order)

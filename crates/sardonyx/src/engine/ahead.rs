@@ -60,7 +60,9 @@ impl Engine {
     /// that meets its cause reports it.
     pub(super) fn compile_ahead(&self, entry: &Entry, symbols: &[i64], varying: &[usize], known: &[Arc<Plan>]) {
         let most = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_PLANS);
-        let mut covered: Vec<Vec<Guard>> = known.iter().map(|plan| plan.guards.clone()).collect();
+        // The guards of the others speak of symbols that only a run's values give.
+        let known = known.iter().filter(|plan| plan.depends_only_on_sizes());
+        let mut covered: Vec<Vec<Guard>> = known.map(|plan| plan.guards.clone()).collect();
         let (mut segments, mut programs, mut failures) = (Vec::new(), Vec::new(), 0);
         for guess in guesses(symbols, varying) {
             if segments.len() == most || failures == most {

@@ -118,8 +118,8 @@ impl Engine {
         let wanted = outputs.iter().map(|output| !matches!(output, Destination::Skip)).collect();
         let (entry, symbols) = self.model.enter(&layouts(inputs), wanted)?;
         let mut start = Start { signature, entry, stage: Default::default(), symbols, choice: None };
-        start.choice =
-            Some(self.choose(start.link(), &start.symbols, registers)?).filter(Choice::depends_only_on_sizes);
+        start.choice = Some(self.choose(start.link(), &start.symbols, registers)?)
+            .filter(|choice| choice.plan.depends_only_on_sizes());
         if start.choice.is_some()
             && self.backend.compiles_kernels()
             && let Some(varying) = self.cache.widen(start.link(), &start.symbols)

@@ -105,9 +105,14 @@ impl Plan {
         })
     }
 
+    /// Whether the inputs' values have no say in which runs it suits.
+    pub fn depends_only_on_sizes(&self) -> bool {
+        self.probes.is_empty()
+    }
+
     /// Whether two plans of one entry serve the same runs.
     pub fn repeats(&self, other: &Self) -> bool {
-        self.guards == other.guards && self.probes.is_empty() && other.probes.is_empty()
+        self.guards == other.guards && self.depends_only_on_sizes() && other.depends_only_on_sizes()
     }
 }
 
@@ -149,11 +154,6 @@ impl Choice {
     pub fn with_symbols(plan: Arc<Plan>, symbols: Vec<i64>) -> Self {
         let shapes = plan.outputs.iter().map(|(_, shape)| evaluate_shape(shape, &symbols)).collect();
         Self { plan, symbols, shapes }
-    }
-
-    /// Whether any inputs of the same sizes would lead to this choice too.
-    pub fn depends_only_on_sizes(&self) -> bool {
-        self.plan.probes.is_empty()
     }
 
     pub fn output(&self, number: usize) -> Layout<'_> {
