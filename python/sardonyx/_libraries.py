@@ -7,8 +7,6 @@ from . import _native
 
 
 def register() -> None:
-    """CUDA 13's packages share one folder, and each of CUDA 12's has its own."""
     nvidia = importlib.util.find_spec("nvidia")
     for root in (nvidia and nvidia.submodule_search_locations) or []:
-        for package in ("cu13", "cuda_nvrtc", "cublas"):
-            _native.add_library_folder(Path(root, package, "lib"))
+        _native.add_pip_folders(Path(root))

@@ -1,11 +1,17 @@
 """Sardonyx as a plugin execution provider for ONNX Runtime 1.24 or later. docs/plugin.md shows its use."""
 
+from pathlib import Path
+
 from . import _native
 
 
 def get_library_path() -> str:
-    """The library for `onnxruntime.register_execution_provider_library`. It only loads into a Python process."""
-    return _native.__file__
+    """The library for `onnxruntime.register_execution_provider_library`, or its like in any other language.
+
+    An editable install has only the extension module, which holds the same plugin but needs a Python process.
+    """
+    library = Path(__file__).with_name("libsardonyx_ort_plugin.so")
+    return str(library) if library.exists() else _native.__file__
 
 
 def get_ep_name() -> str:

@@ -40,6 +40,13 @@ pub struct Properties {
     pub clock_hertz: f64,
 }
 
+impl Properties {
+    /// Those of a GPU that is new enough. No context is made, which would take time and device memory.
+    pub fn of(ordinal: usize) -> Result<Self> {
+        Ok(find(Api::initialized()?, ordinal)?.1)
+    }
+}
+
 /// A device's primary context. It stays for the life of the process.
 pub struct Context {
     pub(crate) api: &'static Api,
@@ -54,25 +61,12 @@ unsafe impl Sync for Context {}
 impl Context {
     pub fn open(ordinal: usize) -> Result<&'static Self> {
         static OPEN: Mutex<Vec<&Context>> = Mutex::new(Vec::new());
-        let (api, count) = (Api::initialized()?, device_count()?);
-        if ordinal >= count {
-            let text = format!("there is no GPU {ordinal}: the driver shows {count}, numbered from 0");
-            return Err(if count == 0 { Error::NoGpu(text) } else { Error::Unusable(text) });
-        }
-        let mut open = OPEN.lock();
+        let (api, mut open) = (Api::initialized()?, OPEN.lock());
         if let Some(context) = open.iter().find(|context| context.properties.ordinal == ordinal) {
             return Ok(context);
         }
-        let (mut device, mut raw) = (0, null_mut());
-        // SAFETY: writes one integer.
-        unsafe { call!(api, cuDeviceGet(&mut device, ordinal as i32)) }?;
-        let properties = properties(api, ordinal, device)?;
-        let Properties { name, capability, .. } = &properties;
-        if *capability < 80 {
-            let (major, minor) = (capability / 10, capability % 10);
-            let text = format!("{name} has compute capability {major}.{minor}, and 8.0 (Ampere) or later is needed");
-            return Err(Error::Unusable(text));
-        }
+        let ((device, properties), mut raw) = (find(api, ordinal)?, null_mut());
+        let name = &properties.name;
         // SAFETY: writes one handle.
         unsafe { call!(api, cuDevicePrimaryCtxRetain(&mut raw, device)) }
             .map_err(|error| Error::Unusable(format!("{name} could not be opened: {error}")))?;
@@ -133,6 +127,24 @@ impl Drop for Entered {
             unsafe { (self.context.api.cuCtxSetCurrent)(self.earlier) };
         }
     }
+}
+
+fn find(api: &Api, ordinal: usize) -> Result<(CUdevice, Properties)> {
+    let (count, mut device) = (device_count()?, 0);
+    if ordinal >= count {
+        let text = format!("there is no GPU {ordinal}: the driver shows {count}, numbered from 0");
+        return Err(if count == 0 { Error::NoGpu(text) } else { Error::Unusable(text) });
+    }
+    // SAFETY: writes one integer.
+    unsafe { call!(api, cuDeviceGet(&mut device, ordinal as i32)) }?;
+    let properties = properties(api, ordinal, device)?;
+    let Properties { name, capability, .. } = &properties;
+    if *capability < 80 {
+        let (major, minor) = (capability / 10, capability % 10);
+        let text = format!("{name} has compute capability {major}.{minor}, and 8.0 (Ampere) or later is needed");
+        return Err(Error::Unusable(text));
+    }
+    Ok((device, properties))
 }
 
 fn properties(api: &Api, ordinal: usize, device: CUdevice) -> Result<Properties> {

@@ -21,7 +21,7 @@ pub use context::{Context, Entered, Properties, device_count, driver_version};
 pub use error::{Error, Result};
 pub use graph::{Capture, Graph, Node};
 pub use kernel::{Arguments, Geometry, Kernel, TensorMap, Tiling};
-pub use library::{Library, add_library_folder, prefer_library_folder};
+pub use library::{Library, add_library_folder, add_pip_folders, prefer_library_folder};
 pub use memory::{DeviceMemory, PinnedMemory, PinnedPages};
 pub use nvrtc::{Compiled, Source, compile};
 pub use stream::{Event, Stream};

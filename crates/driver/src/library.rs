@@ -15,6 +15,11 @@ pub fn add_library_folder(folder: impl Into<PathBuf>) {
     ADDED.lock().push(folder.into());
 }
 
+/// Adds the folders of NVIDIA's pip packages under `site-packages/nvidia`. CUDA 13's share one, and 12's each have one.
+pub fn add_pip_folders(nvidia: &Path) {
+    ADDED.lock().extend(["cu13", "cuda_nvrtc", "cublas"].map(|package| nvidia.join(package).join("lib")));
+}
+
 /// Adds a folder to search before all others, for the driver too. Libraries that are already loaded stay.
 pub fn prefer_library_folder(folder: impl Into<PathBuf>) {
     PREFERRED.lock().push(folder.into());

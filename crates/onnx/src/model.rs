@@ -61,11 +61,6 @@ impl Model {
         Self::new(proto, ExternalFiles::default())
     }
 
-    /// Reads a model that is already decoded, and has no external data.
-    pub fn from_proto(proto: &ModelProto) -> Result<Self> {
-        crate::flatten::flatten(proto, Decoder::default(), Metadata::new(proto))
-    }
-
     fn load(bytes: Bytes, files: ExternalFiles) -> Result<Self> {
         Self::new(&file::decode(bytes)?, files)
     }

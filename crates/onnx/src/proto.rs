@@ -1,7 +1,7 @@
 //! The fields of ONNX's protobuf messages that Sardonyx reads, under their names and numbers in `onnx.proto`.
 
 use prost::Message;
-pub use prost::bytes::Bytes;
+use prost::bytes::Bytes;
 
 #[derive(Message)]
 pub struct ModelProto {

@@ -8,7 +8,7 @@ use ort_sys::*;
 use sardonyx::{Device, Error, Gpu, Options, Result};
 
 use crate::api::{self, Owned, c_text, call, ep, get, guard, ort, slice, text};
-use crate::memory::{Allocator, Card, Cards, Transfer};
+use crate::memory::{Allocator, Card, Cards, Copier};
 use crate::provider::Provider;
 use crate::{NAME, abi, memcpy};
 
@@ -23,21 +23,24 @@ pub struct Factory {
     cards: Arc<Cards>,
     /// One for each card. Those that ONNX Runtime discovers don't tell CUDA's numbers, and containers show it none.
     hardware: Vec<Owned<OrtHardwareDevice>>,
+    logger: *const OrtLogger,
 }
 
 impl Factory {
     pub unsafe fn new(logger: *const OrtLogger) -> Result<Self> {
         let (mut cards, mut hardware) = (Vec::new(), Vec::new());
-        // With no GPU to show, opening the first one gives the reason.
+        // With no GPU to show, probing the first one gives the reason.
         for ordinal in 0..Gpu::count().max(1) {
-            match (Options { device: Device::Cuda(ordinal), ..Options::default() }).choose_gpu() {
-                Ok((gpu, _)) => cards.extend(gpu.map(|gpu| Card::new(gpu, NVIDIA)).transpose()?),
-                Err(error) => api::log(logger, OrtLoggingLevel::ORT_LOGGING_LEVEL_WARNING, &error.to_string())?,
-            }
-        }
-        for card in &cards {
-            let (kind, ordinal) = (OrtHardwareDeviceType::OrtHardwareDeviceType_GPU, card.gpu.properties().ordinal);
-            let about = pairs(&[("Description", &card.gpu.properties().name)]);
+            let name = match Gpu::probe(ordinal) {
+                Ok(properties) => properties.name,
+                Err(error) => {
+                    let message = format!("Sardonyx cannot use GPU {ordinal}: {error}");
+                    api::log(logger, OrtLoggingLevel::ORT_LOGGING_LEVEL_WARNING, &message)?;
+                    continue;
+                }
+            };
+            cards.push(Card::new(ordinal, NVIDIA)?);
+            let (kind, about) = (OrtHardwareDeviceType::OrtHardwareDeviceType_GPU, pairs(&[("Description", &name)]));
             let device = get!(ep.CreateHardwareDevice(kind, NVIDIA, ordinal as u32, c"NVIDIA".as_ptr(), about.0))?;
             hardware.push(Owned(device, |device| (ep().ReleaseHardwareDevice)(device)));
         }
@@ -58,7 +61,7 @@ impl Factory {
             IsStreamAware: is_stream_aware,
             _streams_interop_and_custom_operators: [0; 5],
         };
-        Ok(Self { callbacks, kernels: memcpy::registry(&cards)?, cards, hardware })
+        Ok(Self { callbacks, kernels: memcpy::registry(&cards)?, cards, hardware, logger })
     }
 }
 
@@ -104,7 +107,7 @@ unsafe extern "C" fn supported_devices(
         *count = 0;
         let Factory { cards, hardware, .. } = &*this;
         for (card, hardware) in cards.0.iter().zip(hardware).take(room) {
-            let metadata = pairs(&[("device_id", &card.gpu.properties().ordinal.to_string())]);
+            let metadata = pairs(&[("device_id", &card.ordinal.to_string())]);
             let device = get!(ep.CreateEpDevice(this.cast(), hardware.0, metadata.0, null()))?;
             *out.add(*count) = device;
             *count += 1;
@@ -168,7 +171,7 @@ unsafe extern "C" fn create_allocator(
     guard(|| {
         // Without one of ours, ONNX Runtime takes its own allocator for the host.
         let card = memory.as_ref().and_then(|memory| (*this).cards.find((ep().MemoryInfo_GetMemoryDevice)(memory)));
-        let allocator = card.map(Allocator::new).transpose()?;
+        let allocator = card.map(|card| Allocator::new(card, (*this).logger));
         *out = allocator.map_or(std::ptr::null_mut(), |allocator| Box::into_raw(Box::new(allocator)).cast());
         Ok(())
     })
@@ -179,6 +182,6 @@ unsafe extern "C" fn release_allocator(_: *mut Factory, allocator: *mut OrtAlloc
 }
 
 unsafe extern "C" fn create_transfer(this: *mut Factory, out: *mut *mut c_void) -> OrtStatusPtr {
-    *out = Box::into_raw(Box::new(Transfer::new((*this).cards.clone()))).cast();
+    *out = Box::into_raw(Box::new(Copier::new((*this).cards.clone()))).cast();
     OrtStatusPtr::default()
 }

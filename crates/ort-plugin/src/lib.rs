@@ -13,7 +13,9 @@ mod memory;
 mod partition;
 mod provider;
 
-use std::ffi::{CStr, c_char};
+use std::ffi::{CStr, OsStr, c_char};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
 
 use ort_sys::{OrtApiBase, OrtErrorCode, OrtLogger, OrtStatusPtr};
 
@@ -38,6 +40,7 @@ unsafe extern "C" fn CreateEpFactories(
         return ((*((*base).GetApi)(1)).CreateStatus)(OrtErrorCode::ORT_FAIL, message.as_ptr());
     }
     api::guard(|| {
+        add_pip_folders();
         *count = room.min(1);
         if room > 0 {
             *factories = Box::into_raw(Box::new(Factory::new(logger)?));
@@ -50,4 +53,13 @@ unsafe extern "C" fn CreateEpFactories(
 unsafe extern "C" fn ReleaseEpFactory(factory: *mut Factory) -> OrtStatusPtr {
     api::release(factory);
     OrtStatusPtr::default()
+}
+
+/// In the wheel this library is in `site-packages/sardonyx`, next door to NVIDIA's packages.
+unsafe fn add_pip_folders() {
+    let mut own: libc::Dl_info = std::mem::zeroed();
+    if libc::dladdr(NAME.as_ptr().cast(), &mut own) != 0 {
+        let file = Path::new(OsStr::from_bytes(CStr::from_ptr(own.dli_fname).to_bytes()));
+        sardonyx::add_pip_folders(&file.with_file_name("../nvidia"));
+    }
 }

@@ -51,6 +51,6 @@ unsafe extern "C" fn compute(this: *mut Memcpy, context: *mut OrtKernelContext) 
     guard(|| {
         let input = get!(ort.KernelContext_GetInput(context, 0))?;
         let (_, shape) = api::layout(input)?;
-        (*(*this).cards).copy(input, get!(ort.KernelContext_GetOutput(context, 0, shape.as_ptr(), shape.len()))?)
+        (*(*this).cards).copy([(input, get!(ort.KernelContext_GetOutput(context, 0, shape.as_ptr(), shape.len()))?)])
     })
 }

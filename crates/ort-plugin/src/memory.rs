@@ -2,28 +2,39 @@
 
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::slice::from_raw_parts_mut;
+use std::sync::{Arc, OnceLock};
 
 use ort_sys::*;
 use parking_lot::Mutex;
-use sardonyx::{DType, DeviceTensor, Error, Gpu, GpuOptions, Result, Tensor};
+use sardonyx::{DType, DeviceTensor, Error, Gpu, GpuOptions, Result};
+use sardonyx_cuda::Transfer;
 
 use crate::api::{self, Owned, ep, extent, get, guard, ort, slice};
 use crate::{NAME, abi};
 
 /// A GPU, and ONNX Runtime's name for its memory.
 pub struct Card {
-    pub gpu: Gpu,
+    pub ordinal: usize,
     pub memory: Owned<OrtMemoryInfo>,
+    gpu: OnceLock<Gpu>,
 }
 
 impl Card {
-    pub unsafe fn new(gpu: Gpu, vendor: u32) -> Result<Self> {
-        let (device, ordinal) = (OrtMemoryInfoDeviceType::OrtMemoryInfoDeviceType_GPU, gpu.properties().ordinal as i32);
+    pub unsafe fn new(ordinal: usize, vendor: u32) -> Result<Self> {
+        let (device, id) = (OrtMemoryInfoDeviceType::OrtMemoryInfoDeviceType_GPU, ordinal as i32);
         let (kind, allocator) =
             (OrtDeviceMemoryType::OrtDeviceMemoryType_DEFAULT, OrtAllocatorType::OrtDeviceAllocator);
-        let memory = get!(ort.CreateMemoryInfo_V2(NAME.as_ptr(), device, vendor, ordinal, kind, 0, allocator))?;
-        Ok(Self { gpu, memory: Owned(memory, |memory| (ort().ReleaseMemoryInfo)(memory)) })
+        let memory = get!(ort.CreateMemoryInfo_V2(NAME.as_ptr(), device, vendor, id, kind, 0, allocator))?;
+        Ok(Self { ordinal, memory: Owned(memory, |memory| (ort().ReleaseMemoryInfo)(memory)), gpu: OnceLock::new() })
+    }
+}
+
+/// Opens a GPU at its first use: registering the plugin must not take memory on every card of a server.
+fn opened(slot: &OnceLock<Gpu>, ordinal: usize) -> Result<&Gpu> {
+    match slot.get() {
+        Some(gpu) => Ok(gpu),
+        None => Gpu::open(GpuOptions { ordinal, ..GpuOptions::default() }).map(|gpu| slot.get_or_init(|| gpu)),
     }
 }
 
@@ -40,29 +51,30 @@ impl Cards {
         self.0.iter().find(|card| (ep().MemoryDevice_AreEqual)(own(card), device))
     }
 
-    /// Copies between tensors of one size, each of which is on the host or on one of the cards.
-    pub unsafe fn copy(&self, from: *const OrtValue, to: *mut OrtValue) -> Result<()> {
-        let ((source, bytes), (target, room)) = (extent(from)?, extent(to)?);
-        if bytes != room {
-            return Err(Error::Input(format!("{bytes} bytes cannot be copied to a tensor of {room}")));
+    /// Copies each first tensor to the second, with one wait for each card. Each is on the host or on a card.
+    pub unsafe fn copy(&self, pairs: impl IntoIterator<Item = (*const OrtValue, *mut OrtValue)>) -> Result<()> {
+        let mut batches: Vec<(&Card, Vec<Transfer>)> = Vec::new();
+        for (source, target) in pairs {
+            let ((from, bytes), (to, room)) = (extent(source)?, extent(target)?);
+            if bytes != room {
+                return Err(Error::Input(format!("{bytes} bytes cannot be copied to a tensor of {room}")));
+            }
+            let [source, target] = [source, target].map(|value| self.find((ep().Value_GetMemoryDevice)(value)));
+            let (card, copy) = match (source, target) {
+                _ if bytes == 0 || from == to => continue,
+                (None, Some(card)) => (card, Transfer::Upload { to: to as u64, from: slice(from, bytes) }),
+                (Some(card), None) => {
+                    (card, Transfer::Download { to: from_raw_parts_mut(to, bytes), from: from as u64 })
+                }
+                (Some(_), Some(card)) => (card, Transfer::OnDevice { to: to as u64, from: from as u64, bytes }),
+                (None, None) => return Err(Error::Input("a copy involves none of Sardonyx's GPUs".into())),
+            };
+            match batches.last_mut().filter(|batch| batch.0.ordinal == card.ordinal) {
+                Some(batch) => batch.1.push(copy),
+                None => batches.push((card, vec![copy])),
+            }
         }
-        if bytes == 0 || source == target {
-            return Ok(());
-        }
-        let on_card = |value: *const OrtValue, address: *mut u8| {
-            let card = self.find((ep().Value_GetMemoryDevice)(value));
-            card.map(|card| DeviceTensor::from_raw(&card.gpu, address as u64, DType::U8, &[bytes], Arc::new(())))
-                .transpose()
-        };
-        let on_host = match on_card(from, source)? {
-            Some(tensor) => tensor.download()?,
-            None => Tensor::from_storage(DType::U8, &[bytes], slice::<'static>(source, bytes))?,
-        };
-        match on_card(to, target)? {
-            Some(tensor) => tensor.write(&on_host)?,
-            None => target.copy_from(on_host.bytes().as_ptr(), bytes),
-        }
-        Ok(())
+        batches.into_iter().try_for_each(|(card, copies)| opened(&card.gpu, card.ordinal)?.transfer(copies))
     }
 }
 
@@ -70,13 +82,15 @@ impl Cards {
 #[repr(C)]
 pub struct Allocator {
     callbacks: OrtAllocator,
-    gpu: Gpu,
+    ordinal: usize,
+    gpu: OnceLock<Gpu>,
+    logger: *const OrtLogger,
     memory: *const OrtMemoryInfo,
     blocks: Mutex<HashMap<u64, DeviceTensor>>,
 }
 
 impl Allocator {
-    pub fn new(card: &Card) -> Result<Self> {
+    pub fn new(card: &Card, logger: *const OrtLogger) -> Self {
         let callbacks = OrtAllocator {
             version: abi::VERSION,
             Alloc: Some(allocate),
@@ -86,15 +100,28 @@ impl Allocator {
             GetStats: None,
             AllocOnStream: None,
         };
-        let gpu = Gpu::open(GpuOptions { ordinal: card.gpu.properties().ordinal, ..GpuOptions::default() })?;
-        Ok(Self { callbacks, gpu, memory: card.memory.0, blocks: Mutex::default() })
+        Self {
+            callbacks,
+            ordinal: card.ordinal,
+            gpu: OnceLock::new(),
+            logger,
+            memory: card.memory.0,
+            blocks: Mutex::default(),
+        }
     }
 }
 
 /// A null tells ONNX Runtime that there is no memory.
 unsafe extern "system" fn allocate(this: *mut OrtAllocator, bytes: usize) -> *mut c_void {
     let this = &*this.cast::<Allocator>();
-    let Ok(block) = DeviceTensor::uninit(&this.gpu, DType::U8, &[bytes.max(1)]) else { return std::ptr::null_mut() };
+    let block =
+        match opened(&this.gpu, this.ordinal).and_then(|gpu| DeviceTensor::uninit(gpu, DType::U8, &[bytes.max(1)])) {
+            Ok(block) => block,
+            Err(error) => {
+                let _ = api::log(this.logger, OrtLoggingLevel::ORT_LOGGING_LEVEL_ERROR, &error.to_string());
+                return std::ptr::null_mut();
+            }
+        };
     let address = block.address();
     this.blocks.lock().insert(address, block);
     address as *mut c_void
@@ -114,19 +141,19 @@ unsafe extern "system" fn describe(this: *const OrtAllocator) -> *const OrtMemor
 }
 
 #[repr(C)]
-pub struct Transfer {
+pub struct Copier {
     callbacks: abi::DataTransfer<Self>,
     cards: Arc<Cards>,
 }
 
-impl Transfer {
+impl Copier {
     pub fn new(cards: Arc<Cards>) -> Self {
         let (version, release) = (abi::VERSION, api::release);
         Self { callbacks: abi::DataTransfer { version, Release: release, CanCopy: can_copy, CopyTensors: copy }, cards }
     }
 }
 
-unsafe extern "C" fn can_copy(this: *const Transfer, from: *const c_void, to: *const c_void) -> bool {
+unsafe extern "C" fn can_copy(this: *const Copier, from: *const c_void, to: *const c_void) -> bool {
     let on_card = |device| (*this).cards.find(device).is_some();
     let host = OrtMemoryInfoDeviceType::OrtMemoryInfoDeviceType_CPU as i32;
     let in_reach = |device| on_card(device) || (ep().MemoryDevice_GetDeviceType)(device) == host;
@@ -134,11 +161,11 @@ unsafe extern "C" fn can_copy(this: *const Transfer, from: *const c_void, to: *c
 }
 
 unsafe extern "C" fn copy(
-    this: *mut Transfer,
+    this: *mut Copier,
     from: *const *const OrtValue,
     to: *const *mut OrtValue,
     _streams: *mut *mut c_void,
     count: usize,
 ) -> OrtStatusPtr {
-    guard(|| slice(from, count).iter().zip(slice(to, count)).try_for_each(|(&from, &to)| (*this).cards.copy(from, to)))
+    guard(|| (*this).cards.copy(slice(from, count).iter().copied().zip(slice(to, count).iter().copied())))
 }

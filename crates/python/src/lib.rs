@@ -29,7 +29,7 @@ mod native {
     #[allow(non_upper_case_globals, reason = "Python's name")]
     const __version__: &str = env!("CARGO_PKG_VERSION");
 
-    /// This library also exports the plugin's entry points, so the wheel holds the engine only once.
+    /// This library also exports the plugin's entry points, for installs that have no separate plugin.
     #[pyfunction]
     fn plugin_name() -> &'static std::ffi::CStr {
         sardonyx_ort_plugin::NAME
@@ -41,8 +41,8 @@ mod native {
     }
 
     #[pyfunction]
-    fn add_library_folder(folder: PathBuf) {
-        sardonyx::add_library_folder(folder);
+    fn add_pip_folders(nvidia: PathBuf) {
+        sardonyx::add_pip_folders(&nvidia);
     }
 
     /// Whether the first GPU can be used, and why not if there is one.

@@ -29,7 +29,7 @@ pub use engine::{Data, Destination, Supplier, Value};
 pub use half::{bf16, f16};
 pub use options::{Device, Options};
 pub use profile::Profile;
-pub use sardonyx_cuda::driver::add_library_folder;
+pub use sardonyx_cuda::driver::{add_library_folder, add_pip_folders};
 pub use sardonyx_cuda::{DeviceTensor, Gpu, GpuOptions, LaunchProfile};
 pub use sardonyx_ir::{DType, Element, Error, Result, Tensor};
 pub use sardonyx_onnx::{Item, Metadata, Port, Size};

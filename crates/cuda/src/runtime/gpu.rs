@@ -61,6 +61,12 @@ impl Gpu {
         driver::device_count().unwrap_or(0)
     }
 
+    /// What [`Self::open`] would find, without the time and device memory that opening takes.
+    pub fn probe(ordinal: usize) -> Result<Properties> {
+        let properties = Properties::of(ordinal).map_err(failed)?;
+        driver::Library::Nvrtc.path().map(|_| properties).map_err(failed)
+    }
+
     /// Fails with what is missing and how to install it.
     pub fn open(options: GpuOptions) -> Result<Self> {
         let context = Context::open(options.ordinal).map_err(failed)?;

@@ -1,4 +1,4 @@
-//! A stream with the pinned memory through which host data reaches the device.
+//! A stream with the pinned memory through which pageable data reaches and leaves the device.
 
 use parking_lot::Mutex;
 use sardonyx_driver::{self as driver, Context, Event, PinnedMemory, Stream};
@@ -6,14 +6,14 @@ use sardonyx_ir::Result;
 
 use super::{failed, in_parallel};
 
-/// One thread copies to pinned memory at a fraction of the bus's speed, so a large upload is shared among several.
+/// One thread copies to pinned memory at a fraction of the bus's speed, so a large transfer is shared among several.
 const COURIERS: usize = 4;
 const CHUNK_BYTES: usize = 1 << 20;
 
 pub(super) struct Link {
     context: &'static Context,
     pub stream: Stream,
-    couriers: Vec<Mutex<Courier>>,
+    couriers: Vec<Courier>,
 }
 
 /// Two pinned chunks: one is filled while the other travels.
@@ -46,21 +46,43 @@ impl Link {
     /// The device ranges must stay valid until the stream has done the copies.
     pub unsafe fn upload(&mut self, copies: &[(u64, &[u8])]) -> driver::Result<()> {
         let chunks = copies.iter().flat_map(|&(to, data)| (to..).step_by(CHUNK_BYTES).zip(data.chunks(CHUNK_BYTES)));
-        let chunks: Vec<_> = chunks.collect();
-        let bytes: usize = copies.iter().map(|(_, data)| data.len()).sum();
+        let bytes = copies.iter().map(|(_, data)| data.len()).sum();
+        self.share(chunks, bytes, |courier, stream, chunks| {
+            // SAFETY: the caller's promise.
+            chunks.into_iter().try_for_each(|(to, data)| unsafe { courier.send(stream, to, data) })
+        })
+    }
+
+    /// Copies device memory to pageable host memory, after what is queued, and waits for that.
+    ///
+    /// # Safety
+    /// The device range must be valid.
+    pub unsafe fn download(&mut self, to: &mut [u8], from: u64) -> driver::Result<()> {
+        let bytes = to.len();
+        let chunks = (from..).step_by(CHUNK_BYTES).zip(to.chunks_mut(CHUNK_BYTES));
+        // SAFETY: the caller's promise.
+        self.share(chunks, bytes, |courier, stream, chunks| unsafe { courier.fetch(stream, chunks) })
+    }
+
+    /// Deals the chunks of a transfer of `bytes` out to couriers, each on a thread of its own.
+    fn share<T: Send>(
+        &mut self,
+        chunks: impl Iterator<Item = T>,
+        bytes: usize,
+        carry: impl Fn(&mut Courier, &Stream, Vec<T>) -> driver::Result<()> + Sync,
+    ) -> driver::Result<()> {
         let count = bytes.div_ceil(2 * CHUNK_BYTES).min(COURIERS);
         while self.couriers.len() < count {
             let (chunks, event) = (PinnedMemory::new(self.context, 2 * CHUNK_BYTES)?, || Event::new(self.context));
-            self.couriers.push(Mutex::new(Courier { chunks, sent: [event()?, event()?], turn: 0 }));
+            self.couriers.push(Courier { chunks, sent: [event()?, event()?], turn: 0 });
         }
-        let outcomes = in_parallel(&Vec::from_iter(0..count), count, |&first| {
-            let _entered = self.context.enter()?;
-            let mut courier = self.couriers[first].lock();
-            // SAFETY: the caller's promise.
-            chunks[first..]
-                .iter()
-                .step_by(count)
-                .try_for_each(|&(to, data)| unsafe { courier.send(&self.stream, to, data) })
+        let mut loads: Vec<_> =
+            self.couriers[..count].iter_mut().map(|courier| Mutex::new((courier, Vec::new()))).collect();
+        chunks.zip((0..count).cycle()).for_each(|(chunk, courier)| loads[courier].get_mut().1.push(chunk));
+        let outcomes = in_parallel(&loads, count, |load| {
+            let (_entered, mut load) = (self.context.enter()?, load.lock());
+            let chunks = std::mem::take(&mut load.1);
+            carry(load.0, &self.stream, chunks)
         });
         outcomes.into_iter().collect()
     }
@@ -79,5 +101,25 @@ impl Courier {
             stream.upload(to, chunk, data.len())?;
         }
         stream.record(&self.sent[self.turn])
+    }
+
+    /// # Safety
+    /// The device ranges must be valid, and each must fit a chunk.
+    unsafe fn fetch(&mut self, stream: &Stream, mut copies: Vec<(u64, &mut [u8])>) -> driver::Result<()> {
+        let chunk = |turn: usize| self.chunks.pointer().wrapping_add(turn % 2 * CHUNK_BYTES);
+        for turn in 0..=copies.len() {
+            if let Some((from, to)) = copies.get(turn) {
+                // SAFETY: the caller's promise; the chunk was emptied two turns ago, and the stream keeps order.
+                unsafe { stream.download(chunk(turn), *from, to.len()) }?;
+                stream.record(&self.sent[turn % 2])?;
+            }
+            if let Some(last) = turn.checked_sub(1) {
+                self.sent[last % 2].synchronize()?;
+                let to = &mut *copies[last].1;
+                // SAFETY: the chunk's copy is over.
+                to.copy_from_slice(unsafe { std::slice::from_raw_parts(chunk(last), to.len()) });
+            }
+        }
+        Ok(())
     }
 }

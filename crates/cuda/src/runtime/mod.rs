@@ -18,12 +18,14 @@ mod run;
 mod step;
 mod symbols;
 mod tensor;
+mod transfer;
 
 pub use executable::Executable;
 pub use gpu::{Gpu, GpuOptions};
 pub use profile::LaunchProfile;
 pub use run::{Input, Output};
 pub use tensor::DeviceTensor;
+pub use transfer::Transfer;
 
 use sardonyx_driver as driver;
 use sardonyx_ir::Error;

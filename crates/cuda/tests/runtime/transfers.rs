@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use sardonyx_cuda::program::{Program, Role};
-use sardonyx_cuda::{DeviceTensor, Gpu, Input, Output};
+use sardonyx_cuda::{DeviceTensor, Gpu, Input, Output, Transfer};
 use sardonyx_emulator::take_counters;
 use sardonyx_ir::{Constant, DType, Error};
 
@@ -99,5 +99,25 @@ fn programs_share_their_weights() {
     assert_eq!(gpu.peak_bytes(), weight.bytes().len());
     for executable in executables {
         assert_eq!(run_on_host(&executable, &ramp(7, 2.0)).unwrap(), ramp(7, 3.0).floats());
+    }
+}
+
+#[test]
+fn a_batch_of_transfers_keeps_its_order_and_waits_once() {
+    let gpu = gpu();
+    for count in [0, 5, 100_000, 2_500_001] {
+        let data = ramp(count, 1.0);
+        let [a, b] = [(); 2].map(|()| DeviceTensor::uninit(&gpu, DType::F32, &[count]).unwrap());
+        let mut back = vec![0; a.bytes()];
+        let transfers = vec![
+            Transfer::Upload { to: a.address(), from: data.bytes() },
+            Transfer::OnDevice { to: b.address(), from: a.address(), bytes: a.bytes() },
+            Transfer::Download { to: &mut back, from: b.address() },
+        ];
+        take_counters();
+        // SAFETY: the ranges are whole tensors of our own.
+        unsafe { gpu.transfer(transfers) }.unwrap();
+        assert_eq!(take_counters().synchronizations, 1);
+        assert!(back == data.bytes());
     }
 }
