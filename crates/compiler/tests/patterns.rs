@@ -41,7 +41,8 @@ fn a_mismatch_names_the_furthest_place() {
 
 #[test]
 fn lookalikes_of_attention_stay_unfused_and_say_why() {
-    let cases: [(fn(Expr) -> Expr, &str); 5] = [
+    type Weights = fn(Expr) -> Expr;
+    let cases: [(Weights, &str); 5] = [
         (|scores| (scores.tanh() * 30.0).softmax(1), "expected a product, a scale or a mask"),
         (|scores| scores.softmax(0), "expected"),
         (|scores| scores.reshape(&[64.into()]).softmax(0).reshape(&scores.shape()), "a softmax over the columns"),
