@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 
 import sardonyx
-from harness import F32, Backend, assert_close, model, normal
+from harness import F32, Backend, assert_close, model, normal, spell
 
 RANDOM = np.random.default_rng(0)
 SIZES = (3, 8, 5, 1)
@@ -90,6 +90,9 @@ CASES = [
     case("float x[n,2,3]", 'y, y1, y2 = LSTM<hidden_size=4, direction="bidirectional", clip=2.0>(x, k, r, b, "", h, c, p)', k=w(2, 16, 3), r=w(2, 16, 4), b=w(2, 32), h=w(2, 2, 4), c=w(2, 2, 4), p=w(2, 12)),
     case("float x[n+3,3,3]", 'y, y1, y2 = LSTM<hidden_size=4, direction="bidirectional">(x, k, r, b, l)', k=w(2, 16, 3), r=w(2, 16, 4), b=w(2, 32), l=np.int32([4, 1, 3])),
     case("float x[2,n,3]", "y, y1 = LSTM<hidden_size=300, input_forget=1>(x, k, r)", k=w(1, 1200, 3), r=w(1, 1200, 300) / 9),
+    case("float x[n,2,3]", 'y, y1 = LSTM<hidden_size=256, direction="bidirectional">(x, k, r)', k=w(2, 1024, 3), r=w(2, 1024, 256) / 9),
+    case("float x[n,2,3]", "y, y1 = GRU<hidden_size=131, linear_before_reset=1>(x, k, r)", k=w(1, 393, 3), r=w(1, 393, 131) / 9),
+    case("float x[n,2,3]", "y, y1 = RNN<hidden_size=520>(x, k, r)", k=w(1, 520, 3), r=w(1, 520, 520) / 15),
     case("float x[n+3,2,3]", 'y, y1 = GRU<hidden_size=5, direction="reverse", linear_before_reset=1>(x, k, r, b, l)', k=w(1, 15, 3), r=w(1, 15, 5), b=w(1, 30), l=np.int32([2, 4])),
     case("float x[n,2,3]", 'y, y1 = GRU<hidden_size=5, direction="bidirectional">(x, k, r, b)', k=w(2, 15, 3), r=w(2, 15, 5), b=w(2, 30)),
     case("float x[n,2,3]", 'y, y1 = RNN<hidden_size=5, direction="bidirectional", activations=["Relu", "Softsign"]>(x, k, r, b)', k=w(2, 5, 3), r=w(2, 5, 5), b=w(2, 10)),
@@ -187,6 +190,30 @@ def test_fourier_transforms_agree_with_numpy(backend: Backend, random: np.random
     (y,) = backend.open(build("float x[b,n,2]", ("y = DFT(x)",), 22, {})).run(None, {"x": x})
     want = np.fft.fft(x.astype(np.float64) @ [1, 1j])
     assert_close(y, np.stack([want.real, want.imag], -1).astype(F32), rtol=1e-6, atol=1e-9)
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize("dtype", [F32, np.dtype(np.int32)], ids=str)
+def test_top_k_of_long_rows(backend: Backend, random: np.random.Generator, dtype: np.dtype, largest: int) -> None:
+    x = random.integers(-3000, 3000, (4, 270_001)).astype(dtype)
+    x[1] = 5
+    if dtype == F32:
+        x[2, ::2], x[3], x[3, [9000, -1]] = np.nan, np.nan, np.inf
+    node = f"y, y1 = TopK<largest={largest}>(x, k)"
+    values, places = backend.open(build(f"{spell(dtype)} x[b,n]", (node,), 22, {"k": ints(40)})).run(None, {"x": x})
+    keys = np.nan_to_num(x.astype(np.float64), nan=2e9, posinf=1e9)
+    want = np.argsort(-keys if largest else keys, kind="stable")[:, :40]
+    assert_close(places, want)
+    assert_close(values, np.take_along_axis(x, want, 1))
+
+
+def test_the_position_of_an_extreme_follows_numpy(backend: Backend) -> None:
+    x = np.array([[-0.0, 0, -0.0], [-np.inf] * 3, [np.inf, -np.nan, np.nan], [-2, -1e-45, -3], [1, -1, 1]], F32)
+    nodes = [f"y{op}{last} = Arg{op}<axis=1, select_last_index={last}>(x)" for op in ("Max", "Min") for last in (0, 1)]
+    got = backend.open(build("float x[b,n]", tuple(nodes), 22, {})).run(None, {"x": x})
+    want = [x.argmax(1), 2 - x[:, ::-1].argmax(1), x.argmin(1), 2 - x[:, ::-1].argmin(1)]
+    assert_close(np.array(got)[..., 0], np.array(want))
 
 
 def test_a_recurrent_layer_takes_a_long_sequence(backend: Backend) -> None:

@@ -16,11 +16,14 @@ pub(crate) fn run_cell(cell: &Cell, inputs: Vec<Source>, shape: &[usize]) -> Res
     let operands =
         inputs.into_iter().skip(2).map(|operand| operand.into_strided(&shape[1..])).collect::<Result<Vec<_>>>()?;
 
+    let transposed =
+        Source::view(&weights, 0, &[layers, hidden, width], &[width * hidden, 1, hidden].map(|x| x as isize));
+
     let state = |number: usize| Source::view(&initial, (number * count) as isize, &[count], &[1]).to_tensor();
     let mut states = (0..shape[0]).map(state).collect::<Result<Vec<Tensor>>>()?;
     let mut history: Vec<Vec<Source>> = vec![Vec::new(); states.len()];
     for step in 0..steps as isize {
-        let (last, all) = (states[0].clone().into(), weights.clone().into());
+        let (last, all) = (states[0].clone().into(), transposed.clone());
         let products = matmul(last, &[layers, batch, hidden], all, &[layers, hidden, width])?.to_tensor()?;
         for first in (0..width as isize).step_by(hidden) {
             states.push(Source::view(&products, first, &[layers * batch, hidden], &[width as isize, 1]).to_tensor()?);

@@ -62,6 +62,19 @@ __device__ __forceinline__ void sync_cluster() {
   asm volatile("barrier.cluster.arrive.relaxed; barrier.cluster.wait;" ::: "memory");
 }
 
+// A barrier of the cluster after which each of its threads sees what the others wrote before it.
+__device__ __forceinline__ void sync_cluster_memory() {
+  asm volatile("barrier.cluster.arrive.release; barrier.cluster.wait.acquire;" ::: "memory");
+}
+
+// The twin of a place in shared memory in a block of the cluster.
+template <class T>
+__device__ __forceinline__ T* in_block(T* own, u32 rank) {
+  T* twin;
+  asm("mapa.u64 %0, %1, %2;" : "=l"(twin) : "l"(own), "r"(rank));
+  return twin;
+}
+
 // These move registers between whole warpgroups. The kernel needs `__launch_bounds__(threads, 1)`.
 template <int Count>
 __device__ __forceinline__ void shrink_registers() {

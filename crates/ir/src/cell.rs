@@ -18,7 +18,7 @@ pub struct Cell {
 pub type CellFormula<'a> = &'a dyn for<'c> Fn(&[Expr<'c>], &[Expr<'c>], &[Expr<'c>]) -> Vec<Expr<'c>>;
 
 impl Cell {
-    /// The most bytes that the hidden state and the products of one sequence may take together.
+    /// The most bytes that two hidden states and the products of one sequence may take together.
     pub const MOST_BYTES: usize = 96 << 10;
 }
 
@@ -26,7 +26,7 @@ impl Builder {
     /// Every state `[states, layers, steps, batch, hidden]` of independent recurrent layers in float32 or float64.
     ///
     /// `initial` is `[states, layers, batch, hidden]`. Each step multiplies the first state by `weights`, which are
-    /// `[layers, hidden, products, hidden]`, and reads its part of the `operands` `[layers, steps, batch, hidden]`, of
+    /// `[layers, products, hidden, hidden]` with its axis last, and reads its part of the `operands` `[layers, steps, batch, hidden]`, of
     /// which there is at least one.
     pub fn recur<'g>(
         &'g self,
@@ -35,7 +35,7 @@ impl Builder {
         operands: &[Expr<'g>],
         formula: CellFormula,
     ) -> Result<Expr<'g>> {
-        let (states, products) = (self.sizes().fix(initial.dim(0)) as usize, self.sizes().fix(weights.dim(2)) as usize);
+        let (states, products) = (self.sizes().fix(initial.dim(0)) as usize, self.sizes().fix(weights.dim(1)) as usize);
         let inner = Self::new(Arc::default());
         let shape = [inner.sizes().symbol(2)];
         let dtypes = std::iter::repeat_n(initial.dtype(), states + products).chain(operands.iter().map(|x| x.dtype()));

@@ -4,7 +4,7 @@ use sardonyx_ir::{Binary, Dim, Expr, Result, ensure};
 
 use super::Table;
 use super::arguments::positions;
-use super::reduce::position_of;
+use super::ranking::position_of;
 use crate::node::Node;
 use crate::node::Operator::One;
 

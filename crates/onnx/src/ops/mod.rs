@@ -1,7 +1,7 @@
 //! The operators: each is one function over the primitives, and one line of its family's table.
 
 mod activation;
-mod arguments;
+pub(crate) mod arguments;
 mod attention;
 mod attention_microsoft;
 mod block_quantized;
@@ -39,6 +39,7 @@ mod ngrams;
 #[cfg(test)]
 mod manual;
 mod random;
+mod ranking;
 mod window;
 
 use crate::node::Operator;
@@ -59,6 +60,7 @@ const FAMILIES: &[(&str, Table)] = &[
     ("Selection", select::OPERATORS),
     ("Generators", generate::OPERATORS),
     ("Reductions", reduce::OPERATORS),
+    ("Rankings", ranking::OPERATORS),
     ("Normalizations", normalize::OPERATORS),
     ("Matrix products", matmul::OPERATORS),
     ("Attention", attention::OPERATORS),

@@ -4,7 +4,7 @@ use sardonyx_ir::{Binary, Dim, Expr, Result};
 
 use super::Table;
 use super::arguments::{flat, regroup};
-use super::reduce::reaches;
+use super::ranking::reaches;
 use super::window::{Windows, combine_taps, kernel_shape, slides};
 use crate::node::Node;
 use crate::node::Operator::{Many, One};

@@ -116,7 +116,7 @@ impl Formula<'_> {
         weights: Expr<'g>,
         operands: &[Expr<'g>],
     ) -> Result<Expr<'g>> {
-        let bytes = initial.dtype().bytes(node.sizes.fix((weights.dim(2) + 1) * weights.dim(3)) as usize);
+        let bytes = initial.dtype().bytes(node.sizes.fix((weights.dim(1) + 2) * weights.dim(3)) as usize);
         if self.kind != (Kind::Gru { linear_before_reset: false }) && bytes <= Cell::MOST_BYTES {
             return node.builder.recur(initial, weights, operands, &|states, products, operands| {
                 self.step(states, products, operands, &|x| x)
@@ -132,9 +132,10 @@ impl Formula<'_> {
         let mut states: Vec<Expr> = (0..count).map(|state| at(initial, 0, state)).collect();
         let mut history = vec![initial.unsqueeze(2).slice(2, 0, 0)];
         for step in 0..steps {
-            let products: Vec<Expr> = (0..gates).map(|gate| states[0].matmul(at(weights, 2, gate))).collect();
+            let products: Vec<Expr> =
+                (0..gates).map(|gate| states[0].matmul(at(weights, 1, gate).transposed())).collect();
             let current: Vec<Expr> = operands.iter().map(|&operand| at(operand, 1, step)).collect();
-            states = self.step(&states, &products, &current, &|x| x.matmul(at(weights, 2, gates - 1)));
+            states = self.step(&states, &products, &current, &|x| x.matmul(at(weights, 1, gates - 1).transposed()));
             history.push(stack(&states).unsqueeze(2));
         }
         Ok(node.builder.concat(&history, 2))
@@ -164,8 +165,7 @@ fn layer<'g>(node: &Node<'g>, kind: Kind, weights: Weights<'_, 'g>) -> Result<Ve
     let [steps, batch, features] = node.sizes_of("X", x)?;
     let size = node.optional_attribute::<i64>("hidden_size")?.map_or(recurrent.dim(2), Dim::from);
     let (directions, width) = (Dim::from(backwards.len()), size * gates);
-    let recurrent =
-        regroup(node.shaped("R", recurrent, &[directions, width, size])?.transposed(), 2..3, &[gates.into(), size]);
+    let recurrent = regroup(node.shaped("R", recurrent, &[directions, width, size])?, 1..2, &[gates.into(), size]);
     let lengths =
         node.optional_shaped("sequence_lens", 4, &[batch])?.map(|lengths| on_axis(lengths.cast(DType::I64), 1, 3));
     let zeros = node.builder.full(x.dtype(), &[directions, batch, size], 0.0);

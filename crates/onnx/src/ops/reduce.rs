@@ -1,17 +1,16 @@
-//! Reductions, running totals, softmax and rankings along axes.
+//! Reductions, running totals and softmax along axes.
 
-use sardonyx_ir::{Binary, DType, Dim, Expr, Result, ensure};
+use sardonyx_ir::{Binary, DType, Expr, Result};
 
 use super::Table;
 use super::arguments::{flip, positions, without};
 use super::elementwise::as_float;
+use super::ranking::position_of;
 use super::shape::as_matrix;
 use crate::node::Node;
-use crate::node::Operator::{Many, One};
+use crate::node::Operator::One;
 
 pub(super) const OPERATORS: Table = &[
-    ("", "ArgMax", One(|node| arg_extreme(node, Binary::Max))),
-    ("", "ArgMin", One(|node| arg_extreme(node, Binary::Min))),
     ("", "CumProd", One(|node| cumulative(node, Binary::Mul))),
     ("", "CumSum", One(|node| cumulative(node, Binary::Add))),
     ("", "Hardmax", One(|node| rowwise(node, hardmax))),
@@ -27,7 +26,6 @@ pub(super) const OPERATORS: Table = &[
     ("", "ReduceSum", One(|node| reduce(node, |x, axes| x.widen().sum(axes)))),
     ("", "ReduceSumSquare", One(|node| reduce(node, |x, axes| sum_of_squares(x.widen(), axes)))),
     ("", "Softmax", One(|node| rowwise(node, Expr::softmax))),
-    ("", "TopK", Many(top_k)),
 ];
 
 fn reduce<'g>(node: &Node<'g>, function: fn(Expr<'g>, &[usize]) -> Expr<'g>) -> Result<Expr<'g>> {
@@ -39,7 +37,7 @@ fn reduce<'g>(node: &Node<'g>, function: fn(Expr<'g>, &[usize]) -> Expr<'g>) -> 
     keep_or_drop(node, function(x, &axes).cast(x.dtype()), &axes)
 }
 
-fn keep_or_drop<'g>(node: &Node, reduced: Expr<'g>, axes: &[usize]) -> Result<Expr<'g>> {
+pub(super) fn keep_or_drop<'g>(node: &Node, reduced: Expr<'g>, axes: &[usize]) -> Result<Expr<'g>> {
     Ok(if node.attribute("keepdims", true)? { reduced } else { without(reduced, axes) })
 }
 
@@ -83,24 +81,6 @@ fn hardmax(x: Expr, axis: usize) -> Expr {
     positions(x, axis).equal(position_of(x, Binary::Max, axis, false)).cast(x.dtype())
 }
 
-/// Where `x` is the extreme `best`. A NaN counts as the extreme, as in NumPy.
-pub(super) fn reaches<'g>(x: Expr<'g>, best: Expr<'g>) -> Expr<'g> {
-    if x.dtype().is_float() { x.equal(best) | x.is_nan() } else { x.equal(best) }
-}
-
-/// The first or last position of the `Min` or `Max` along `axis`, which stays with size 1.
-pub(super) fn position_of(x: Expr, extreme: Binary, axis: usize, last: bool) -> Expr {
-    let pick = if last { Binary::Max } else { Binary::Min };
-    reaches(x, x.reduce(extreme, &[axis])).select(positions(x, axis), pick.identity()).reduce(pick, &[axis])
-}
-
-fn arg_extreme<'g>(node: &Node<'g>, extreme: Binary) -> Result<Expr<'g>> {
-    let x = node.input(0)?;
-    let axis = node.axis_of(x, 0)?;
-    ensure!(x.dim(axis) != Dim::ZERO, Input, "axis {axis} is empty");
-    keep_or_drop(node, position_of(x, extreme, axis, node.attribute("select_last_index", false)?), &[axis])
-}
-
 fn cumulative<'g>(node: &Node<'g>, op: Binary) -> Result<Expr<'g>> {
     let (mut x, reverse) = (node.input(0)?, node.attribute("reverse", false)?);
     let axis = node.axis(node.int(node.input(1)?)?, x.rank())?;
@@ -110,19 +90,4 @@ fn cumulative<'g>(node: &Node<'g>, op: Binary) -> Result<Expr<'g>> {
         x = x.pad(axis, 1, 0, op.identity()).slice(axis, 0, x.dim(axis));
     }
     Ok(orient(x.scan(op, axis)))
-}
-
-fn top_k<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
-    node.ignore(&["sorted"]);
-    let x = node.input(0)?;
-    let (axis, largest) = (node.axis_of(x, -1)?, node.attribute("largest", true)?);
-    let k = if node.opset < 10 { node.required_attribute::<i64>("k")?.into() } else { node.dim(node.input(1)?)? };
-    let fits = node.sizes.at_most(0, k) && node.sizes.at_most(k, x.dim(axis));
-    ensure!(fits, Input, "k is {}, but axis {axis} has size {}", node.sizes.hint(k), node.sizes.hint(x.dim(axis)));
-    let order = if k == Dim::ONE && largest {
-        position_of(x, Binary::Max, axis, false)
-    } else {
-        x.argsort(axis, largest).slice(axis, 0, k)
-    };
-    Ok(vec![x.gather_elements(axis, order), order])
 }
