@@ -207,7 +207,6 @@ impl Fuser<'_> {
         let node = &self.graph[value];
         let routes = accesses.iter().map(|access| access.routes.len()).max().unwrap_or(0);
         let has_room = accesses.iter().all(|access| self.groups[access.group].members.len() < MOST_MEMBERS);
-        let in_epilogue = |access: &Access| self.groups[access.group].anchor.is_some() && access.is_in_step();
         let is_centred = || Strided::of(self.graph, node.inputs[1]).repeats(&node.shape);
         // A reshape has no memory of its own to be stored in.
         self.graph.is_reshape(value)
@@ -222,8 +221,7 @@ impl Fuser<'_> {
                             && node.inputs.len() <= MOST_INLINE_PARTS
                     }
                     Op::Cast if node.dtype.bits() >= self.graph[node.inputs[0]].dtype.bits() => routes <= MOST_VIEWED,
-                    // Quantized where it is made, it reaches the next epilogue in a quarter of the bytes.
-                    Op::Cast if node.dtype.bits() <= 8 && accesses.iter().all(in_epilogue) => false,
+                    _ if self.is_quantized_sum(value) => false,
                     // A value less its mean is cheaper to compute again than to store.
                     Op::Binary(Binary::Sub) if accesses.len() == MOST_RECOMPUTED && is_centred() => routes == 1,
                     op => {
@@ -231,6 +229,18 @@ impl Fuser<'_> {
                         accesses.len() == 1 && routes <= MOST_RECOMPUTED && !accesses.iter().any(wasteful)
                     }
                 }
+    }
+
+    /// Whether `value` is a convolution's result brought down to bytes, which is best done in that one's epilogue.
+    fn is_quantized_sum(&self, value: Value) -> bool {
+        let source = |value: &Value| {
+            let node = &self.graph[*value];
+            (node.op.is_elementwise() || self.graph.is_reshape(*value)).then(|| node.inputs[0])
+        };
+        let mut chain = std::iter::successors(Some(value), source).take(MOST_MEMBERS);
+        self.graph[value].op == Op::Cast
+            && self.graph[value].dtype.bits() <= 8
+            && chain.any(|value| matches!(self.graph[value].op, Op::Conv(_)))
     }
 
     /// Whether a group can take another member that it stores or that changes its kind.
@@ -248,6 +258,7 @@ impl Fuser<'_> {
             |count: Dim, rows: Dim, columns: Dim| sizes.equal(count, rows * columns) || sizes.equal(count, rows);
         let merged = match (host.domain, domain, opaque) {
             _ if !self.is_open(group, value) => None,
+            _ if self.is_quantized_sum(value) && (host.anchor.is_some() || host.domain != domain) => None,
             (Domain::Elements(a), Domain::Elements(b), _) => {
                 let allowed = opaque.is_none_or(|opaque| opaque.takes_epilogue && host.anchor.is_none());
                 (allowed && sizes.equal(a, b)).then_some(host.domain)
