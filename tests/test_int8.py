@@ -1,5 +1,7 @@
 """Products and convolutions of 8-bit operands, against onnxruntime."""
 
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnxruntime
@@ -94,3 +96,15 @@ def test_paired_weights_are_never_widened(backend: Backend, random: np.random.Ge
     take_counters()
     session.run(None, {"x": normal(random, F32, 9, 64)})
     assert take_counters("kernel_launches", "library_calls") == {"kernel_launches": 2}
+
+
+@pytest.mark.on("cpu")
+def test_the_published_quantized_minilm(backend: Backend, random: np.random.Generator) -> None:
+    from huggingface_hub import hf_hub_download
+
+    path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
+    ids = random.integers(1000, 20000, (2, 24))
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    sessions = backend.open(path), onnxruntime.InferenceSession(path, providers=[CPU])
+    got, want = (session.run(None, feeds)[0].mean(axis=1) for session in sessions)
+    assert np.all((got * want).sum(axis=1) > 0.99 * np.linalg.norm(got, axis=1) * np.linalg.norm(want, axis=1))

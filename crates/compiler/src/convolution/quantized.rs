@@ -8,8 +8,12 @@ use sardonyx_ir::{Binary, Conv, DType, Dim, Expr, Graph, Op, Result, Slide};
 use super::{has_kernel, is_direct};
 use crate::Folder;
 
-/// More products of two centred bytes could overflow an int32.
-const MOST_TERMS: i64 = (1 << 31) / (255 * 255);
+/// The largest product of two bytes less their zero points, which may be of the other signedness.
+const MOST_PRODUCT: i64 = 383 * 383;
+
+/// How many such products an int32 holds, and a float32 exactly.
+const MOST_TERMS: i64 = (1 << 31) / MOST_PRODUCT;
+const MOST_FLOAT_TERMS: i64 = (1 << 24) / MOST_PRODUCT;
 
 /// The value `(bytes - zero) * scale`. All three have its shape.
 #[derive(Clone, Copy)]
@@ -108,6 +112,7 @@ pub(super) fn recognize(graph: &Graph, folder: &Folder) -> Result<Graph> {
             Op::Conv(conv) if conv.groups == Dim::ONE && !is_direct(conv, DType::F32, &operand(1).shape()) => {
                 (conv.clone(), operand(1))
             }
+            Op::Conv(conv) if node.dtype == DType::I32 => return Ok(in_floats(conv, operand(0), operand(1))),
             Op::MatMul if node.shape.len() == 2 => {
                 (Conv { slides: Vec::new(), groups: Dim::ONE }, operand(1).transposed())
             }
@@ -117,9 +122,18 @@ pub(super) fn recognize(graph: &Graph, folder: &Folder) -> Result<Graph> {
             return Ok(None);
         };
         let terms = Dim::product(&weights.bytes.shape()[1..]);
-        let suits = has_kernel(&conv, x.bytes, weights.bytes, &node.shape) && graph.sizes.at_most(terms, MOST_TERMS);
+        let suits = has_kernel(&conv, x.bytes, weights.bytes, &node.shape)
+            && (node.dtype == DType::I32 || graph.sizes.at_most(terms, MOST_TERMS));
         suits.then(|| convolve(conv, x, weights, node.dtype, folder)).transpose()
     })
+}
+
+/// An integer convolution through the direct kernel, if its sums are short enough to be exact in float32.
+fn in_floats<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> Option<Expr<'g>> {
+    let suits = is_direct(conv, DType::F32, &weights.shape())
+        && Dim::product(&weights.shape()[1..]).as_constant()? <= MOST_FLOAT_TERMS
+        && Quantized::of(x).and(Quantized::of(weights)).is_some();
+    suits.then(|| conv.clone().apply(x.cast(DType::F32), weights.cast(DType::F32)).cast(DType::I32))
 }
 
 fn convolve<'g>(

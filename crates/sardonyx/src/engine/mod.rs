@@ -120,7 +120,8 @@ impl Engine {
         let mut start = Start { signature, entry, stage: Default::default(), symbols, choice: None };
         start.choice = Some(self.choose(start.link(), &start.symbols, registers)?)
             .filter(|choice| choice.plan.depends_only_on_sizes());
-        if start.choice.is_some()
+        // Where later segments follow, their sizes can't be guessed, and compiling ahead would only add a wait.
+        if start.choice.as_ref().is_some_and(|choice| matches!(choice.plan.end, End::Return(_)))
             && self.backend.compiles_kernels()
             && let Some(varying) = self.cache.widen(start.link(), &start.symbols)
         {
