@@ -7,7 +7,7 @@ use sardonyx_ir::Result;
 use super::{failed, in_parallel};
 
 /// One thread copies to pinned memory at a fraction of the bus's speed, so a large transfer is shared among several.
-const COURIERS: usize = 4;
+const COURIERS: usize = 8;
 const CHUNK_BYTES: usize = 1 << 20;
 
 pub(super) struct Link {
