@@ -1,7 +1,8 @@
 //! Cuts nodes that are too wide for one kernel to do well into two or more levels.
 
-use sardonyx_ir::{Binary, Builder, Dim, Expr, Graph, Op, Result};
+use sardonyx_ir::{Binary, Builder, Dim, Expr, Graph, Op, Result, Value};
 
+use crate::Strided;
 use crate::pattern::before_reshapes;
 
 /// A row longer than this is shared between blocks, unless there are rows enough to fill the GPU.
@@ -10,6 +11,10 @@ const ENOUGH_ROWS: i64 = 512;
 
 /// How many elements one block reduces in the first level.
 const PIECE: i64 = 8 * 1024;
+
+/// A reduction over a leading axis gives a block 32 results, so it needs more of them, or is cut into layers this deep.
+const ENOUGH_RESULTS: i64 = 8 * 1024;
+const LAYER: i64 = 256;
 
 /// The lengths of rows that can serve as the pieces.
 const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 128..=PIECE;
@@ -29,6 +34,12 @@ pub(crate) fn split_wide_nodes(graph: &Graph) -> Result<Graph> {
                 let extremes = rows.reduce(op, &[rows.rank() - 1]);
                 Some(extremes.reshape(&[extremes.count()]).reduce(op, &[0]).reshape(&node.shape))
             }
+            Op::Reduce(op) if is_deep_and_narrow(graph, value) => {
+                let rank = node.shape.len();
+                let order: Vec<usize> = [rank - 1].into_iter().chain(0..rank - 1).chain([rank]).collect();
+                let layers = inputs[0].widen().split_padded(Dim::from(LAYER), op.identity()).transpose(&order);
+                Some(layers.reduce(op, &[rank]).reduce(op, &[0]).reshape(&node.shape).cast(node.dtype))
+            }
             Op::Reduce(op)
                 if sizes.less(LONG_ROW, inputs[0].node().columns()) && sizes.less(node.count(), ENOUGH_ROWS) =>
             {
@@ -40,6 +51,15 @@ pub(crate) fn split_wide_nodes(graph: &Graph) -> Result<Graph> {
             _ => None,
         })
     })
+}
+
+/// Whether a reduction runs across memory, and has too few results for its length to fill the GPU.
+fn is_deep_and_narrow(graph: &Graph, reduction: Value) -> bool {
+    let (input, results, sizes) = (graph[reduction].inputs[0], graph[reduction].count(), &graph.sizes);
+    let strides = Strided::of(graph, input).strides;
+    strides.split_last().is_some_and(|(along, across)| *along != Dim::ONE && across.contains(&Dim::ONE))
+        && sizes.less(4 * LAYER, graph[input].columns())
+        && sizes.less(results, ENOUGH_RESULTS)
 }
 
 /// Whether `x` was made as rows that each suit a block, and that one block can combine.

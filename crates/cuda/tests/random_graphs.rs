@@ -14,7 +14,7 @@ use sardonyx_ir::{Binary, Builder, DType, Dim, Expr, Graph, Op, Sizes, Tensor};
 
 const TYPES: [DType; 8] =
     [DType::F32, DType::F32, DType::F16, DType::BF16, DType::F64, DType::I32, DType::I64, DType::I8];
-const SIZES: [i64; 14] = [1, 2, 3, 4, 5, 7, 8, 12, 16, 24, 33, 64, 136, 1000];
+const SIZES: [i64; 15] = [1, 2, 3, 4, 5, 7, 8, 12, 16, 24, 33, 64, 136, 1000, 2500];
 
 /// Values lie in `-BOUND..=BOUND`.
 const BOUND: f64 = 5.0;
