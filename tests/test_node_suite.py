@@ -25,13 +25,6 @@ with warnings.catch_warnings():
     CASES: list[Any] = sorted(collect_testcases(None), key=lambda case: case.name)
 
 
-def each_node_test() -> pytest.MarkDecorator:
-    listed = pytest.mark.xfail(reason="listed in node_suite_failures.txt")
-    marks = [[listed] if any(pattern.fullmatch(case.name) for pattern in FAILURES) else [] for case in CASES]
-    params = [pytest.param(case, id=case.name, marks=mark) for case, mark in zip(CASES, marks, strict=True)]
-    return pytest.mark.parametrize("case", params)
-
-
 def plain(value: Any) -> Any:
     if isinstance(value, onnx.TensorProto):
         return onnx.numpy_helper.to_array(value)
@@ -41,8 +34,12 @@ def plain(value: Any) -> Any:
 
 
 @pytest.mark.grid
-@each_node_test()
-def test_node(backend: Backend, case: Any) -> None:
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
+def test_node(backend: Backend, case: Any, request: pytest.FixtureRequest) -> None:
+    if any(pattern.fullmatch(case.name) for pattern in FAILURES):
+        # The GPU rounds differently, and so passes some that the CPU does not.
+        listed = pytest.mark.xfail(reason="listed in node_suite_failures.txt", strict=backend.name == "cpu")
+        request.applymarker(listed)
     session = backend.open(case.model)
     names = [value.name for value in case.model.graph.input]
     for inputs, expected in case.data_sets:
