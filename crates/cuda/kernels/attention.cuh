@@ -34,18 +34,21 @@ struct Fragment {
   }
 };
 
-// sum[0..4] += a * b[first, first + 1]
-template <class C, int N>
+// sum[0..4] += a * b[first, first + 1]. Tensor cores truncate their sums, which shows in a long chain of true f32;
+// `Apart` adds the product outside them.
+template <bool Apart = false, class C, int N>
 __device__ __forceinline__ void multiply_add(float* sum, const Fragment<C, 4>& a, const Fragment<C, N>& b, int first) {
   using T = typename C::T;
-  float part[4] = {sum[0], sum[1], sum[2], sum[3]};
+  float part[4];
+#pragma unroll
+  for (int i = 0; i < 4; ++i) part[i] = Apart ? 0.0f : sum[i];
   if constexpr (Fragment<C, 4>::split) {
     mma<T>(part, a.low, b.high[first], b.high[first + 1]);
     mma<T>(part, a.high, b.low[first], b.low[first + 1]);
   }
   mma<T>(part, a.high, b.high[first], b.high[first + 1]);
 #pragma unroll
-  for (int i = 0; i < 4; ++i) sum[i] = part[i];
+  for (int i = 0; i < 4; ++i) sum[i] = Apart ? sum[i] + part[i] : part[i];
 }
 
 template <class C>
@@ -96,6 +99,7 @@ struct WarpAttention {
 
   static __device__ __forceinline__ void score(Scores& scores, const T (*query)[key_pitch], const T (*key)[key_pitch]) {
     const int lane = threadIdx.x % 32;
+    constexpr bool apart = Fragment<C, 4>::split && key_width > 32;
 #pragma unroll
     for (int k = 0; k < key_width; k += 2 * chunk) {
       Fragment<C, 4> a[C::row_tiles], b;
@@ -106,8 +110,8 @@ struct WarpAttention {
         b.load_shared(&key[n + lane / 16 * 8 + lane % 8][k + lane / 8 % 2 * chunk]);
 #pragma unroll
         for (int m = 0; m < C::row_tiles; ++m) {
-          multiply_add(scores[m] + n / 2, a[m], b, 0);
-          multiply_add(scores[m] + n / 2 + 4, a[m], b, 2);
+          multiply_add<apart>(scores[m] + n / 2, a[m], b, 0);
+          multiply_add<apart>(scores[m] + n / 2 + 4, a[m], b, 2);
         }
       }
     }
@@ -143,7 +147,7 @@ struct WarpAttention {
     const int lane = threadIdx.x % 32;
 #pragma unroll
     for (int n = 0; n < value_width; n += 8 * run) {
-      // Tensor cores truncate their sums, so true f32 keeps their chains short.
+      // True f32 keeps the chain in the tensor cores to one tile.
       constexpr bool fresh = !C::tf32;
       float tile_sums[C::row_tiles][4 * run] = {};
 #pragma unroll

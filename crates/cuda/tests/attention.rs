@@ -124,7 +124,7 @@ fn graph((dtype, sizes, form): Case) -> Graph {
         }
         Peaked => {
             let place = builder.iota(keys).cast(F32);
-            let bias = (place * 0.05 + (place / 300.0).floor() * 20.0).cast(dtype);
+            let bias = (place / 16.0 + (place / 300.0).floor() * 20.0).cast(dtype);
             Attention::new(scale, None, NanGuard::Never).apply(AttentionOperands { bias: Some(bias), ..operands })
         }
         Causal => Attention::new(scale, Some(keys - queries), NanGuard::Masked).apply(operands),
@@ -141,11 +141,15 @@ fn graph((dtype, sizes, form): Case) -> Graph {
     builder.graph(&[result])
 }
 
-fn noise(rng: &mut Rng, dtype: DType, shape: &[i64]) -> Tensor {
+fn noise(rng: &mut Rng, shape: &[i64]) -> Tensor {
     let shape: Vec<usize> = shape.iter().map(|&size| size as usize).collect();
     let values: Vec<f32> = (0..shape.iter().product()).map(|_: usize| rng.f32() * 4.0 - 2.0).collect();
+    Tensor::new(&shape, values).unwrap()
+}
+
+fn cast(tensor: Tensor, dtype: DType) -> Tensor {
     let builder = Builder::new(Arc::default());
-    let graph = builder.graph(&[builder.constant(Tensor::new(&shape, values).unwrap()).cast(dtype)]);
+    let graph = builder.graph(&[builder.constant(tensor).cast(dtype)]);
     sardonyx_cpu::Plan::new(&graph).unwrap().run(&[], &[]).unwrap().remove(0)
 }
 
@@ -158,17 +162,25 @@ fn kernels(program: &Program) -> Vec<&str> {
     names.collect()
 }
 
-fn check(gpu: &Gpu, case: Case, use_tf32: bool) {
-    let graph = graph(case);
+/// The case in float32. Among millions of results, the roundings of an unfused half graph would hide the kernel's.
+fn widened((_, sizes, form): Case) -> Case {
+    (F32, sizes, if let Guarded(-65504.0) = form { Guarded(f32::MIN.into()) } else { form })
+}
+
+/// The first wrong element of a case, by what the CPU makes of `reference`.
+fn fault(gpu: &Gpu, case: Case, reference: Case, use_tf32: bool) -> Option<String> {
+    let (graph, unfused) = (graph(case), graph(reference));
     let program = lower(&graph, gpu.target(use_tf32), &Folder::default()).unwrap();
     assert!(kernels(&program).iter().any(|name| name.starts_with("attention")), "{case:?}");
     let (mut rng, mut inputs, symbols) = (Rng::with_seed(1), vec![Tensor::scalar(0); 4], graph.sizes.hints());
     for node in &graph.nodes {
         if let Op::Input(number) = node.op {
-            inputs[number] = noise(&mut rng, node.dtype, &graph.sizes.hint_shape(&node.shape));
+            inputs[number] = cast(noise(&mut rng, &graph.sizes.hint_shape(&node.shape)), node.dtype);
         }
     }
-    let expected = sardonyx_cpu::Plan::new(&graph).unwrap().run(&symbols, &inputs).unwrap().remove(0);
+    let for_reference = |input: &Tensor| cast(input.clone(), if input.dtype() == case.0 { reference.0 } else { F32 });
+    let reference_inputs: Vec<Tensor> = inputs.iter().map(for_reference).collect();
+    let expected = sardonyx_cpu::Plan::new(&unfused).unwrap().run(&symbols, &reference_inputs).unwrap().remove(0);
     let (inputs, output) = (inputs.iter().map(Input::Host).collect::<Vec<_>>(), Output::Host(case.0, expected.shape()));
     let actual = gpu.compile(program).unwrap().run(&symbols, &inputs, &[output]).unwrap().remove(0);
     // Values are below 2, and the unfused graph rounds scores of up to 8 to the type.
@@ -177,32 +189,40 @@ fn check(gpu: &Gpu, case: Case, use_tf32: bool) {
         F32 if !use_tf32 => 2f64.powi(-21),
         _ => 2f64.powi(-11),
     };
-    for (at, (expected, actual)) in expected.floats().into_iter().zip(actual.floats()).enumerate() {
-        let agree = (expected - actual).abs() <= 8.0 * epsilon || expected.is_nan() && actual.is_nan();
-        assert!(agree, "{case:?}, TF32 {use_tf32}: element {at} is {actual}, not {expected}");
-    }
+    let agree = |(a, b): (f64, f64)| (a - b).abs() <= 8.0 * epsilon || a.is_nan() && b.is_nan();
+    let mut pairs = expected.floats().into_iter().zip(actual.floats()).enumerate();
+    let (at, (expected, actual)) = pairs.find(|&(_, pair)| !agree(pair))?;
+    Some(format!("{case:?}, TF32 {use_tf32}: element {at} is {actual}, not {expected}"))
 }
 
-fn check_all(cases: impl Iterator<Item = Case>) {
+fn check_all(cases: impl Iterator<Item = (Case, Case)>) {
     let gpu = Gpu::open(GpuOptions::default()).unwrap();
-    for case in cases {
-        check(&gpu, case, false);
+    let mut faults = Vec::new();
+    for (case, reference) in cases {
+        faults.extend(fault(&gpu, case, reference, false));
         if case.0 == F32 {
-            check(&gpu, case, true);
+            faults.extend(fault(&gpu, case, reference, true));
         }
     }
+    assert!(faults.is_empty(), "{faults:#?}");
 }
 
 #[test]
 fn fused_attention_agrees_with_the_cpu_on_the_emulator() {
     sardonyx_emulator::install();
-    check_all(SMALL.iter().copied());
+    check_all(SMALL.iter().map(|&case| (case, case)).chain([(SMALL[3], widened(SMALL[3]))]));
 }
 
 #[test]
 #[ignore = "needs a GPU"]
-fn fused_attention_agrees_with_the_cpu_on_a_gpu() {
-    check_all(SMALL.iter().copied().chain(LARGE.iter().map(|large| large.0)));
+fn small_attention_agrees_with_the_cpu_on_a_gpu() {
+    check_all(SMALL.iter().map(|&case| (case, case)));
+}
+
+#[test]
+#[ignore = "needs a GPU"]
+fn large_attention_agrees_with_the_cpu_on_a_gpu() {
+    check_all(LARGE.iter().map(|&(case, _)| (case, widened(case))));
 }
 
 #[test]

@@ -24,7 +24,8 @@ pub(super) struct Tiling {
 impl Tiling {
     pub fn choose(problem: &Problem, sizes: &Sizes, target: Target) -> Self {
         let key_blocks = if problem.splits_keys(sizes, target) { KEY_BLOCKS } else { 1 };
-        let narrow = problem.head_size.max(problem.value_size) <= 64;
+        let is_split = problem.dtype == DType::F32 && !target.use_tf32;
+        let narrow = problem.head_size.max(problem.value_size) <= if is_split { 32 } else { 64 };
         let (row_warps, row_tiles, key_warps, warp_keys) = if key_blocks > 1 || problem.has_few_queries() {
             (1, 1, 4, 32)
         } else if sizes.at_most(problem.pieces(16), i64::from(4 * target.multiprocessors)) {
