@@ -163,6 +163,16 @@ INLINE f32 erf_beside_one(f32 x) {
   return copysignf(1.0f - quick_exp2(p * t), x);
 }
 
+// As exact as `erf_beside_one` would make it. The polynomial is a minimax fit of log2 of the normal distribution's tail
+// on [0, 6], and falls until the tail is flushed to zero.
+INLINE f32 gelu(f32 x) {
+  const f32 t = fminf(fabsf(x), 14.0f);
+  f32 p = fmaf(fmaf(fmaf(2.7e-5f, t, -7.14247417e-4f), t, 7.89395728e-3f), t, -5.3112696e-2f);
+  p = fmaf(fmaf(fmaf(p, t, -0.459002191f), t, -1.15112473f), t, -1.00000062f);
+  const f32 tail = quick_exp2(p);
+  return x * (x < 0 ? tail : 1.0f - tail);
+}
+
 }  // namespace op
 
 // Good to about 20 bits: for kernels whose results are all rounded to a half type.

@@ -4,6 +4,7 @@ use sardonyx_ir::{Atom, Binary, DType, Dim, Node, Op, Unary, Value, index};
 
 use super::block::{Block, Stage};
 use super::formulas::{computed_type, converted, element, function, literal, narrowed, stored_type};
+use super::gelu::gelu_operand;
 use super::indices::Condition;
 
 /// A C++ expression for one element, of its computed type.
@@ -95,11 +96,17 @@ impl Block<'_, '_, '_> {
             }
             Op::Concat { axis } => self.concat(node, *axis, position, condition),
             Op::Gather { axis } => self.gather(node, *axis, position, condition),
-            _ => {
-                let operands: Vec<_> =
-                    node.inputs.iter().map(|&input| self.evaluate(input, position, condition)).collect();
-                self.compute(value, &operands)
-            }
+            _ => match gelu_operand(graph, group, value) {
+                Some(x) => {
+                    let x = self.evaluate(x, position, condition).text;
+                    Element::exact(self.variable(node.dtype, &format!("op::gelu({x})")))
+                }
+                None => {
+                    let operands: Vec<_> =
+                        node.inputs.iter().map(|&input| self.evaluate(input, position, condition)).collect();
+                    self.compute(value, &operands)
+                }
+            },
         };
         self.evaluated.insert(key, result.clone());
         result

@@ -9,6 +9,7 @@ mod elementwise;
 mod epilogue;
 mod evaluate;
 mod formulas;
+mod gelu;
 mod indices;
 mod reader;
 mod rows;
