@@ -9,6 +9,7 @@ outputs = session.run(None, {"input": array})
 from . import _libraries
 from ._binding import IOBinding
 from ._errors import Cancelled, DeviceError, Error, InvalidArgument, InvalidModel, Unsupported
+from ._generator import Generation, Generator, Token
 from ._native import __version__
 from ._options import (
     ExecutionMode,
@@ -32,6 +33,8 @@ __all__ = [
     "Error",
     "ExecutionMode",
     "ExecutionOrder",
+    "Generation",
+    "Generator",
     "GraphOptimizationLevel",
     "IOBinding",
     "InferenceSession",
@@ -42,6 +45,7 @@ __all__ = [
     "OrtValue",
     "RunOptions",
     "SessionOptions",
+    "Token",
     "Unsupported",
     "__version__",
     "disable_telemetry_events",

@@ -4,6 +4,7 @@ mod arrays;
 mod device;
 mod dlpack;
 mod errors;
+mod generator;
 mod session;
 mod values;
 
@@ -22,6 +23,8 @@ mod native {
     #[pymodule_export]
     use crate::device::DeviceTensor;
     use crate::errors::{InvalidArgument, Raise};
+    #[pymodule_export]
+    use crate::generator::{Generation, Generator};
     #[pymodule_export]
     use crate::session::{Binding, Session};
 

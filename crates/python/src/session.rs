@@ -15,6 +15,15 @@ use crate::device::{DeviceTensor, follow_stream};
 use crate::errors::{InvalidArgument, Raise};
 use crate::values;
 
+pub fn named_device(device: &str, device_id: usize) -> Device {
+    match device {
+        "cpu" => Device::Cpu,
+        "cuda" => Device::Cuda(device_id),
+        "cuda_or_cpu" => Device::CudaOrCpu(device_id),
+        _ => Device::Auto,
+    }
+}
+
 #[pyclass(frozen, module = "sardonyx._native")]
 pub struct Session(sardonyx::Session);
 
@@ -37,12 +46,7 @@ impl Session {
         gpu_mem_limit: Option<usize>,
         user_compute_stream: Option<usize>,
     ) -> PyResult<Self> {
-        let device = match device {
-            "cpu" => Device::Cpu,
-            "cuda" => Device::Cuda(device_id),
-            "cuda_or_cpu" => Device::CudaOrCpu(device_id),
-            _ => Device::Auto,
-        };
+        let device = named_device(device, device_id);
         let sizes = sizes.into_iter().collect();
         let options = Options { device, use_tf32: use_tf32 != 0, memory_limit: gpu_mem_limit, sizes, external_data };
         let session = if let Ok(bytes) = model.cast::<PyBytes>().map(PyBytesMethods::as_bytes) {

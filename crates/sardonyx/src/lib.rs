@@ -19,6 +19,8 @@
 #[doc(hidden)]
 pub mod command;
 mod engine;
+#[cfg(feature = "generate")]
+mod generate;
 mod options;
 mod profile;
 mod session;
@@ -26,6 +28,8 @@ mod session;
 pub mod unpacked;
 
 pub use engine::{Data, Destination, Supplier, Value};
+#[cfg(feature = "generate")]
+pub use generate::{Generation, Generator, Sampling, Timing, Token};
 pub use half::{bf16, f16};
 pub use options::{Device, Options};
 pub use profile::Profile;
@@ -38,3 +42,7 @@ pub use session::{Binding, Session};
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/rust.md")]
 struct Manual;
+
+#[cfg(all(doctest, feature = "generate"))]
+#[doc = include_str!("../../../docs/generation.md")]
+struct GenerationManual;

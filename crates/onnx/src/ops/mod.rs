@@ -9,37 +9,38 @@ mod cache;
 mod cast;
 mod causal_conv;
 mod conv;
+mod determinant;
+mod einsum;
 mod elementwise;
+mod fourier;
 mod gather;
 mod generate;
+mod integer_product;
 mod linear_attention;
+mod loss;
+#[cfg(test)]
+mod manual;
 mod matmul;
 mod named_activation;
+mod ngrams;
 mod normalize;
 mod pool;
 mod quantize;
-mod reduce;
-mod rotary;
-mod select;
-mod sequence;
-mod shape;
-mod slice;
-mod integer_product;
 mod quantized;
-mod resize;
-mod sample;
-mod einsum;
-mod determinant;
-mod loss;
-mod fourier;
-mod signal;
-mod suppression;
-mod recurrent;
-mod ngrams;
-#[cfg(test)]
-mod manual;
 mod random;
 mod ranking;
+mod recurrent;
+mod reduce;
+mod resize;
+mod rotary;
+mod sample;
+mod sampling;
+mod select;
+mod sequence;
+pub(crate) mod shape;
+mod signal;
+mod slice;
+mod suppression;
 mod window;
 
 use crate::node::Operator;
@@ -90,5 +91,10 @@ const FAMILIES: &[(&str, Table)] = &[
 
 /// The operator with this domain and name.
 pub(crate) fn find(domain: &str, name: &str) -> Option<Operator> {
-    FAMILIES.iter().flat_map(|family| family.1).find(|line| (line.0, line.1) == (domain, name)).map(|line| line.2)
+    FAMILIES
+        .iter()
+        .flat_map(|family| family.1)
+        .chain(sampling::OPERATORS)
+        .find(|line| (line.0, line.1) == (domain, name))
+        .map(|line| line.2)
 }

@@ -3,6 +3,8 @@
 mod bench;
 mod doctor;
 mod files;
+#[cfg(feature = "generate")]
+mod generate;
 mod inputs;
 mod inspect;
 mod profile;
@@ -26,6 +28,9 @@ enum Command {
     Run(run::Arguments),
     /// Shows a model's inputs and outputs, and the kernels planned for it. Needs no GPU.
     Inspect(inspect::Arguments),
+    /// Generates text with a language model.
+    #[cfg(feature = "generate")]
+    Generate(generate::Arguments),
     /// Measures start-up time, latency, throughput and peak memory.
     Bench(bench::Arguments),
     /// Times each kernel on the GPU.
@@ -48,6 +53,8 @@ pub fn main(arguments: Vec<OsString>) -> u8 {
     let outcome = match command {
         Command::Run(arguments) => run::main(&arguments, &mut text),
         Command::Inspect(arguments) => inspect::main(&arguments, &mut text),
+        #[cfg(feature = "generate")]
+        Command::Generate(arguments) => generate::main(arguments),
         Command::Bench(arguments) => bench::main(&arguments, &mut text),
         Command::Profile(arguments) => profile::main(&arguments, &mut text),
         Command::Doctor => doctor::main(&mut text),

@@ -1,0 +1,205 @@
+//! Runs a decoder over a sequence of tokens, carrying its caches and states from each run to the next.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use prost::Message;
+use sardonyx_ir::bail;
+use sardonyx_onnx::proto::{GraphProto, ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto};
+
+use super::Sampling;
+use super::config::Config;
+use crate::{
+    Binding, DType, Data, Destination, DeviceTensor, Error, Item, Options, Port, Result, Session, Size, Tensor, Value,
+};
+
+/// How many tokens of a prompt one run takes, which bounds the working memory.
+const CHUNK: usize = 512;
+
+/// The inputs and the output of the node that is added to the model.
+const SETTINGS: &str = "sardonyx.settings";
+const TOP_K: &str = "sardonyx.top_k";
+const TOKEN: &str = "sardonyx.token";
+
+/// A model that chooses its next token itself, and the positions of its inputs and outputs.
+pub(super) struct Decoder {
+    pub session: Session,
+    pub config: Config,
+    tokens: usize,
+    mask: Option<usize>,
+    positions: Option<usize>,
+    settings: usize,
+    top_k: usize,
+    token: usize,
+    /// Each input that is carried over, with the output that it comes from.
+    states: Vec<(usize, usize)>,
+}
+
+impl Decoder {
+    pub fn open(folder: &Path, config: Config, options: &Options) -> Result<Self> {
+        let path = folder.join(&config.file);
+        // Protobuf merges a message into the one that it is appended to.
+        let mut bytes = super::read(&path)?;
+        bytes.extend(choosing(config.name("outputs", "logits")).encode_to_vec());
+        let options = Options { external_data: path.parent().map(Path::to_owned), ..options.clone() };
+        let session = Session::from_bytes(bytes, &options).map_err(|error| error.at(path.display()))?;
+
+        let input = |role: &str| session.input_index(config.name("inputs", role));
+        let (tokens, mask, positions) = (input("input_ids")?, input("attention_mask").ok(), input("position_ids").ok());
+        let (settings, top_k) = (session.input_index(SETTINGS)?, session.input_index(TOP_K)?);
+        let known = [Some(tokens), mask, positions, Some(settings), Some(top_k)];
+        let mut states = Vec::new();
+        for (number, Port { name, default, .. }) in session.inputs().iter().enumerate() {
+            let rest = name.strip_prefix("past_key_values.").or(name.strip_prefix("past."));
+            match rest.and_then(|rest| session.output_index(&format!("present.{rest}")).ok()) {
+                Some(output) => states.push((number, output)),
+                None if known.contains(&Some(number)) || default.is_some() => {}
+                None => bail!(Unsupported, "the generator has no value for the model's input {name:?}"),
+            }
+        }
+        let token = session.output_index(TOKEN)?;
+        Ok(Self { session, config, tokens, mask, positions, settings, top_k, token, states })
+    }
+
+    /// A state at the start of a text, and whether it is a cache, which then has `length` rows.
+    fn state_shape(&self, port: &Port, length: usize) -> Result<(DType, Vec<usize>, bool)> {
+        let (Some(dtype), Some(sizes), name) = (port.dtype, &port.shape, &port.name) else {
+            bail!(Unsupported, "the model does not declare the type and shape of {:?}", port.name)
+        };
+        let is_cache = sizes.len() == 4 && name.starts_with("past_key_values.") && !matches!(sizes[2], Size::Fixed(_));
+        let size = |(axis, size): (usize, &Size)| match (size, axis) {
+            (&Size::Fixed(size), _) => Ok(size),
+            (_, 0) => Ok(1),
+            (_, 2) if is_cache => Ok(length),
+            (_, 3) if is_cache => Ok(self.config.head_size),
+            _ => bail!(Unsupported, "the generator cannot tell the size of axis {axis} of {name:?}"),
+        };
+        Ok((dtype, sizes.iter().enumerate().map(size).collect::<Result<_>>()?, is_cache))
+    }
+}
+
+/// The part of a model that chooses a token from `logits`.
+fn choosing(logits: &str) -> ModelProto {
+    let (domain, port) = ("ai.sardonyx", |name: &str| ValueInfoProto { name: name.into(), ..Default::default() });
+    let node = NodeProto {
+        input: [logits, SETTINGS, TOP_K].map(String::from).into(),
+        output: vec![TOKEN.into()],
+        op_type: "ChooseToken".into(),
+        domain: domain.into(),
+        ..Default::default()
+    };
+    let graph = GraphProto {
+        node: vec![node],
+        input: vec![port(SETTINGS), port(TOP_K)],
+        output: vec![port(TOKEN)],
+        ..Default::default()
+    };
+    let opset_import = vec![OperatorSetIdProto { domain: domain.into(), version: 1 }];
+    ModelProto { graph: Some(graph), opset_import, ..Default::default() }
+}
+
+/// One text's way through a decoder.
+pub(super) struct Sequence {
+    decoder: Arc<Decoder>,
+    binding: Binding,
+    length: usize,
+    /// The length of caches that are updated in place. Otherwise they grow.
+    capacity: Option<usize>,
+    temperature: f32,
+    top_p: f32,
+    random: fastrand::Rng,
+}
+
+impl Sequence {
+    /// Room for `most` tokens.
+    pub fn new(decoder: Arc<Decoder>, most: usize, sampling: &Sampling) -> Result<Self> {
+        let (session, config) = (&decoder.session, &decoder.config);
+        let in_place = session.gpu().filter(|_| config.shares_caches && decoder.mask.is_some());
+        let mut binding = session.binding();
+        for &(input, output) in &decoder.states {
+            let (dtype, shape, is_cache) =
+                decoder.state_shape(&session.inputs()[input], in_place.map_or(0, |_| most))?;
+            let zeros = || zeros(dtype, &shape);
+            (binding.inputs[input], binding.outputs[output]) = match in_place {
+                Some(gpu) => {
+                    let buffer = if is_cache {
+                        DeviceTensor::uninit(gpu, dtype, &shape)
+                    } else {
+                        DeviceTensor::upload(gpu, &zeros()?)
+                    }?;
+                    (Item::Tensor(Data::Device(buffer.clone())), Destination::Into(buffer))
+                }
+                None => (host(zeros()?), if session.gpu().is_some() { Destination::Device } else { Destination::Host }),
+            };
+        }
+        let top_k = match sampling.top_k {
+            _ if sampling.temperature == 0.0 => 1,
+            0 => config.vocabulary,
+            count => count.min(config.vocabulary),
+        };
+        binding.inputs[decoder.top_k] = host(zeros(DType::Bool, &[top_k, 0])?);
+        let (capacity, &Sampling { temperature, top_p, seed, .. }) = (in_place.map(|_| most), sampling);
+        Ok(Self { decoder, binding, length: 0, capacity, temperature, top_p, random: fastrand::Rng::with_seed(seed) })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.length == 0
+    }
+
+    /// Adds one or more tokens, and chooses the next. Only the last token's run computes logits.
+    pub fn extend(&mut self, tokens: &[u32]) -> Result<u32> {
+        let settings = vec![self.temperature, self.top_p, self.random.f32()];
+        self.binding.inputs[self.decoder.settings] = host(Tensor::new(&[3], settings)?);
+        let (earlier, last) = tokens.split_at(tokens.len() - 1);
+        for chunk in earlier.chunks(CHUNK) {
+            self.run(chunk, Destination::Skip)?;
+        }
+        match self.run(last, Destination::Host)? {
+            Item::Tensor(Data::Host(token)) => Ok(token.values::<i64>()?[0] as u32),
+            _ => bail!(Internal, "the model chose no token"),
+        }
+    }
+
+    fn run(&mut self, tokens: &[u32], token: Destination) -> Result<Value> {
+        let (decoder, before, after) = (&*self.decoder, self.length, self.length + tokens.len());
+        let mut give = |input: usize, shape: &[usize], values: Vec<i64>| {
+            let tensor = match decoder.session.inputs()[input].dtype {
+                None | Some(DType::I64) => Tensor::new(shape, values),
+                Some(dtype) => Tensor::from_integers(dtype, shape, &values),
+            };
+            tensor.map(|tensor| self.binding.inputs[input] = host(tensor))
+        };
+        give(decoder.tokens, &[1, tokens.len()], tokens.iter().map(|&token| token.into()).collect())?;
+        if let Some(mask) = decoder.mask {
+            let (mut ones, length) = (vec![1; after], self.capacity.unwrap_or(after));
+            ones.resize(length, 0);
+            give(mask, &[1, length], ones)?;
+        }
+        if let Some(input) = decoder.positions {
+            // A multimodal model has positions in time, height and width, which are the same for text.
+            let is_multimodal = decoder.session.inputs()[input].shape.as_ref().is_some_and(|shape| shape.len() == 3);
+            let (shape, positions) = ([3, 1, tokens.len()], Vec::from_iter(before as i64..after as i64));
+            if is_multimodal { give(input, &shape, positions.repeat(3)) } else { give(input, &shape[1..], positions) }?;
+        }
+        self.binding.outputs[decoder.token] = token;
+        let mut outputs = decoder.session.run_bound(&self.binding)?;
+        for &(input, output) in decoder.states.iter().filter(|_| self.capacity.is_none()) {
+            self.binding.inputs[input] = std::mem::take(&mut outputs[output]);
+        }
+        self.length = after;
+        Ok(std::mem::take(&mut outputs[decoder.token]))
+    }
+}
+
+fn host(tensor: Tensor) -> Value {
+    Item::Tensor(Data::Host(tensor))
+}
+
+fn zeros(dtype: DType, shape: &[usize]) -> Result<Tensor> {
+    let bytes = bytemuck::try_zeroed_vec::<u8>(dtype.bytes(Tensor::checked_count(shape)?));
+    Tensor::from_storage(
+        dtype,
+        shape,
+        bytes.map_err(|()| Error::Memory(format!("there is no room for a state of {dtype}{shape:?}")))?,
+    )
+}

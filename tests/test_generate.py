@@ -1,0 +1,161 @@
+"""The generator and its command, on tiny decoders in folders like those of ONNX Runtime GenAI's model builder."""
+
+import json
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+import pytest
+
+import sardonyx
+from decoders import Decoder
+from harness import F32, Backend, model, normal, take_counters
+from test_decoder import KINDS, Random, each_kind, empty_states, expected
+
+LETTERS = [chr(code) for code in range(ord("!"), ord("!") + 80)]
+TEMPLATE = """{% for message in messages %}
+    {% if message.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}
+{{ bos_token }}{{ message.role[0].upper() }}{{ message['content'].strip() }}{% endfor %}
+{% if add_generation_prompt %}A{% endif %}"""
+
+
+def write(folder: Path, decoder: Decoder, shares_caches: bool = True, end: Any = ()) -> onnx.ModelProto:
+    graph = decoder.build()
+    onnx.save(onnx.load_from_string(graph.SerializeToString()), folder / "model.onnx", save_as_external_data=True)
+    about = {"context_length": decoder.context, "vocab_size": decoder.vocabulary, "eos_token_id": end}
+    about["decoder"] = {"filename": "model.onnx", "head_size": decoder.size}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    vocabulary = {"type": "BPE", "vocab": {letter: number for number, letter in enumerate(LETTERS)}, "merges": []}
+    files = {
+        "genai_config": {"model": about, "search": {"past_present_share_buffer": shares_caches}},
+        "tokenizer": {
+            "version": "1.0",
+            "added_tokens": [],
+            "pre_tokenizer": byte_level,
+            "decoder": byte_level,
+            "model": vocabulary,
+        },
+        "tokenizer_config": {"bos_token": {"content": "#"}, "chat_template": TEMPLATE},
+    }
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return graph
+
+
+def ids(tokens: sardonyx.Generation) -> list[int]:
+    return [token.id for token in tokens]
+
+
+@each_kind
+@pytest.mark.parametrize("shares_caches", [True, pytest.param(False, marks=pytest.mark.grid)])
+def test_greedy_tokens_are_the_likeliest(
+    backend: Backend, random: Random, tmp_path: Path, kind: str, shares_caches: bool
+) -> None:
+    decoder = Decoder(random, **KINDS[kind])
+    graph, generator = write(tmp_path, decoder, shares_caches), sardonyx.Generator(tmp_path, [backend.provider])
+    generation = generator.generate("Hello!", max_tokens=8)
+    tokens = [next(generation) for _ in range(4)]
+    if backend.name == "emulator" and shares_caches:
+        take_counters()
+        tokens.append(next(generation))
+        counters = take_counters("graph_launches", "graphs_built", "kernel_launches", "copies")
+        # The token and the mask go in, and a token comes out. No state is copied.
+        assert counters.pop("copies") <= 3 and counters == {"graph_launches": 1}
+    tokens += generation
+    assert [token.text for token in tokens] == [LETTERS[token.id] for token in tokens] and len(tokens) == 8
+
+    text = np.array([generator.encode("Hello!") + [token.id for token in tokens]])
+    feeds = {"input_ids": text, "attention_mask": np.ones_like(text)} | empty_states(decoder, 1, 0)
+    logits = expected(graph, feeds)[0][0, 5:-1].astype(F32)
+    # Rounding may break a near tie either way.
+    np.testing.assert_allclose(logits[range(8), text[0, 6:]], logits.max(axis=1), atol=0.02)
+
+
+@pytest.mark.on("cpu", "gpu")
+def test_a_prompt_of_several_chunks(backend: Backend, random: Random, tmp_path: Path) -> None:
+    decoder = Decoder(random, context=700, **KINDS["hybrid"])
+    graph, prompt = write(tmp_path, decoder), random.integers(0, 80, (1, 600))
+    [token] = ids(sardonyx.Generator(tmp_path, [backend.provider]).generate(prompt[0].tolist(), max_tokens=1))
+    logits = expected(
+        graph, {"input_ids": prompt, "attention_mask": np.ones_like(prompt)} | empty_states(decoder, 1, 0)
+    )
+    assert logits[0][0, -1, token] >= logits[0][0, -1].max() - 0.02
+
+
+@pytest.mark.parametrize(("top_k", "top_p"), [(1, 1), (3, 1), (40, 0.6), (300, 0.9)])
+def test_the_choice_of_a_token(backend: Backend, random: Random, top_k: int, top_p: float) -> None:
+    graph = model(
+        "(float[1, 2, 300] x, float[3] s, bool[k, 0] k) => (int64[1] y)", "y = ai.sardonyx.ChooseToken(x, s, k)"
+    )
+    graph.opset_import.add(domain="ai.sardonyx", version=1)
+    session, logits = backend.open(graph), normal(random, F32, 1, 2, 300, scale=2) - 4
+    logits[0, 1, [7, 290]] = logits.max()
+    order = np.argsort(-logits[0, 1], kind="stable")[:top_k]
+    running = np.exp(logits[0, 1, order].astype(np.float64) / 0.8).cumsum()
+    kept = running[np.searchsorted(running, top_p * running[-1])]
+    for uniform in [0, *random.random(8), 1 - 2.0**-24]:
+        feeds = {"x": logits, "s": np.array([0.8, top_p, uniform], F32), "k": np.zeros((top_k, 0), bool)}
+        assert session.run(None, feeds)[0] == order[np.searchsorted(running, uniform * kept)]
+
+
+@pytest.mark.on("cpu", "gpu")
+def test_seeds_stops_and_limits(backend: Backend, random: Random, tmp_path: Path) -> None:
+    write(tmp_path, Decoder(random, context=24))
+    generator = sardonyx.Generator(tmp_path, [backend.provider])
+    first, again, other = (ids(generator.generate("AB", temperature=1, top_p=0.95, seed=seed)) for seed in (1, 1, 2))
+    assert first == again != other and len(first) == 22
+    stopped = generator.generate("AB", temperature=1, top_p=0.95, seed=1, stop_tokens=[first[5]])
+    assert ids(stopped) == first[: first.index(first[5])] and ids(stopped) == []
+    for prompt, options, message in [
+        ("A" * 24, {}, "24 tokens.*context of 24"),
+        ("", {}, "empty"),
+        ([80], {}, "token 80"),
+        ("A", {"temperature": float("nan")}, "temperature"),
+        ("A", {"top_p": 0}, "top_p"),
+        ([{"role": "tool", "content": ""}], {}, "no tools here"),
+    ]:
+        with pytest.raises(sardonyx.InvalidArgument, match=message):
+            generator.generate(prompt, **options)
+
+
+@pytest.mark.on("cpu", "gpu")
+def test_the_command_answers_through_the_template(backend: Backend, random: Random, tmp_path: Path) -> None:
+    write(tmp_path, Decoder(random))
+    generator = sardonyx.Generator(tmp_path, [backend.provider])
+    messages = [{"role": "system", "content": " Be "}, {"role": "user", "content": "1"}]
+    assert generator.encode(messages) == generator.encode("#SBe#U1A")
+    command = [sys.executable, "-m", "sardonyx", "generate", tmp_path, "--device", backend.device, "--max-tokens", "6"]
+    done = subprocess.run([*command, "--system", "Be", "--prompt", "1"], capture_output=True, text=True, check=True)
+    assert done.stdout == generator.generate(messages, max_tokens=6).text() + "\n" and "tokens/s" in done.stderr
+
+
+@pytest.mark.on("cpu")
+def test_the_models_own_stop_token(random: Random, tmp_path: Path) -> None:
+    write(tmp_path, Decoder(random), end=list(range(80)))
+    assert sardonyx.Generator(tmp_path).generate("A").text() == ""
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize(
+    ("file", "old", "new", "message"),
+    [
+        ("genai_config.json", '"model.onnx"', '"../model.onnx"', "outside its folder"),
+        ("genai_config.json", "context_length", "other", "context_length"),
+        ("genai_config.json", "{", "", "not JSON"),
+        ("tokenizer.json", "BPE", "Other", "tokenizer.json"),
+        (
+            "tokenizer_config.json",
+            "{% if add",
+            "{% for a in range(9999) %}{% for b in range(9999) %}{% endfor %}{% endfor %}{% if add",
+            "fuel",
+        ),
+    ],
+)
+def test_a_bad_folder_is_explained(random: Random, tmp_path: Path, file: str, old: str, new: str, message: str) -> None:
+    write(tmp_path, Decoder(random))
+    (tmp_path / file).write_text((tmp_path / file).read_text().replace(old, new))
+    with pytest.raises(sardonyx.Error, match=message):
+        sardonyx.Generator(tmp_path).encode([{"role": "user", "content": "A"}])
