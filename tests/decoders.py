@@ -62,9 +62,10 @@ class Decoder:
         angles = np.outer(np.arange(self.context), 100.0 ** -np.linspace(0, 1, self.size // 2))
         tables = ", ".join(self.weight(table(angles).astype(self.dtype)) for table in (np.cos, np.sin))
         packed = self.project(x, self.hidden, (self.heads + 2 * self.key_heads) * self.size)
+        cache = f"past_key_values.{layer}"
         attended = self.add(
             f"com.microsoft.GroupQueryAttention<num_heads={self.heads}, kv_num_heads={self.key_heads}, do_rotary=1>"
-            f'({packed}, "", "", "past_key_values.{layer}.key", "past_key_values.{layer}.value", last, total, {tables})',
+            f'({packed}, "", "", "{cache}.key", "{cache}.value", last, total, {tables})',
             f'{{}}, "present.{layer}.key", "present.{layer}.value"',
         )
         return self.project(attended, self.heads * self.size, self.hidden)

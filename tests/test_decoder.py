@@ -113,6 +113,13 @@ def test_a_cache_updated_in_place(backend: Backend, random: Random, kind: str) -
         assert_near(value.numpy(), theirs[name], 16)
 
 
+def test_a_hybrid_prompt_in_chunks(backend: Backend, random: Random) -> None:
+    decoder = Decoder(random, layers="r", heads=2, size=64)
+    graph, feeds = decoder.build(), tokens(decoder, 1, 40, 0) | empty_states(decoder, 1, 0)
+    for ours, theirs in zip(backend.open(graph).run(None, feeds), expected(graph, feeds), strict=True):
+        assert_near(ours, theirs, 12)
+
+
 ATTENTIONS = [
     # attributes, heads, key heads, size, rotated pairs, new tokens, each entry's length afterwards, capacity, type
     ("", 4, 2, 64, 32, 1, [300, 1], 320, F16),
@@ -156,7 +163,7 @@ def test_group_query_attention(backend: Backend, random: Random, case: tuple[Any
 @pytest.mark.parametrize(("new", "last"), [(1, 8), (1, -1), (3, 8), (3, -2)])
 def test_a_token_outside_the_cache_is_an_error(backend: Backend, random: Random, new: int, last: int) -> None:
     operator, feeds, weights = attention_case(random, ("", 4, 2, 16, 0, new, [last + 1], 8, F16))
-    with pytest.raises(sardonyx.Error, match="outside the cache|out of range"):
+    with pytest.raises(sardonyx.Error, match=r"outside the cache|out of range"):
         backend.open(single(operator, 3, feeds, weights)).run(None, feeds)
 
 
@@ -221,6 +228,8 @@ RECURRENCES = [
     ("gated_delta", 1, 2, 2, 2, 128, 32, 1, F16),
     ("gated_delta", 37, 1, 1, 2, 128, 32, 1, F16),
     ("gated_delta", 150, 2, 2, 2, 64, 64, 1, BF16),
+    ("gated", 33, 1, 1, 1, 64, 16, 1, F16),
+    ("gated_delta", 15, 1, 1, 1, 128, 16, 1, F16),
     ("gated", 18, 4, 2, 2, 6, 19, 6, F32),
     ("delta", 3, 2, 2, 2, 72, 8, 1, F32),
     ("linear", 2, 1, 1, 1, 8, 8, 1, F16),

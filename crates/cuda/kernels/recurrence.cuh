@@ -9,7 +9,8 @@
 // Decays:        how many a head has for each token: 1 or `Rows`.
 // V:             how many elements the readers of the query and the key give.
 // Chunk:         how many tokens are staged together.
-template <int Rows, int Columns, int Decays, int V, int Chunk, bool Corrects, bool Normalizes>
+// Early:         the past state is no kernel's result, and may be read before `wait_for_inputs`.
+template <int Rows, int Columns, int Decays, int V, int Chunk, bool Early, bool Corrects, bool Normalizes>
 struct Recurrence {
   static constexpr int height = (Rows + 63) / 64 * 64, held = height / 16, slabs = (Columns + 15) / 16;
 
@@ -19,6 +20,7 @@ struct Recurrence {
     alignas(16) float values[Chunk][16], outputs[Chunk][16][18], rates[Chunk][4];
   };
 
+  static constexpr int shared_bytes = 2 * sizeof(Staged);
   const u32 tokens, heads;
   const u32 left = blockIdx.x % slabs * 16, head = blockIdx.x / slabs % heads, batch = blockIdx.x / slabs / heads;
   const int lane = threadIdx.x % 32;
@@ -82,8 +84,7 @@ struct Recurrence {
     store<2>(&staged.outputs[token][part][column], {{outputs[0], outputs[1]}});
   }
 
-  // With `Early`, the past state is no kernel's result, and may be read before `wait_for_inputs`.
-  template <bool Early, class S, class T, class Query, class Key, class Value, class Decay, class Rate>
+  template <class S, class T, class Query, class Key, class Value, class Decay, class Rate>
   INLINE void run(Query query, Key key, Value value, Decay decay, Rate rate, const S* past, S* present, T* output,
                   float scale) const {
     release_dependents();

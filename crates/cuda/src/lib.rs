@@ -19,6 +19,7 @@ macro_rules! headers {
 /// The name and text of every file that a kernel may include.
 pub const HEADERS: &[(&str, &str)] = headers!["append.cuh", "decoder.cuh", "projection_hopper.cuh",
     "projection_row.cuh",
-    "projection_tiles.cuh", "ptx_decoder.cuh", "recurrence.cuh", "step.cuh",
+    "projection_tiles.cuh", "ptx_decoder.cuh", "recurrence.cuh",
+    "recurrence_chunks.cuh", "step.cuh",
     "step_hopper.cuh", "weights.cuh", "attention.cuh", "attention_hopper.cuh", "attention_softmax.cuh", "cell.cuh",
     "cell_hopper.cuh", "compact.cuh", "scan.cuh", "scatter.cuh", "sort.cuh", "conv_direct.cuh", "convert.cuh", "math.cuh", "reduce.cuh", "gemv.cuh", "product.cuh", "product_hopper.cuh", "product_mma.cuh", "ptx_hopper.cuh", "ptx_mma.cuh", "ptx.cuh", "types.cuh", "windows.cuh", "windows_hopper.cuh"];

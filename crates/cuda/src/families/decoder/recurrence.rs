@@ -1,14 +1,17 @@
-//! Linear attention through `kernels/recurrence.cuh`.
+//! Linear attention through `kernels/recurrence.cuh`, or for many tokens `kernels/recurrence_chunks.cuh`.
 
 use sardonyx_compiler::{Group, Opaque, Strided};
 use sardonyx_ir::{DType, Dim, Graph, Op, Recurrence, RecurrenceOperands, Value};
 
 use crate::codegen::{Geometry, Writer, literal, stored_type};
 use crate::lower::Lowering;
+use crate::program::Target;
 
 /// The columns of the state that a block takes.
 const SLAB: usize = 16;
-const THREADS: u32 = 9 * 32;
+
+/// From this many tokens on, chunks are faster.
+const MANY_TOKENS: i64 = 16;
 
 pub(in crate::families) fn opaque(graph: &Graph, value: Value) -> Opaque {
     if !super::is_first_result(graph, value) {
@@ -34,32 +37,78 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
     }
     let [batch, tokens, heads] = [0, 1, 2].map(|axis| graph[value].shape[axis]);
     let [rows, columns, decays] = [key, value, decay].map(|x| graph.sizes.fix(graph[x].columns()) as usize);
-    let (height, lanes) = (rows.next_multiple_of(64), super::lanes(rows, 4));
-    let chunk = if tokens == Dim::ONE { 1 } else { (2048 / height).min(16) };
-    let shared_bytes = 2 * chunk * 4 * (2 * height + if decays > 1 { height } else { 4 } + SLAB + SLAB * 18 + 4);
+    let dtype = graph[value].dtype;
+    // Chunks round the state to the others' type, and so need that to be the state's own.
+    let is_half = dtype.is_half() && [query, key, state].iter().all(|&operand| graph[operand].dtype == dtype);
+    let is_chunked = is_half
+        && matches!((rows, columns % SLAB, decays), (64 | 128, 0, 1))
+        && graph.sizes.at_most(MANY_TOKENS, tokens);
+    let form = match is_chunked {
+        true => Form::by_chunks(dtype, rows, columns, lowering.target),
+        false => Form::by_tokens([rows, columns, decays], tokens == Dim::ONE, super::is_given(graph, state)),
+    };
 
     let mut writer = Writer::new(lowering, group);
-    writer.include("recurrence.cuh");
+    writer.include(form.header);
     let mut body = String::new();
-    let operands =
-        [("query", query, lanes), ("key", key, lanes), ("value", value, 1), ("decay", decay, 1), ("rate", rate, 1)];
-    for (name, operand, lanes) in operands {
+    let [keys, values] = form.lanes;
+    for (name, operand, lanes) in
+        [("query", query, keys), ("key", key, keys), ("value", value, values), ("decay", decay, 1), ("rate", rate, 1)]
+    {
         body += &format!("const auto {name} = {};\n", writer.reader(operand, lanes));
     }
     body += &format!(
-        "using Kernel = Recurrence<{rows}, {columns}, {decays}, {lanes}, {chunk}, {}, {}>;\n\
-         static_assert(2 * sizeof(Kernel::Staged) <= {shared_bytes});\n\
-         Kernel{{u32({}), u32({})}}.run<{}>(query, key, value, decay, rate, {}, {}, {}, {});",
+        "using Kernel = {}, {}, {}>;\nstatic_assert(Kernel::shared_bytes <= {});\n\
+         Kernel{{u32({}), u32({})}}.run(query, key, value, decay, rate, {}, {}, {}, {});",
+        form.template,
         op.corrects,
         op.normalizes,
+        form.shared_bytes,
         writer.int(tokens),
         writer.int(heads),
-        super::is_given(graph, state),
         writer.pointer(state),
         writer.memory(&stored_type(graph[state].dtype), present),
-        writer.memory(&stored_type(graph[value].dtype), output),
+        writer.memory(&stored_type(dtype), output),
         literal(DType::F32, op.scale().into()),
     );
-    let geometry = Geometry::new(batch * heads * columns.div_ceil(SLAB), THREADS);
-    writer.launch("recurrence", Geometry { shared_bytes: shared_bytes as u32, resident_blocks: 1, ..geometry }, &body);
+    let geometry = Geometry::new(batch * heads * columns.div_ceil(SLAB), 32 * form.warps as u32);
+    writer.launch(
+        form.header.trim_end_matches(".cuh"),
+        Geometry { shared_bytes: form.shared_bytes as u32, resident_blocks: 1, ..geometry },
+        &body,
+    );
+}
+
+/// What sets the two kernels apart.
+struct Form {
+    header: &'static str,
+    /// Its name and first arguments.
+    template: String,
+    /// How many elements it reads at once of a query or key, and of a value.
+    lanes: [usize; 2],
+    warps: usize,
+    shared_bytes: usize,
+}
+
+impl Form {
+    fn by_tokens([rows, columns, decays]: [usize; 3], is_single: bool, is_early: bool) -> Self {
+        let (height, lanes) = (rows.next_multiple_of(64), super::lanes(rows, 4));
+        let chunk = if is_single { 1 } else { (2048 / height).min(16) };
+        let floats = 2 * height + if decays > 1 { height } else { 4 } + SLAB + SLAB * 18 + 4;
+        let template = format!("Recurrence<{rows}, {columns}, {decays}, {lanes}, {chunk}, {is_early}");
+        Self { header: "recurrence.cuh", template, lanes: [lanes, 1], warps: 9, shared_bytes: 2 * chunk * 4 * floats }
+    }
+
+    fn by_chunks(dtype: DType, rows: usize, columns: usize, target: Target) -> Self {
+        let chunk_bytes = 64 * (rows + 32) + 64 * (24 + 16 + 2);
+        let helpers = (target.shared_bytes as usize / (2 * chunk_bytes)).min(7);
+        let template = format!("ChunkedRecurrence<{}, {rows}, {columns}, {helpers}", stored_type(dtype));
+        Self {
+            header: "recurrence_chunks.cuh",
+            template,
+            lanes: [8, 8],
+            warps: 1 + helpers,
+            shared_bytes: 2 * helpers * chunk_bytes,
+        }
+    }
 }
