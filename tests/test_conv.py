@@ -137,8 +137,7 @@ def test_a_network_of_any_image_size(backend: Backend, random: np.random.Generat
 @pytest.mark.on("emulator")
 def test_no_transposes_and_no_compiling_for_a_new_size(backend: Backend, random: np.random.Generator) -> None:
     session = backend.open(network(random))
-    for shape in (2, 3, 12, 10), (4, 3, 8, 20):
-        session.run(None, {"x": integers(random, *shape)})
+    session.run(None, {"x": integers(random, 2, 3, 12, 10)})
     take_counters()
     session.run(None, {"x": integers(random, 3, 3, 16, 14)})
     # Five convolutions, three pools and the join.

@@ -1,4 +1,4 @@
-"""What speech models need: lengths that depend on data, at no cost in read-backs or compiling, and a published voice."""
+"""What speech models need: lengths that depend on data at little cost, and a published voice."""
 
 from pathlib import Path
 
@@ -37,8 +37,7 @@ def test_short_lengths_share_their_kernels(backend: Backend, random: np.random.G
         last=np.array(-1),
     )
     session, reference = backend.open(made), onnxruntime.InferenceSession(made.SerializeToString(), providers=[CPU])
-    for length in 32, 48:
-        session.run(None, {"x": normal(random, F32, 1, 16, length)})
+    session.run(None, {"x": normal(random, F32, 1, 16, 32)})
     take_counters()
     for length in 7, 30, 129, 260:
         feeds = {"x": normal(random, F32, 1, 16, length)}

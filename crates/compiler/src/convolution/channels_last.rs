@@ -9,7 +9,7 @@ use sardonyx_ir::{Binary, Dim, Expr, Graph, Op, Result, Value};
 use super::layout::{Layout, inverse};
 
 /// A reduction over more pixels than this is shared between blocks, in pieces of the second number.
-const MANY_PIXELS: i64 = 4096;
+const MANY_PIXELS: i64 = 1024;
 const PIECE: i64 = 256;
 
 pub(super) fn carry(graph: &Graph) -> Result<Graph> {
@@ -74,7 +74,9 @@ fn layout_of(graph: &Graph, value: Value, layouts: &[Option<Layout>]) -> Option<
 fn reduce_pixels_first<'g>(op: Binary, stored: Expr<'g>, layout: &Layout, columns: Dim) -> Option<Expr<'g>> {
     let (shape, sizes) = (&layout.shape, stored.builder.sizes());
     let cut = (0..shape.len()).find(|&cut| Dim::product(&shape[cut..]) == columns)?;
-    let channels = layout.order.iter().rposition(|&axis| axis < cut && shape[axis] != Dim::ONE)?;
+    let Some(channels) = layout.order.iter().rposition(|&axis| axis < cut && shape[axis] != Dim::ONE) else {
+        return Some(stored.reduce(op, &layout.order));
+    };
     let (pixels, others): (Vec<usize>, Vec<usize>) =
         (0..shape.len()).partition(|&place| place < channels && layout.order[place] >= cut);
     let count = pixels.iter().fold(Dim::ONE, |count, &place| count * stored.dim(place));

@@ -1,8 +1,10 @@
-//! Compiles plans ahead of need. Once a size of the inputs is seen to vary, the classes of sizes around those seen are
+//! Compiles plans ahead of need. Once the inputs have needed a second plan, the classes of sizes around those seen are
 //! compiled all at once, so that a stream of new shapes waits once and not once for each class.
 
 use std::sync::Arc;
 
+use rustc_hash::FxHashSet;
+use sardonyx_cuda::program::Work;
 use sardonyx_ir::{Error, Graph, Guard, Result};
 use sardonyx_onnx::Entry;
 
@@ -11,6 +13,9 @@ use super::plan::{Plan, evaluate, reads};
 
 /// The most plans that are compiled ahead at a time, if there are as many processors.
 const MOST_PLANS: usize = 16;
+
+/// No further plan is added once those so far have this many kernels, which bounds the wait.
+const ENOUGH_KERNELS: usize = 128;
 
 /// The most sizes that are varied together. The number of combinations grows with their power.
 const MOST_VARIED: usize = 3;
@@ -27,10 +32,13 @@ pub(super) struct Variation {
 }
 
 impl Variation {
-    /// The symbols that vary, if this run adds to them.
-    pub fn widen(&mut self, symbols: &[i64]) -> Option<Vec<usize>> {
+    /// The symbols that vary, if this run adds to them. While one plan serves every run, none counts.
+    pub fn widen(&mut self, symbols: &[i64], plans: usize) -> Option<Vec<usize>> {
         if self.first.is_empty() {
             self.first = symbols.to_vec();
+        }
+        if plans < 2 {
+            return None;
         }
         let known = self.varying.len();
         self.varying =
@@ -64,8 +72,9 @@ impl Engine {
         let known = known.iter().filter(|plan| plan.depends_only_on_sizes());
         let mut covered: Vec<Vec<Guard>> = known.map(|plan| plan.guards.clone()).collect();
         let (mut segments, mut programs, mut failures) = (Vec::new(), Vec::new(), 0);
+        let mut kernels = FxHashSet::default();
         for guess in guesses(symbols, varying) {
-            if segments.len() == most || failures == most {
+            if segments.len() == most || failures == most || kernels.len() >= ENOUGH_KERNELS {
                 break;
             } else if covered.iter().any(|guards| guards.iter().all(|guard| guard.holds(&guess))) {
                 continue;
@@ -76,6 +85,10 @@ impl Engine {
                 Some((program, segment)) => {
                     covered.push(segment.graph.sizes.guards());
                     segments.push(segment);
+                    kernels.extend(program.launches.iter().filter_map(|launch| match &launch.work {
+                        Work::Kernel(kernel) => Some(kernel.source.clone()),
+                        Work::Blas(_) => None,
+                    }));
                     programs.push(program);
                 }
                 None => failures += 1,

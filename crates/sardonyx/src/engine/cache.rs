@@ -115,7 +115,8 @@ impl Cache {
 
     /// Notes a run's symbols. Gives those that vary between the entry's runs, if there are now more of them.
     pub fn widen(&self, link: Link, symbols: &[i64]) -> Option<Vec<usize>> {
-        self.stage(link)?.variation.lock().widen(symbols)
+        let stage = self.stage(link)?;
+        stage.variation.lock().widen(symbols, stage.plans().len())
     }
 
     pub fn touch(&self, plan: &Plan) {
