@@ -1,6 +1,7 @@
 """Activations in every float type, on views and odd sizes, against float64 NumPy."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import pytest
@@ -54,7 +55,7 @@ def test_activation(backend: Backend, random: np.random.Generator, operator: str
 @pytest.mark.parametrize("bounds", ["constants", "inputs", "low only", "high only"])
 def test_clip(backend: Backend, random: np.random.Generator, bounds: str, view: View, dtype: np.dtype) -> None:
     t = spell(dtype)
-    limits = {"low": np.array(-0.75).astype(dtype), "high": np.array(2.5).astype(dtype)}
+    limits: dict[str, Any] = {"low": np.array(-0.75).astype(dtype), "high": np.array(2.5).astype(dtype)}
     arguments = {"low only": "v, low", "high only": "v, , high"}.get(bounds, "v, low, high")
     fed, fixed = (limits, {}) if bounds == "inputs" else ({}, limits)
     signature = f"({t}[a, b, c] x{''.join(f', {t} {name}' for name in fed)}) => ({t}[?, ?, ?] y)"

@@ -1,5 +1,7 @@
 """Gemm in every float type, with each attribute and each broadcast of C, against float64 NumPy."""
 
+from typing import Any
+
 import numpy as np
 import onnx
 import pytest
@@ -9,9 +11,7 @@ from harness import F32, Backend, assert_close, assert_rounds_to, each_float, mo
 SIZES = [(1, 67, 136), (5, 7, 3), (33, 40, 72), (130, 72, 65), (0, 4, 3), (3, 4, 0)]
 
 
-def gemm(
-    dtype: np.dtype, attributes: str, feeds: dict[str, np.ndarray], weights: dict[str, np.ndarray]
-) -> onnx.ModelProto:
+def gemm(dtype: np.dtype, attributes: str, feeds: dict[str, np.ndarray], weights: dict[str, Any]) -> onnx.ModelProto:
     t = spell(dtype)
     inputs = ", ".join(f"{t}{[f'{name}{axis}' for axis in range(x.ndim)] or ''} {name}" for name, x in feeds.items())
     node = f"y = Gemm{attributes}({', '.join(sorted(feeds | weights))})"
@@ -68,7 +68,7 @@ def test_c_is_unread_when_beta_is_zero(backend: Backend, random: np.random.Gener
 def test_sliced_operand_and_fused_activation(backend: Backend, random: np.random.Generator, dtype: np.dtype) -> None:
     t, w, c = spell(dtype), normal(random, dtype, 24, 16), normal(random, dtype, 24)
     nodes = ["a = Slice(x, starts, ends)", "sums = Gemm<transB = 1>(a, w, c)", "y = Relu(sums)"]
-    bounds = {"starts": np.array([1, 3]), "ends": np.array([999, 19])}
+    bounds: dict[str, Any] = {"starts": np.array([1, 3]), "ends": np.array([999, 19])}
     session = backend.open(model(f"({t}[m, 21] x) => ({t}[?, 24] y)", *nodes, w=w, c=c, **bounds))
     for rows in (2, 8, 71):
         x = normal(random, dtype, rows, 21)

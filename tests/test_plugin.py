@@ -10,10 +10,10 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
-from harness import CPU, DIGITS, F32, assert_close, model, normal, take_counters
-from test_cases import CASES, read_tensors
 
 import sardonyx.ep
+from harness import CPU, DIGITS, F32, assert_close, model, normal, take_counters
+from test_cases import CASES, read_tensors
 
 pytestmark = pytest.mark.on("emulator", "gpu")
 
