@@ -1,7 +1,7 @@
 //! Questions about symbolic sizes, and the guards that their answers leave behind.
 
 use parking_lot::Mutex;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{Atom, Dim};
 
@@ -36,6 +36,8 @@ struct State {
     hints: Vec<i64>,
     guards: Vec<Guard>,
     seen: FxHashSet<Guard>,
+    /// The values that some symbols are tuned for.
+    usual: FxHashMap<u32, i64>,
 }
 
 impl Sizes {
@@ -132,6 +134,31 @@ impl Sizes {
         if self.at_most(b, a) { a } else { b }
     }
 
+    /// Gives each symbol in `dim` that has none yet a value to be tuned for, which `class` must choose under guards.
+    pub fn tune(&self, dim: Dim, class: impl Fn(Dim) -> i64) {
+        for id in symbols(dim) {
+            if !self.0.lock().usual.contains_key(&id) {
+                let usual = class(Atom::Symbol(id).into());
+                self.0.lock().usual.insert(id, usual);
+            }
+        }
+    }
+
+    /// The value to be tuned for, if every symbol in `dim` has one.
+    pub fn usual(&self, dim: Dim) -> Option<i64> {
+        let state = self.0.lock();
+        let mut values = state.hints.clone();
+        for id in symbols(dim) {
+            values[id as usize] = *state.usual.get(&id)?;
+        }
+        Some(dim.eval(&values))
+    }
+
+    /// Whether to tune for `dim` being at least `least`. If it has a usual value, that answers with no further guard.
+    pub fn usually_reaches(&self, dim: Dim, least: i64) -> bool {
+        self.usual(dim).map_or_else(|| self.at_most(least, dim), |usual| usual >= least)
+    }
+
     /// The form that a size takes in a shape: a constant if it is below 2, else under a guard that it stays above 1.
     pub(crate) fn classify(&self, size: Dim) -> Dim {
         if size.as_constant().is_none() && self.less(size, 2) { self.fix(size).into() } else { size }
@@ -143,6 +170,15 @@ impl Sizes {
             state.guards.push(guard);
         }
     }
+}
+
+fn symbols(dim: Dim) -> Vec<u32> {
+    let within = |atom: Atom| match atom {
+        Atom::Symbol(id) => vec![id],
+        Atom::Quotient(a, b) => [symbols(a), symbols(b)].concat(),
+        Atom::Index { .. } => Vec::new(),
+    };
+    dim.terms().into_iter().flat_map(|term| term.atoms).flat_map(within).collect()
 }
 
 fn provably_less(a: Dim, b: Dim) -> bool {

@@ -8,7 +8,7 @@ use sardonyx_ir::{Binary, Dim, Expr, Graph, Op, Result, Value};
 
 use super::layout::{Layout, inverse};
 
-/// A reduction over more pixels than this is shared between blocks, in pieces of the second number.
+/// A reduction over more pixels than this is shared between blocks, in pieces of about the second number.
 const MANY_PIXELS: i64 = 1024;
 const PIECE: i64 = 256;
 
@@ -80,18 +80,29 @@ fn reduce_pixels_first<'g>(op: Binary, stored: Expr<'g>, layout: &Layout, column
     let (pixels, others): (Vec<usize>, Vec<usize>) =
         (0..shape.len()).partition(|&place| place < channels && layout.order[place] >= cut);
     let count = pixels.iter().fold(Dim::ONE, |count, &place| count * stored.dim(place));
-    let is_long = sizes.less(MANY_PIXELS, count);
+    let usual = sizes.usual(count)?;
+    let is_long = usual > MANY_PIXELS;
     if count == Dim::ONE || count == columns && !is_long {
         return None;
     }
     let rank = others.len();
     let outer: Vec<Dim> = others.iter().map(|&place| stored.dim(place)).collect();
     let rows = stored.widen().transpose(&[&others[..], &pixels[..]].concat()).reshape(&[&outer[..], &[count]].concat());
-    let pieces = if is_long { rows.split_padded(PIECE.into(), op.identity()) } else { rows.unsqueeze(rank) };
+    let pieces = if is_long { cut_up(rows, usual / PIECE, op.identity()) } else { rows.unsqueeze(rank) };
     let pieces = pieces.transpose(&[rank].into_iter().chain(0..rank).chain([rank + 1]).collect::<Vec<_>>());
 
     let mut order: Vec<usize> = (1..=rank).collect();
     order.sort_by_key(|&axis| layout.order[others[axis - 1]]);
     let partial = pieces.reduce(op, &[rank + 1]).transpose(&[&order[..], &[0, rank + 1]].concat());
     Some(partial.reduce(op, &Vec::from_iter(cut..rank + 2)).cast(stored.dtype()))
+}
+
+/// The last axis cut into a number of `pieces`, and filled up. If its size varies, the pieces and the filling are kept
+/// longer than 1, since that size would get a plan of its own.
+fn cut_up(rows: Expr, pieces: i64, fill: f64) -> Expr {
+    let (last, mut shape) = (rows.rank() - 1, rows.shape());
+    let count = shape[last];
+    let length = if count.as_constant().is_some() { count.div_ceil(pieces) } else { count.div_floor(pieces) + 2 };
+    shape.splice(last.., [pieces.into(), length]);
+    rows.pad(last, 0, length * pieces - count, fill).reshape(&shape)
 }

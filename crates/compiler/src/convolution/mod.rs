@@ -27,6 +27,13 @@ const WIDE_GROUP: i64 = 16;
 const MOST_SIZE: i64 = 1 << 28;
 const MOST_RESULTS: i64 = 1 << 31;
 
+/// A batch size that varies is tuned for the first of these not below it, or else the last.
+const USUAL_BATCHES: [i64; 3] = [4, 16, 64];
+
+/// For one to three spatial axes: a length that varies is tuned, up to the first number, for the second, and else for
+/// the third. All layers change class together and seldom, so that a new image size or audio length compiles nothing.
+const LENGTH_CLASSES: [(i64, i64, i64); 3] = [(4096, 256, 32768), (384, 224, 640), (80, 48, 128)];
+
 /// Whether a convolution with these weights is computed term by term, and not on tensor cores.
 pub fn is_direct(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
     let at_most = |size: Dim, most: usize| size.as_constant().is_some_and(|size| size <= most as i64);
@@ -43,6 +50,7 @@ pub(crate) fn prepare(graph: Graph, folder: &Folder) -> Result<Graph> {
     if !graph.nodes.iter().any(|node| matches!(node.op, Op::Conv(_))) {
         return Ok(graph);
     }
+    tune_sizes(&graph);
     let graph = channels_last::carry(&graph)?;
     graph.rewrite(|builder, value, new| {
         let node = &graph[value];
@@ -59,6 +67,21 @@ pub(crate) fn prepare(graph: Graph, folder: &Folder) -> Result<Graph> {
         let weights = pack(&conv, weights, folder)?;
         Ok(Some(conv.apply(x, weights).reshape(&node.shape)))
     })
+}
+
+/// Settles which batch and image size the graph's kernels are tuned for.
+fn tune_sizes(graph: &Graph) {
+    let ([batches @ .., largest], sizes) = (USUAL_BATCHES, &graph.sizes);
+    for node in graph.nodes.iter().filter(|node| matches!(node.op, Op::Conv(_))) {
+        let rank = node.shape.len() - 2;
+        let Some(&(short, usual, long)) = LENGTH_CLASSES.get(rank.wrapping_sub(1)) else { continue };
+        for &length in &node.shape[1..=rank] {
+            sizes.tune(length, |symbol| if sizes.at_most(symbol, short) { usual } else { long });
+        }
+        sizes.tune(node.shape[0], |symbol| {
+            batches.into_iter().find(|&batch| sizes.at_most(symbol, batch)).unwrap_or(largest)
+        });
+    }
 }
 
 /// The convolution that adds by itself the zeros around `x`, and what is left of `x`.

@@ -20,7 +20,7 @@ impl Writer<'_, '_> {
             Domain::Elements(count) | Domain::Tiles(count) => count,
             Domain::Rows { rows, columns } => rows * columns,
         };
-        self.graph.sizes.at_most(BULKY, count)
+        self.graph.sizes.usually_reaches(count, BULKY)
     }
 
     /// Whether `dim` is known to be a multiple of `divisor` at every position.

@@ -91,18 +91,19 @@ fn levels(writer: &Writer) -> Vec<Vec<(Value, Binary)>> {
 impl Layout {
     fn choose(writer: &mut Writer, rows: Dim, columns: Dim, first_level: &[(Value, Binary)]) -> Self {
         let sizes = &writer.graph.sizes;
+        let short = columns.as_constant().filter(|&columns| columns <= SHORT_ROW);
+        if short.is_none() && rows != Dim::ONE && lies_across(writer, rows, columns, first_level) {
+            let is_known = sizes.usual(columns).is_some() || writer.is_bulky();
+            let sharing = if is_known && !sizes.usually_reaches(columns, 256) { 4 } else { 32 };
+            return Self { rows, columns, lanes: 1, sharing, apart: 32, threads: 32 * sharing, held: None };
+        }
         let mut lanes = writer.lanes();
         while !writer.is_multiple(columns, lanes) {
             lanes /= 2;
         }
         let along = Self { rows, columns, lanes, sharing: 1, apart: 1, threads: 128, held: None };
-        if let Some(short) = columns.as_constant().filter(|&columns| columns <= SHORT_ROW) {
+        if let Some(short) = short {
             return Self { held: Some(short as usize / lanes), ..along };
-        }
-        if rows != Dim::ONE && lies_across(writer, rows, columns, first_level) {
-            let sharing =
-                if (columns.as_constant().is_some() || writer.is_bulky()) && sizes.less(columns, 256) { 4 } else { 32 };
-            return Self { lanes: 1, sharing, apart: 32, threads: 32 * sharing, ..along };
         }
         // Lengths that vary fall into a few classes, each with one kernel.
         let classes = || (if writer.is_bulky() { 0 } else { 2 }..4).map(|class| 32 << (2 * class));

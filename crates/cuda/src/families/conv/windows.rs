@@ -1,19 +1,15 @@
 //! Where a convolution's windows lie in memory, in the terms of `kernels/windows.cuh` and of Hopper's copy engine.
 
 use sardonyx_compiler::Strided;
-use sardonyx_ir::{Atom, Conv, DType, Dim, Graph, Node, Slide};
+use sardonyx_ir::{Conv, DType, Dim, Graph, Node, Slide};
 
 use crate::codegen::Writer;
 use crate::program::{TensorMap, WindowBox};
 
 const VECTOR_BYTES: usize = 16;
 
-/// A batch size that varies is tuned for the first of these not below it, or else the last.
-const USUAL_BATCHES: [i64; 3] = [4, 16, 64];
-
-/// For one to three spatial axes: a length that varies is tuned, up to the first number, for the second, and else for
-/// the third. All layers change class together and seldom, so that a new image size or audio length compiles nothing.
-const LENGTH_CLASSES: [(i64, i64, i64); 3] = [(4096, 256, 32768), (384, 224, 640), (80, 48, 128)];
+/// More windows than this are tuned for alike.
+const MOST_USUAL: i64 = 1 << 28;
 
 /// The copy engine's longest stride between windows.
 const MOST_GATHERED_STRIDE: i64 = 8;
@@ -77,22 +73,9 @@ impl Windows {
 
     /// The number of windows that the kernel is tuned for.
     pub fn usual_count(&self, graph: &Graph) -> usize {
-        let ([classes @ .., last], sizes) = (USUAL_BATCHES, &graph.sizes);
-        let class = || classes.into_iter().find(|&batch| sizes.at_most(self.shape[0], batch)).unwrap_or(last);
-        let (mut symbols, mut pending) = (sizes.hints(), self.counts.clone());
-        while let Some(size) = pending.pop() {
-            for atom in size.terms().into_iter().flat_map(|term| term.atoms) {
-                let (short, usual, long) = LENGTH_CLASSES[self.slides.len() - 1];
-                match atom {
-                    Atom::Symbol(id) => symbols[id as usize] = if sizes.at_most(atom, short) { usual } else { long },
-                    Atom::Quotient(a, b) => pending.extend([a, b]),
-                    Atom::Index { .. } => {}
-                }
-            }
-        }
-        let batch = self.shape[0].as_constant().unwrap_or_else(class);
-        self.counts.iter().fold(batch, |all, count| (all * count.eval(&symbols).clamp(1, 1 << 28)).min(1 << 28))
-            as usize
+        let sizes =
+            [&self.shape[..1], &self.counts].concat().into_iter().map(|size| graph.sizes.usual(size).unwrap_or(1));
+        sizes.fold(1, |count, size| (count * size.clamp(1, MOST_USUAL)).min(MOST_USUAL)) as usize
     }
 
     /// Whether every pixel's channels are whole vectors of `lanes`.
