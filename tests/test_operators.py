@@ -44,6 +44,8 @@ S, U, I8 = np.float32(0.05), np.uint8(100), np.int8(-3)
 QUANTIZED = {"s": S, "z": U, "t": np.float32(0.11), "u": np.uint8(90)}
 MS = "com.microsoft."
 
+# One case a line.
+# ruff: noqa: E501
 # fmt: off
 CASES = [
     case("float x[n,7]", "y = Slice(x, a, b, c, d)", a=ints(-2, 6), b=ints(2**63 - 1, -(2**63)), c=ints(0, 1), d=ints(1, -3)),
@@ -84,6 +86,7 @@ CASES = [
     case("float x[2,3,n+1,5], float g[2,4,n,2]", 'y = GridSample<padding_mode="reflection">(x, g)'),
     case("float x[2,3,n+1,5], float g[2,4,n,2]", 'y = GridSample<mode="cubic", align_corners=1>(x, g)'),
     case("float x[2,3,n+6,9]", "y = RoiAlign<output_height=2, output_width=3>(x, r, i)", r=floats(0, 1, 7.5, 6, 2, 2, 3, 4, -3, 1, 12, 3).reshape(3, 4), i=ints(1, 0, 1), opset=16),
+    case("float x[2,3,n+6,9]", "y = MaxRoiPool<pooled_shape=[2,3], spatial_scale=0.5>(x, r)", r=floats(1, 0, 2, 15, 12, 0, 4, 4, 5, 9, 1, -6, 3, 40, 7).reshape(3, 5), opset=16),
     case("float x[2,4,n+2,4], float o[2,16,n+1,3]", "y = DeformConv<group=2, offset_group=2>(x, k, o, b)", k=w(6, 2, 2, 2), b=w(6)),
     case("float x[2,9*n,4], float v[2,3,9*n]", "y = NonMaxSuppression(x, v, m, t, s)", m=ints(6), t=floats(0.2), s=floats(-0.5)),
     case("float x[1,40*n+100,1]", "y = STFT(x, s, k)", s=np.int64(17), k=w(128), atol=2e-4),
@@ -110,6 +113,9 @@ CASES = [
     case("float x[2,n,8], float v[2,n,8]", f'y, "", "", y1 = {MS}SkipLayerNormalization(x, v, g, b, c)', g=w(8), b=w(8), c=w(8)),
     case("float x[2,n,8], float v[1,n,8]", f"y = {MS}SkipSimplifiedLayerNormalization(x, v, g, c)", g=w(8), c=w(8)),
     case("int32 x[2,n], int32 v[2,n]", f"y, y1 = {MS}EmbedLayerNormalization(x, v, k, p, t, g, b)", k=w(4, 8), p=w(9, 8), t=w(4, 8), g=w(8), b=w(8)),
+    case("int32 x[2,n], int32 v[2,n]", f'y, y1 = {MS}QEmbedLayerNormalization(x, v, k, p, e, g, b, "", s, t, s, t, s, z, u, u, z, z)', k=codes(np.uint8, 4, 8), p=codes(np.uint8, 9, 8), e=codes(np.uint8, 4, 8), g=codes(np.uint8, 8), b=codes(np.uint8, 8), **QUANTIZED),
+    case("uint8 x[2,n,8]", f"y = {MS}QAttention<num_heads=2>(x, k, b, s, t, m, z, v)", k=codes(np.int8, 8, 24), b=w(24), s=S, t=np.float32(0.002), m=np.int32([1, 1]), z=U, v=I8),
+    case("uint8 x[2,n,8]", f'y = {MS}QAttention<num_heads=2, unidirectional=1>(x, k, b, s, t, "", z)', k=codes(np.int8, 8, 24), b=w(24), s=S, t=abs(w(24)) / 200, z=U),
     case("float x[n,8]", f"y = {MS}BiasGelu(x, b)", f"y1 = {MS}QuickGelu(x)", f"y2 = {MS}Gelu(x)", f"y3 = {MS}FastGelu(x, b)", b=w(8)),
     case("float x[4,2,n], float v[2,5,4]", f"y = {MS}FusedMatMul<alpha=0.3, transA=1, transBatchA=1, transB=1>(x, v)"),
     case("float x[n,4]", f'y = {MS}FusedGemm<activation="LeakyRelu", activation_alpha=0.2>(x, k, b)', k=w(4, 3), b=w(3)),
@@ -193,13 +199,16 @@ def test_fourier_transforms_agree_with_numpy(backend: Backend, random: np.random
 
 
 @pytest.mark.grid
+@pytest.mark.parametrize("shape", [(4, 70_001), (200, 701)], ids=str)
 @pytest.mark.parametrize("largest", [0, 1])
 @pytest.mark.parametrize("dtype", [F32, np.dtype(np.int32)], ids=str)
-def test_top_k_of_long_rows(backend: Backend, random: np.random.Generator, dtype: np.dtype, largest: int) -> None:
-    x = random.integers(-3000, 3000, (4, 270_001)).astype(dtype)
+def test_top_k_of_long_rows(
+    backend: Backend, random: np.random.Generator, dtype: np.dtype, largest: int, shape: tuple[int, int]
+) -> None:
+    x = random.integers(-3000, 3000, shape).astype(dtype)
     x[1] = 5
     if dtype == F32:
-        x[2, ::2], x[3], x[3, [9000, -1]] = np.nan, np.nan, np.inf
+        x[2, ::2], x[3], x[3, [300, -1]] = np.nan, np.nan, np.inf
     node = f"y, y1 = TopK<largest={largest}>(x, k)"
     values, places = backend.open(build(f"{spell(dtype)} x[b,n]", (node,), 22, {"k": ints(40)})).run(None, {"x": x})
     keys = np.nan_to_num(x.astype(np.float64), nan=2e9, posinf=1e9)
@@ -214,6 +223,34 @@ def test_the_position_of_an_extreme_follows_numpy(backend: Backend) -> None:
     got = backend.open(build("float x[b,n]", tuple(nodes), 22, {})).run(None, {"x": x})
     want = [x.argmax(1), 2 - x[:, ::-1].argmax(1), x.argmin(1), 2 - x[:, ::-1].argmin(1)]
     assert_close(np.array(got)[..., 0], np.array(want))
+
+
+# ONNX Runtime has these only on the GPU, so each is compared with the same formula in standard operators.
+NHWC = "c = Transpose<perm=[0,3,1,2]>(x)"
+GROUPS = "g = GroupNormalization<num_groups=2>(c, k, b)"
+BACK = "y = Transpose<perm=[0,2,3,1]>(a)"
+SPELLED_OUT = {
+    "BiasAdd(x, b, x)": "a = Add(x, b) y = Add(a, x)",
+    "BiasSplitGelu(x, b)": "a = Add(x, b) l, r = Split<axis=-1, num_outputs=2>(a) g = Gelu(r) y = Mul(l, g)",
+    "GemmFastGelu(x, m, b)": 'p = MatMul(x, m) a = Add(p, b) y = Gelu<approximate="tanh">(a)',
+    "GroupNorm<groups=2, activation=1>(x, k, b)": f"{NHWC} {GROUPS} s = Sigmoid(g) a = Mul(g, s) {BACK}",
+    "SkipGroupNorm<groups=2, activation=0>(x, k, b, x, k)": (
+        f"d = Add(x, x) e = Add(d, k) c = Transpose<perm=[0,3,1,2]>(e) {GROUPS} a = Identity(g) {BACK}"
+    ),
+    "NhwcConv<pads=[1,0,1,0]>(x, f, b)": (
+        f"{NHWC} t = Transpose<perm=[0,3,1,2]>(f) a = Conv<pads=[1,0,1,0]>(c, t, b) {BACK}"
+    ),
+}
+
+
+@pytest.mark.grid
+@pytest.mark.parametrize("fused", SPELLED_OUT)
+def test_a_fused_operator_agrees_with_its_formula(backend: Backend, random: np.random.Generator, fused: str) -> None:
+    inputs, weights = "float x[2,n,3,4]", {"k": w(4), "b": w(4), "m": w(4, 4), "f": w(4, 3, 2, 4)}
+    values = feed(inputs, 5, random)
+    (got,) = backend.open(build(inputs, (f"y = {MS}{fused}",), 22, weights)).run(None, values)
+    formula = build(inputs, (SPELLED_OUT[fused],), 22, weights).SerializeToString()
+    assert_close(got, onnxruntime.InferenceSession(formula).run(None, values)[0], rtol=1e-5, atol=2e-5)
 
 
 def test_a_recurrent_layer_takes_a_long_sequence(backend: Backend) -> None:

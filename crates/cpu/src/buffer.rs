@@ -15,6 +15,9 @@ pub(crate) fn zeros<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
         .map_err(|()| Error::Memory(format!("could not allocate {} bytes of host memory", count * size_of::<T>())))
 }
 
+/// Fills the bytes of some elements, given the position of the first and their number.
+type Write<'a> = &'a (dyn Fn(usize, usize, &mut [u8]) -> Result<()> + Sync);
+
 /// The elements of a tensor that is being computed. They start as zeros and are aligned for any type.
 pub(crate) struct Buffer {
     dtype: DType,
@@ -27,15 +30,9 @@ impl Buffer {
         Ok(Self { dtype, count, words: zeros(dtype.bytes(count).div_ceil(8))? })
     }
 
-    /// A buffer filled in parallel. `write` gets the position and the number of up to `piece` elements, and their bytes.
-    /// A piece, which must be whole bytes, takes as long as `cost` elementwise operations for each of its elements.
-    pub fn filled(
-        dtype: DType,
-        count: usize,
-        piece: usize,
-        cost: usize,
-        write: &(dyn Fn(usize, usize, &mut [u8]) -> Result<()> + Sync),
-    ) -> Result<Self> {
+    /// A buffer filled in parallel, `piece` elements at a time, which must be whole bytes. An element takes as long as
+    /// `cost` elementwise operations.
+    pub fn filled(dtype: DType, count: usize, piece: usize, cost: usize, write: Write) -> Result<Self> {
         let mut buffer = Self::new(dtype, count)?;
         let pieces = buffer.elements::<u8>().par_chunks_mut(dtype.bytes(piece));
         let pieces = pieces.with_min_len(GRAIN.div_ceil(piece.saturating_mul(cost))).enumerate();

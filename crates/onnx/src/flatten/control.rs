@@ -190,7 +190,7 @@ impl<'m> Site<'m, '_> {
         }
     }
 
-    fn subgraph(&self, name: &str) -> Result<&'m GraphProto> {
+    pub(super) fn subgraph(&self, name: &str) -> Result<&'m GraphProto> {
         let found = self.attributes.iter().find(|attribute| attribute.0 == name);
         found
             .and_then(|(_, proto)| proto.g.as_deref())

@@ -1,6 +1,7 @@
 //! Flattens a model's graphs into one list of instructions: functions are inlined, and control flow becomes jumps.
 
 mod control;
+mod flex;
 mod order;
 mod scope;
 
@@ -162,6 +163,7 @@ impl<'m> Flattener<'m> {
             (_, "", "Loop") => Some(self.repeat(&site)?),
             (_, "", "Scan") => Some(self.scan(&site)?),
             (_, "", "SequenceMap") => Some(self.map_sequences(&site)?),
+            (_, "ai.onnx.preview", "FlexAttention") => Some(self.flex_attention(&site)?),
             (_, domain, name) => {
                 let outputs =
                     if (domain, name) == ("", "Constant") { self.constant(&site) } else { self.operator(&site) };

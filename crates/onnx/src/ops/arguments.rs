@@ -66,7 +66,7 @@ impl<'g> Node<'g> {
     }
 
     /// The sizes of `x`, which must have `N` axes.
-    pub(super) fn sizes_of<const N: usize>(&self, name: &str, x: Expr) -> Result<[Dim; N]> {
+    pub(crate) fn sizes_of<const N: usize>(&self, name: &str, x: Expr) -> Result<[Dim; N]> {
         let Ok(sizes) = x.shape().try_into() else {
             bail!(Input, "{name} is {}, but must have {N} axes", self.show(&x.shape()))
         };
@@ -80,7 +80,7 @@ impl<'g> Node<'g> {
     }
 
     /// `x`, which must have this shape.
-    pub(super) fn shaped(&self, name: &str, x: Expr<'g>, shape: &[Dim]) -> Result<Expr<'g>> {
+    pub(crate) fn shaped(&self, name: &str, x: Expr<'g>, shape: &[Dim]) -> Result<Expr<'g>> {
         let own = x.shape();
         ensure!(
             self.sizes.same_shape(&own, shape),
@@ -103,7 +103,7 @@ impl<'g> Node<'g> {
     }
 
     /// `total / parts`, which must be whole.
-    pub(super) fn divided(&self, what: &str, total: Dim, parts: impl Into<Dim>) -> Result<Dim> {
+    pub(crate) fn divided(&self, what: &str, total: Dim, parts: impl Into<Dim>) -> Result<Dim> {
         let parts = parts.into();
         let whole = self.sizes.less(0, parts) && self.sizes.divisible(total, parts);
         ensure!(
@@ -117,7 +117,7 @@ impl<'g> Node<'g> {
     }
 
     /// The input with this number, which must hold floats.
-    pub(super) fn float_input(&self, number: usize) -> Result<Expr<'g>> {
+    pub(crate) fn float_input(&self, number: usize) -> Result<Expr<'g>> {
         let x = self.input(number)?;
         ensure!(x.dtype().is_float(), Model, "input {number} holds {}, but must hold floats", x.dtype());
         Ok(x)

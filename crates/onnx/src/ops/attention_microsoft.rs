@@ -4,6 +4,7 @@ use sardonyx_ir::{Attention, AttentionOperands, DType, Dim, Expr, NanGuard, Resu
 
 use super::arguments::{at, flat};
 use super::attention::{after_past, as_bias, by_head, default_scale, join_heads, per_batch};
+use super::integer_product::{product, rescaled};
 use super::{MICROSOFT, Table};
 use crate::node::Node;
 use crate::node::Operator::Many;
@@ -11,9 +12,25 @@ use crate::node::Operator::Many;
 pub(super) const OPERATORS: Table = &[
     (MICROSOFT, "Attention", Many(projected_attention)),
     (MICROSOFT, "MultiHeadAttention", Many(multi_head_attention)),
+    (MICROSOFT, "QAttention", Many(quantized_attention)),
 ];
 
 fn projected_attention<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
+    attend_to_projection(node, node.input(0)?.matmul(node.input(1)?), [3, 4, 5])
+}
+
+fn quantized_attention<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
+    let [x, weights, bias, x_scale, scale] = node.inputs()?;
+    let projected = rescaled(product(x, node.optional(6), weights, node.optional(7)), x_scale, scale);
+    attend_to_projection(node, projected.cast(bias.dtype()), [5, 8, 9])
+}
+
+/// `projected` is the first input times the second. The numbers are those of the other inputs.
+fn attend_to_projection<'g>(
+    node: &Node<'g>,
+    projected: Expr<'g>,
+    [mask, past, bias]: [usize; 3],
+) -> Result<Vec<Expr<'g>>> {
     node.only("do_rotary", 0)?;
     node.only("past_present_share_buffer", 0)?;
     node.ignore(&["rotary_embedding_dim"]);
@@ -28,15 +45,15 @@ fn projected_attention<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
         "the weights' {total} columns don't split as {widths:?}"
     );
 
-    let packed = node.optional(2).into_iter().fold(x.matmul(weights), |packed, bias| packed + bias);
+    let packed = node.optional(2).into_iter().fold(projected, |packed, bias| packed + bias);
     let heads = Some(node.positive("num_heads", None)?);
     let part = |name, i: usize| by_head(node, name, packed.slice(2, widths[..i].iter().sum::<i64>(), widths[i]), heads);
     let (query, new) = (part("Q", 0)?, [part("K", 1)?, part("V", 2)?]);
-    let past = node.optional(4);
+    let past = node.optional(past);
     let is_pair = |past: Expr| past.rank() == 5 && node.sizes.equal(past.dim(0), 2);
     ensure!(past.is_none_or(is_pair), Input, "past must be [2, batch, heads, length, size]");
     let [key, value] = after_past(new, [0, 1].map(|i| past.map(|past| at(past, 0, i))))?;
-    let mut outputs = vec![attend(node, [query, key, value], key.dim(2) - query.dim(2), 3, 5)?];
+    let mut outputs = vec![attend(node, [query, key, value], key.dim(2) - query.dim(2), mask, bias)?];
     outputs.extend(node.wants(1).then(|| node.builder.concat(&[key.unsqueeze(0), value.unsqueeze(0)], 0)));
     Ok(outputs)
 }

@@ -59,7 +59,7 @@ fn codes(x: Expr, coding: Coding, saturate: bool) -> Expr {
     let overflow = coding.infinity.or(coding.nan).filter(|_| !saturate).unwrap_or(coding.greatest);
     let code = code.at_most(f64::from(coding.greatest)).select(code, f64::from(overflow));
     let code = (!x.is_nan()).select(code, f64::from(coding.nan.unwrap_or(coding.sign)));
-    let signed = code | (x.bitcast(DType::U32) >> 31.0) * f64::from(coding.sign);
+    let signed = code | ((x.bitcast(DType::U32) >> 31.0) * f64::from(coding.sign));
     if coding.nan == Some(coding.sign) { code.equal(0.0).select(code, signed) } else { signed }
 }
 

@@ -15,6 +15,7 @@ pub(super) const OPERATORS: Table = &[
     ("", "Conv", One(conv)),
     ("", "ConvTranspose", One(conv_transpose)),
     (MICROSOFT, "FusedConv", One(fused_conv)),
+    (MICROSOFT, "NhwcConv", One(channels_last_conv)),
 ];
 
 /// The kernel's shape and the number of groups, once `x` and `weight` are found to have the same spatial axes.
@@ -61,6 +62,11 @@ pub(super) fn add_bias<'g>(node: &Node<'g>, y: Expr<'g>, input: usize) -> Result
 
 fn conv<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     add_bias(node, convolve(node, node.float_input(0)?, node.input(1)?)?, 2)
+}
+
+fn channels_last_conv<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    let (x, weight) = (node.with_axes("X", node.float_input(0)?, 3)?, node.with_axes("W", node.input(1)?, 3)?);
+    Ok(add_bias(node, convolve(node, x.channels_first(), weight.channels_first())?, 2)?.channels_last())
 }
 
 fn fused_conv<'g>(node: &Node<'g>) -> Result<Expr<'g>> {

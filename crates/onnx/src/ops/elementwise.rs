@@ -2,8 +2,8 @@
 
 use sardonyx_ir::{Binary, DType, Expr, Result, Unary};
 
-use super::Table;
 use super::cast::decoded;
+use super::{MICROSOFT, Table};
 use crate::node::Node;
 use crate::node::Operator::One;
 
@@ -57,6 +57,7 @@ pub(super) const OPERATORS: Table = &[
     ("", "Tan", One(|node| unary(node, Unary::Tan))),
     ("", "Where", One(|node| node.inputs().map(|[condition, yes, no]| condition.select(yes, no)))),
     ("", "Xor", One(|node| binary(node, Binary::Xor))),
+    (MICROSOFT, "BiasAdd", One(|node| sum(node, 1.0))),
 ];
 
 fn unary<'g>(node: &Node<'g>, op: Unary) -> Result<Expr<'g>> {

@@ -51,7 +51,8 @@ impl<'g> Complex<'g> {
         let turns =
             |rows: i64, columns: i64| Self::turn(builder.iota(rows).unsqueeze(1) * builder.iota(columns), length);
         if length <= LONGEST_DIRECT {
-            return self.product(turns(length, length), Expr::matmul);
+            let rows = self.map(&|x| merge(x, 0..last));
+            return rows.product(turns(length, length), Expr::matmul).map(&|x| x.reshape(&self.real.shape()));
         }
         let Some(rows) = (2..=LONGEST_DIRECT).rfind(|rows| length % rows == 0) else {
             return self.chirp_transform(length);

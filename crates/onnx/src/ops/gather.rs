@@ -4,8 +4,8 @@ use sardonyx_ir::index::strides;
 use sardonyx_ir::{Binary, Dim, Expr, Result, ensure};
 
 use super::Table;
-use super::arguments::{at, flat, on_axis, positions};
-use super::elementwise::{floor_remainder, fold};
+use super::arguments::{at, flat, positions};
+use super::elementwise::fold;
 use crate::node::Node;
 use crate::node::Operator::One;
 
@@ -16,7 +16,6 @@ pub(super) const OPERATORS: Table = &[
     ("", "Scatter", One(scatter_elements)),
     ("", "ScatterElements", One(scatter_elements)),
     ("", "ScatterND", One(scatter_nd)),
-    ("", "TensorScatter", One(tensor_scatter)),
 ];
 
 fn gather<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
@@ -116,18 +115,4 @@ fn scatter_elements<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let terms: Vec<Expr> =
         strides(&data.shape()).into_iter().enumerate().map(|(i, stride)| coordinate(i) * stride).collect();
     Ok(flat(data).scatter_elements(0, flat(fold(Binary::Add, &terms)), flat(updates), combine).reshape(&data.shape()))
-}
-
-fn tensor_scatter<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
-    let [cache, update] = node.inputs()?;
-    let (axis, circular) = (node.axis_of(cache, -2)?, node.choice("mode", &[("linear", false), ("circular", true)])?);
-    ensure!(axis > 0, Input, "the sequence axis can't be the batch axis");
-    let mut places = positions(node.with_axes("update", update, cache.rank())?, axis);
-    if let Some(starts) = node.optional_shaped("write_indices", 2, &[cache.dim(0)])? {
-        places = places + on_axis(starts, 0, update.rank());
-    }
-    if circular {
-        places = floor_remainder(places, node.builder.integer(places.dtype(), cache.dim(axis)));
-    }
-    Ok(cache.scatter_elements(axis, places.broadcast_to(&update.shape()), update, None))
 }

@@ -38,12 +38,12 @@ fn per_row(values: Expr) -> Expr {
 }
 
 /// The int32 product of two operands less their zero points.
-fn product<'g>(a: Expr<'g>, a_zero: Option<Expr<'g>>, b: Expr<'g>, b_zero: Option<Expr<'g>>) -> Expr<'g> {
+pub(super) fn product<'g>(a: Expr<'g>, a_zero: Option<Expr<'g>>, b: Expr<'g>, b_zero: Option<Expr<'g>>) -> Expr<'g> {
     centred(a, a_zero.map(per_row)).matmul(centred(b, b_zero.map(per_column)))
 }
 
 /// The float32 value of an int32 product whose operands have these scales.
-fn rescaled<'g>(sums: Expr<'g>, a_scale: Expr<'g>, b_scale: Expr<'g>) -> Expr<'g> {
+pub(super) fn rescaled<'g>(sums: Expr<'g>, a_scale: Expr<'g>, b_scale: Expr<'g>) -> Expr<'g> {
     sums.cast(DType::F32) * (per_row(a_scale).widen() * per_column(b_scale).widen())
 }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::FAMILIES;
+use super::{FAMILIES, MICROSOFT};
 
 const HEADING: &str = "## List\n";
 
@@ -13,10 +13,10 @@ fn list() -> String {
     };
     let mut text = format!("{HEADING}\n| Family | Standard | com.microsoft |\n| --- | --- | --- |\n");
     for (title, table) in FAMILIES {
-        let names = |is_standard: bool| {
-            table.iter().filter(|line| line.0.is_empty() == is_standard).map(|line| line.1).collect()
-        };
-        text += &row(title, names(true), names(false));
+        let names = |domain: &str| table.iter().filter(|line| line.0 == domain).map(|line| line.1).collect::<Vec<_>>();
+        if !names("").is_empty() || !names(MICROSOFT).is_empty() {
+            text += &row(title, names(""), names(MICROSOFT));
+        }
     }
     text + &row("Constants and control flow", crate::BUILT_IN.to_vec(), Vec::new())
 }

@@ -4,6 +4,7 @@ use sardonyx_ir::{Binary, DType, Dim, Expr, Result, ensure};
 
 use super::activation::swish;
 use super::arguments::{merge, move_axis, plus, regroup};
+use super::quantize::dequantize;
 use super::reduce::sum_of_squares;
 use super::window::combine_taps;
 use super::{MICROSOFT, Table};
@@ -20,8 +21,9 @@ pub(super) const OPERATORS: Table = &[
     ("", "MeanVarianceNormalization", One(mean_variance_norm)),
     ("", "RMSNormalization", Many(rms_norm)),
     ("", "SimplifiedLayerNormalization", Many(rms_norm)),
-    (MICROSOFT, "EmbedLayerNormalization", Many(embed_layer_norm)),
+    (MICROSOFT, "EmbedLayerNormalization", Many(|node| embed_layer_norm(node, false))),
     (MICROSOFT, "GroupNorm", One(|node| fused_group_norm(node, node.float_input(0)?.widen()))),
+    (MICROSOFT, "QEmbedLayerNormalization", Many(|node| embed_layer_norm(node, true))),
     (MICROSOFT, "SkipGroupNorm", Many(skip_group_norm)),
     (MICROSOFT, "SkipLayerNormalization", Many(|node| skip_norm(node, true))),
     (MICROSOFT, "SkipSimplifiedLayerNormalization", Many(|node| skip_norm(node, false))),
@@ -81,23 +83,31 @@ fn skip_norm<'g>(node: &Node<'g>, centre: bool) -> Result<Vec<Expr<'g>>> {
     Ok(vec![y, norm.mean.cast(DType::F32), norm.inverse_deviation.cast(DType::F32), sum.cast(x.dtype())])
 }
 
-fn embed_layer_norm<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
+/// When quantized, the tables, the scale and the bias have their scales 6 inputs later and their zero points 11 later.
+fn embed_layer_norm<'g>(node: &Node<'g>, is_quantized: bool) -> Result<Vec<Expr<'g>>> {
     node.ignore(&["mask_index_type"]);
-    let (words, table) = (node.input(0)?, node.float_input(2)?);
-    let ([batch, length], [_, hidden]) = (node.sizes_of("input_ids", words)?, node.sizes_of("word_embedding", table)?);
+    let (words, dtype) = (node.input(0)?, node.float_input(if is_quantized { 8 } else { 2 })?.dtype());
+    let ([batch, length], [_, hidden]) =
+        (node.sizes_of("input_ids", words)?, node.sizes_of("word_embedding", node.input(2)?)?);
+    let value = |input: usize, stored: Expr<'g>| -> Result<Expr<'g>> {
+        let parameter = |distance: usize| node.single(node.input(input + distance)?);
+        Ok(if is_quantized { dequantize(stored, parameter(6)?, Some(parameter(11)?)) } else { stored.widen() })
+    };
     let embed = |input: usize, ids: Expr<'g>| -> Result<Expr<'g>> {
         node.sizes_of::<2>("an embedding", node.input(input)?)?;
-        Ok(node.input(input)?.take(0, ids).widen().broadcast_to(&[batch, length, hidden]))
+        Ok(value(input, node.input(input)?.take(0, ids))?.broadcast_to(&[batch, length, hidden]))
     };
-    let mut sum = embed(2, words)? + embed(3, node.optional(8).unwrap_or_else(|| node.builder.iota(length)))?;
+    let places = node.optional(8).filter(|_| !is_quantized).unwrap_or_else(|| node.builder.iota(length));
+    let mut sum = embed(2, words)? + embed(3, places)?;
     if let Some(segments) = node.optional(1) {
         sum = sum + embed(4, segments)?;
     }
-    let y = affine(normalize(sum, &[2], epsilon(node, 1e-12)?, true).value, node.input(5)?, Some(node.input(6)?));
+    let (scale, bias) = (value(5, node.input(5)?)?, value(6, node.input(6)?)?);
+    let y = affine(normalize(sum, &[2], epsilon(node, 1e-12)?, true).value, scale, Some(bias));
     let mask = node.optional_shaped("mask", 7, &[batch, length])?;
     let unmasked = mask.map(|mask| mask.equal(1.0).cast(DType::I32).sum(&[1]).squeeze(1));
     let unmasked = unmasked.unwrap_or_else(|| node.builder.full(DType::I32, &[batch], 0.0));
-    Ok(vec![y.cast(table.dtype()), unmasked, sum.cast(table.dtype())])
+    Ok(vec![y.cast(dtype), unmasked, sum.cast(dtype)])
 }
 
 /// `x` normalized within each of `groups` runs of channels, which are its second axis.

@@ -14,11 +14,12 @@ pub(super) const OPERATORS: Table = &[
     ("", "TopK", Many(top_k)),
 ];
 
-/// TopK sorts a row of up to this many elements whole.
-const MOST_SORTED: i64 = 8192;
+/// TopK sorts whole rows if they have at most this many elements each, or the next many in all.
+const LONGEST_SORTED_ROW: i64 = 128;
+const MOST_SORTED: i64 = 1 << 17;
 
-/// In a longer row it first ranks groups of this many neighbours.
-const GROUP: i64 = 32;
+/// The fewest neighbours that are worth ranking as a group first.
+const LEAST_GROUP: i64 = 4;
 
 /// Where `x` is the extreme `best`.
 pub(super) fn reaches<'g>(x: Expr<'g>, best: Expr<'g>) -> Expr<'g> {
@@ -66,12 +67,15 @@ fn top_k<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
 /// elements come first, so a long row need not be sorted.
 fn leaders(x: Expr, k: Dim, largest: bool) -> Expr {
     let (sizes, last, is_float) = (x.builder.sizes(), x.rank() - 1, x.dtype().is_float());
-    if sizes.at_most(x.dim(last), sizes.max(k * (4 * GROUP), MOST_SORTED)) {
+    let is_short = sizes.at_most(x.dim(last), sizes.max(k * LEAST_GROUP * LEAST_GROUP, LONGEST_SORTED_ROW));
+    if is_short || k == Dim::ZERO || sizes.at_most(x.count(), MOST_SORTED) {
         return x.argsort(last, largest).slice(last, 0, k);
     }
+    // Any size is right. This one makes the two sorts about equally long.
+    let group = Dim::from(1i64 << (sizes.hint(x.dim(last)) / sizes.hint(k)).isqrt().ilog2());
     let extreme = if largest { Binary::Max } else { Binary::Min };
     let has_nan_last = is_float && !largest;
-    let groups = x.split_padded(GROUP.into(), if has_nan_last { f64::NAN } else { extreme.identity() });
+    let groups = x.split_padded(group, if has_nan_last { f64::NAN } else { extreme.identity() });
     let best = if has_nan_last {
         let is_number = !groups.is_nan();
         let least = is_number.select(groups, f64::INFINITY).reduce(extreme, &[last + 1]);
@@ -81,7 +85,7 @@ fn leaders(x: Expr, k: Dim, largest: bool) -> Expr {
     };
     let chosen = leaders(best.squeeze(last + 1), k, largest);
     let chosen = chosen.gather_elements(last, chosen.argsort(last, false)).unsqueeze(last + 1);
-    let places = merge(chosen * Dim::from(GROUP) + x.builder.iota(GROUP), last..last + 2);
+    let places = merge(chosen * group + x.builder.iota(group), last..last + 2);
     let candidates = merge(groups, last..last + 2).gather_elements(last, places);
     places.gather_elements(last, candidates.argsort(last, largest).slice(last, 0, k))
 }

@@ -159,7 +159,7 @@ fn resize<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
         }
         y = match settings.filter {
             Some(filter) => interpolate(node, y, stretch, places, filter, &settings)?,
-            None => y.take(axis, nearest(places, settings.rounding).cast(DType::I64).max(0.0).min(last)),
+            None => y.take(axis, clamped(nearest(places, settings.rounding), last)),
         };
     }
     y = inside.select(y, settings.extrapolation);
@@ -208,6 +208,12 @@ fn nearest(places: Expr, rounding: Rounding) -> Expr {
     }
 }
 
+/// Whole float64 positions as indices from 0 to `last`, in the narrowest type that holds them.
+fn clamped(places: Expr, last: Dim) -> Expr {
+    let is_narrow = places.builder.sizes().at_most(last, i32::MAX);
+    places.max(0.0).min(last).cast(if is_narrow { DType::I32 } else { DType::I64 })
+}
+
 fn interpolate<'g>(
     node: &Node<'g>,
     x: Expr<'g>,
@@ -220,16 +226,17 @@ fn interpolate<'g>(
     let is_widened = settings.antialias && stretch.size != Dim::ZERO;
     let narrowing = if is_widened { node.float(stretch.grown / stretch.original)?.min(1.0) } else { 1.0 };
     let radius = (filter.radius() as f64 / narrowing).ceil();
-    let places = places.unsqueeze(1);
-    let neighbours = places.floor() + (node.builder.iota((2.0 * radius) as i64).cast(DType::F64) - (radius - 1.0));
+    // The tables are `[taps, positions]`, so that neighbouring outputs read neighbouring entries.
+    let offsets = node.builder.iota((2.0 * radius) as i64).cast(DType::F64) - (radius - 1.0);
+    let neighbours = places.floor() + offsets.unsqueeze(1);
     let mut weights = filter.weight((neighbours - places) * narrowing);
     if settings.exclude_outside {
         weights = (neighbours.at_least(0.0) & neighbours.at_most(last)).select(weights, 0.0);
     }
     if settings.exclude_outside || settings.antialias {
-        weights = weights / weights.sum(&[1]);
+        weights = weights / weights.sum(&[0]);
     }
-    let taps = [neighbours.cast(DType::I64).max(0.0).min(last), weights.cast(x.dtype())];
+    let taps = [clamped(neighbours, last), weights.cast(x.dtype())].map(Expr::transposed);
     Ok(combine_taps(Binary::Add, &taps, 1, &|taps| {
         let rank = taps[1].rank();
         let terms = x.take(axis, taps[0]) * regroup(taps[1], rank..rank, &vec![Dim::ONE; x.rank() - axis - 1]);

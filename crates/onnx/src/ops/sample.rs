@@ -8,7 +8,7 @@ use super::elementwise::{as_float, fold};
 use super::gather::checked;
 use super::resize::Filter;
 use super::slice::Border;
-use super::window::Windows;
+use super::window::{Windows, per_axis};
 use super::{MICROSOFT, Table};
 use crate::node::Node;
 use crate::node::Operator::One;
@@ -17,6 +17,7 @@ pub(super) const OPERATORS: Table = &[
     ("", "AffineGrid", One(affine_grid)),
     ("", "DeformConv", One(deform_conv)),
     ("", "GridSample", One(grid_sample)),
+    ("", "MaxRoiPool", One(max_roi_pool)),
     ("", "RoiAlign", One(roi_align)),
     (MICROSOFT, "GridSample", One(grid_sample)),
 ];
@@ -125,6 +126,46 @@ fn deform_conv<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     add_bias(node, y.reshape(&[&[batch, weight.dim(0)], &counts[..]].concat()), 3)
 }
 
+fn max_roi_pool<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    let (x, regions) = (node.float_input(0)?, node.float_input(1)?);
+    let ([batch, channels, ..], [count, _]) = (node.sizes_of::<4>("X", x)?, node.sizes_of("rois", regions)?);
+    let regions = node.shaped("rois", regions, &[count, 5.into()])?.widen();
+    node.required_attribute::<Vec<i64>>("pooled_shape")?;
+    let (bins, scale) = (per_axis(node, "pooled_shape", 2, 1)?, node.attribute::<f64>("spatial_scale", 1.0)?);
+
+    // Values are laid out as [1, channels, region, bin row, bin column, row in the bin, column in the bin].
+    let field = |number: usize| on_axis(at(regions, 1, number), 2, 7);
+    let corner = |number: usize| (field(number) * scale + 0.5).floor();
+    let one = node.builder.scalar(regions.dtype(), 1.0);
+    let mut axes = vec![vec![Tap { index: checked(field(0).cast(DType::I64), batch), weight: one }]];
+    let (mut shape, mut is_filled) =
+        (vec![count, bins[0].into(), bins[1].into()], node.builder.scalar(DType::Bool, 1.0));
+    for (i, &bins) in bins.iter().enumerate() {
+        let (start, size) = (corner(2 - i), x.dim(2 + i));
+        let edge = |next: f64| {
+            (steps(one, bins.into(), 3 + i) + next) * ((corner(4 - i) - start + 1.0).max(1.0) / bins as f64)
+        };
+        let [first, end] = [edge(0.0).floor(), edge(1.0).ceil()].map(|edge| (edge + start).max(0.0).min(size));
+        let most = greatest_count(node, end - first)?;
+        axes.push(taps((first + steps(one, most, 5 + i)).min(end - 1.0), size, None, Some(Border::Edge)));
+        is_filled = is_filled & first.less(end);
+        shape.push(most);
+    }
+    let y = is_filled
+        .select(sample(x.swap_axes(0, 1).unsqueeze(0), &axes, &shape, Binary::Max)?.reduce(Binary::Max, &[5, 6]), 0.0);
+    Ok(y.reshape(&[channels, count, shape[1], shape[2]]).swap_axes(0, 1).cast(x.dtype()))
+}
+
+/// The numbers `0..count` in the type of `like`, along one of the seven axes of pooled regions.
+fn steps(like: Expr, count: Dim, axis: usize) -> Expr {
+    on_axis(like.builder.iota(count).cast(like.dtype()), axis, 7)
+}
+
+/// The greatest of some whole floats, and at least 1, read on the host.
+fn greatest_count<'g>(node: &Node<'g>, counts: Expr<'g>) -> Result<Dim> {
+    node.dim(flat(counts).reduce(Binary::Max, &[0]).cast(DType::I64).max(1.0))
+}
+
 fn roi_align<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let x = node.float_input(0)?;
     let ([batch, ..], [count]) = (node.sizes_of::<4>("X", x)?, node.sizes_of("batch_indices", node.input(2)?)?);
@@ -148,17 +189,12 @@ fn roi_align<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
         let extent = per_region(at(corners, 1, 3 - i)) - start;
         let bin = if centred { extent } else { extent.max(1.0) } / bins;
         let grid = if ratio > 0 { one * ratio as f64 } else { bin.ceil().max(0.0) };
-        let most = if ratio > 0 {
-            ratio.into()
-        } else {
-            node.dim(flat(grid).reduce(Binary::Max, &[0]).max(1.0).cast(DType::I64))?
-        };
-        let steps = |count: Dim, axis: usize| on_axis(node.builder.iota(count).cast(bin.dtype()), axis, 7);
-        let places = start + steps(bins, 3 + i) * bin + (steps(most, 5 + i) + 0.5) * bin / grid;
+        let most = if ratio > 0 { ratio.into() } else { greatest_count(node, grid)? };
+        let places = start + steps(one, bins, 3 + i) * bin + (steps(one, most, 5 + i) + 0.5) * bin / grid;
         let near = places.at_least(-1.0) & places.at_most(size);
         let taps = taps(places.max(0.0).min(size - 1), size, Some(Filter::Linear), Some(Border::Edge));
         axes.push(taps.into_iter().map(|tap| Tap { weight: near.select(tap.weight, 0.0), ..tap }).collect());
-        (used, samples) = (used & steps(most, 5 + i).less(grid), samples * grid);
+        (used, samples) = (used & steps(one, most, 5 + i).less(grid), samples * grid);
         shape.push(most);
     }
     let values = sample(x.swap_axes(0, 1).unsqueeze(0), &axes, &shape, op)?;

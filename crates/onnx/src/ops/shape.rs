@@ -100,7 +100,7 @@ fn tile<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
 }
 
 /// `x` with `axis` made `times` longer: whole copies if `new_axis` is `axis`, runs of each element if it is the next.
-pub(super) fn repeat(x: Expr, axis: usize, times: Dim, new_axis: usize) -> Expr {
+pub(crate) fn repeat(x: Expr, axis: usize, times: Dim, new_axis: usize) -> Expr {
     let (mut spread, mut shape) = (x.shape(), x.shape());
     spread.insert(new_axis, times);
     shape[axis] = shape[axis] * times;
