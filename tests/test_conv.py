@@ -199,4 +199,4 @@ def random_case(random: np.random.Generator) -> Case:
 @pytest.mark.grid
 @pytest.mark.parametrize("seed", range(40))
 def test_random_geometry(backend: Backend, random: np.random.Generator, seed: int) -> None:
-    random_case(random).check(backend, random, [F16, F32][seed % 2])
+    random_case(random).check(backend, random, F32 if seed % 2 else F16)

@@ -13,7 +13,7 @@ from harness import BF16, F16, F32, Backend, assert_close, bind, model, normal, 
 
 Feeds = dict[str, np.ndarray]
 Random = np.random.Generator
-KINDS = {"float16": {}, "int4": {"bits": 4}, "hybrid": {"layers": "ra", "heads": 8, "size": 16}}
+KINDS: dict[str, dict] = {"float16": {}, "int4": {"bits": 4}, "hybrid": {"layers": "ra", "heads": 8, "size": 16}}
 each_kind = pytest.mark.parametrize("kind", KINDS)
 
 

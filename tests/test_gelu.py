@@ -1,6 +1,7 @@
 """GELU as the operator and as exporters spell it, against float64."""
 
 import math
+from typing import Any
 import subprocess
 import sys
 from pathlib import Path
@@ -23,7 +24,8 @@ each_spelling = pytest.mark.parametrize("nodes", SPELLINGS.values(), ids=SPELLIN
 
 def build(nodes: list[str]) -> onnx.ModelProto:
     numbers = {"root": math.sqrt(2), "inverse": math.sqrt(0.5), "one": 1, "half": 0.5}
-    return model("(float[n] x) => (float[n] y)", *nodes, **{name: np.array(x, F32) for name, x in numbers.items()})
+    weights: dict[str, Any] = {name: np.array(x, F32) for name, x in numbers.items()}
+    return model("(float[n] x) => (float[n] y)", *nodes, **weights)
 
 
 def normal_share(x: np.ndarray) -> np.ndarray:

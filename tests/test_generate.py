@@ -109,14 +109,15 @@ def test_seeds_stops_and_limits(backend: Backend, random: Random, tmp_path: Path
     assert first == again != other and len(first) == 22
     stopped = generator.generate("AB", temperature=1, top_p=0.95, seed=1, stop_tokens=[first[5]])
     assert ids(stopped) == first[: first.index(first[5])] and ids(stopped) == []
-    for prompt, options, message in [
+    refused: list[tuple] = [
         ("A" * 24, {}, "24 tokens.*context of 24"),
         ("", {}, "empty"),
         ([80], {}, "token 80"),
         ("A", {"temperature": float("nan")}, "temperature"),
         ("A", {"top_p": 0}, "top_p"),
         ([{"role": "tool", "content": ""}], {}, "no tools here"),
-    ]:
+    ]
+    for prompt, options, message in refused:
         with pytest.raises(sardonyx.InvalidArgument, match=message):
             generator.generate(prompt, **options)
 
@@ -127,7 +128,17 @@ def test_the_command_answers_through_the_template(backend: Backend, random: Rand
     generator = sardonyx.Generator(tmp_path, [backend.provider])
     messages = [{"role": "system", "content": " Be "}, {"role": "user", "content": "1"}]
     assert generator.encode(messages) == generator.encode("#SBe#U1A")
-    command = [sys.executable, "-m", "sardonyx", "generate", tmp_path, "--device", backend.device, "--max-tokens", "6"]
+    command = [
+        sys.executable,
+        "-m",
+        "sardonyx",
+        "generate",
+        str(tmp_path),
+        "--device",
+        backend.device,
+        "--max-tokens",
+        "6",
+    ]
     done = subprocess.run([*command, "--system", "Be", "--prompt", "1"], capture_output=True, text=True, check=True)
     assert done.stdout == generator.generate(messages, max_tokens=6).text() + "\n" and "tokens/s" in done.stderr
 
