@@ -29,7 +29,7 @@ const MOST_TILE: i64 = 8;
 #[derive(Debug, Clone)]
 pub struct Group {
     pub domain: Domain,
-    /// The node that a hand-written kernel computes. The other members, if any, are its epilogue.
+    /// The node that a tuned kernel computes. The other members, if any, are its epilogue.
     pub anchor: Option<Value>,
     /// What the kernel writes to memory.
     pub stores: Vec<Value>,
@@ -48,7 +48,7 @@ pub enum Domain {
     Rows { rows: Dim, columns: Dim },
 }
 
-/// What the back end says of a node that it has a hand-written kernel for.
+/// What the back end says of a node that it has a tuned kernel for.
 #[derive(Default)]
 pub struct Opaque {
     /// The values that must be in memory for it.

@@ -1,4 +1,4 @@
-//! The nodes after a hand-written kernel's own, as a function that it calls with its results.
+//! The nodes after a tuned kernel's own, as a function that it calls with its results.
 
 use sardonyx_ir::{Dim, Value};
 

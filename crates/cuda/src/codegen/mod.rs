@@ -2,7 +2,7 @@
 //!
 //! [`Writer`] holds a kernel's parameters and wraps its body. A `Block` turns "this value at this position" into
 //! straight-line code, and a schedule decides which positions a thread takes: elementwise, transposing, by rows, or
-//! as the epilogue of a hand-written kernel.
+//! as the epilogue of a tuned kernel.
 
 mod block;
 mod elementwise;

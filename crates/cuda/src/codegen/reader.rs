@@ -1,4 +1,4 @@
-//! An operand of a hand-written kernel, as a function that it calls for a few elements at a time.
+//! An operand of a tuned kernel, as a function that it calls for a few elements at a time.
 
 use sardonyx_ir::{Dim, Value};
 

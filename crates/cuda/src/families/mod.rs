@@ -1,4 +1,4 @@
-//! The hand-written kernels. Each family says which values it needs in memory, and then adds its launches.
+//! The tuned kernels. Each family says which values it needs in memory, and then adds its launches.
 
 mod attention;
 mod cell;
