@@ -41,7 +41,7 @@ def case(inputs: str, *nodes: str, opset: int = 22, atol: float = 2e-5, **weight
 
 
 S, U, I8 = np.float32(0.05), np.uint8(100), np.int8(-3)
-QUANTIZED = {"s": S, "z": U, "t": np.float32(0.11), "u": np.uint8(90)}
+QUANTIZED: dict[str, Any] = {"s": S, "z": U, "t": np.float32(0.11), "u": np.uint8(90)}
 MS = "com.microsoft."
 
 # One case a line.
@@ -91,30 +91,30 @@ CASES = [
     case("float x[2,9*n,4], float v[2,3,9*n]", "y = NonMaxSuppression(x, v, m, t, s)", m=ints(6), t=floats(0.2), s=floats(-0.5)),
     case("float x[1,40*n+100,1]", "y = STFT(x, s, k)", s=np.int64(17), k=w(128), atol=2e-4),
     case("float x[n,2,3]", 'y, y1, y2 = LSTM<hidden_size=4, direction="bidirectional", clip=2.0>(x, k, r, b, "", h, c, p)', k=w(2, 16, 3), r=w(2, 16, 4), b=w(2, 32), h=w(2, 2, 4), c=w(2, 2, 4), p=w(2, 12)),
-    case("float x[n+3,3,3]", 'y, y1, y2 = LSTM<hidden_size=4, direction="bidirectional">(x, k, r, b, l)', k=w(2, 16, 3), r=w(2, 16, 4), b=w(2, 32), l=np.int32([4, 1, 3])),
+    case("float x[n+3,3,3]", 'y, y1, y2 = LSTM<hidden_size=4, direction="bidirectional">(x, k, r, b, l)', k=w(2, 16, 3), r=w(2, 16, 4), b=w(2, 32), l=np.array([4, 1, 3], np.int32)),
     case("float x[2,n,3]", "y, y1 = LSTM<hidden_size=300, input_forget=1>(x, k, r)", k=w(1, 1200, 3), r=w(1, 1200, 300) / 9),
     case("float x[n,2,3]", 'y, y1 = LSTM<hidden_size=256, direction="bidirectional">(x, k, r)', k=w(2, 1024, 3), r=w(2, 1024, 256) / 9),
     case("float x[n,2,3]", "y, y1 = GRU<hidden_size=131, linear_before_reset=1>(x, k, r)", k=w(1, 393, 3), r=w(1, 393, 131) / 9),
     case("float x[n,2,3]", "y, y1 = RNN<hidden_size=520>(x, k, r)", k=w(1, 520, 3), r=w(1, 520, 520) / 15),
-    case("float x[n+3,2,3]", 'y, y1 = GRU<hidden_size=5, direction="reverse", linear_before_reset=1>(x, k, r, b, l)', k=w(1, 15, 3), r=w(1, 15, 5), b=w(1, 30), l=np.int32([2, 4])),
+    case("float x[n+3,2,3]", 'y, y1 = GRU<hidden_size=5, direction="reverse", linear_before_reset=1>(x, k, r, b, l)', k=w(1, 15, 3), r=w(1, 15, 5), b=w(1, 30), l=np.array([2, 4], np.int32)),
     case("float x[n,2,3]", 'y, y1 = GRU<hidden_size=5, direction="bidirectional">(x, k, r, b)', k=w(2, 15, 3), r=w(2, 15, 5), b=w(2, 30)),
     case("float x[n,2,3]", 'y, y1 = RNN<hidden_size=5, direction="bidirectional", activations=["Relu", "Softsign"]>(x, k, r, b)', k=w(2, 5, 3), r=w(2, 5, 5), b=w(2, 10)),
-    case("float x[n,1,6]", f'y, y1 = {MS}DynamicQuantizeLSTM<hidden_size=4>(x, k, r, b, "", "", "", "", s, z, t, v)', k=codes(np.int8, 1, 6, 16), r=codes(np.int8, 1, 4, 16), b=w(1, 32), s=floats(0.01), z=np.int8([0]), t=abs(w(1, 16)) / 50, v=np.zeros((1, 16), np.int8), atol=0.02),
+    case("float x[n,1,6]", f'y, y1 = {MS}DynamicQuantizeLSTM<hidden_size=4>(x, k, r, b, "", "", "", "", s, z, t, v)', k=codes(np.int8, 1, 6, 16), r=codes(np.int8, 1, 4, 16), b=w(1, 32), s=floats(0.01), z=np.array([0], np.int8), t=abs(w(1, 16)) / 50, v=np.zeros((1, 16), np.int8), atol=0.02),
     case("uint8 x[n,9]", "y = MatMulInteger(x, k, z, v)", k=codes(np.uint8, 9, 4), z=U, v=codes(np.uint8, 4)),
     case("uint8 x[1,4,n+2,5]", "y = QLinearConv<group=2, pads=[1,1,0,0]>(x, s, z, k, t, v, o, z, b)", s=S, z=U, k=codes(np.int8, 6, 2, 3, 3), t=abs(w(6)) / 20, v=np.zeros(6, np.int8), o=np.float32(0.7), b=np.int32(codes(np.int8, 6))),
     case("float x[n,9]", f"y = {MS}DynamicQuantizeMatMul(x, k, s, z, b)", k=codes(np.int8, 9, 4), s=S, z=I8, b=w(4)),
     case("uint8 x[2,n,9]", f"y = {MS}MatMulIntegerToFloat(x, k, s, t, z)", k=codes(np.int8, 9, 4), s=S, t=abs(w(4)), z=U, atol=1e-3),
-    case("uint8 x[n,9]", f"y = {MS}QGemm<transB=1, alpha=0.5>(x, s, z, k, s, v, b)", k=codes(np.int8, 4, 9), s=S, z=U, v=I8, b=np.int32([1, -200, 3, 4000])),
+    case("uint8 x[n,9]", f"y = {MS}QGemm<transB=1, alpha=0.5>(x, s, z, k, s, v, b)", k=codes(np.int8, 4, 9), s=S, z=U, v=I8, b=np.array([1, -200, 3, 4000], np.int32)),
     case("uint8 x[n,3], uint8 v[3]", f"y = {MS}QLinearAdd(x, s, z, v, t, u, t, z)", **QUANTIZED),
     case("uint8 x[n,3], uint8 v[n,2]", f"y = {MS}QLinearConcat<axis=1>(t, u, x, s, z, v, t, u)", **QUANTIZED),
     case("uint8 x[2,n,3,4]", f"y = {MS}QLinearGlobalAveragePool<channels_last=1>(x, s, z, t, u)", **QUANTIZED),
     case("uint8 x[n,9]", f"y = {MS}QLinearLeakyRelu<alpha=0.3>(x, s, z, t, u)", **QUANTIZED),
-    case("uint8 x[n,9]", f"y = {MS}QLinearSoftmax<opset=13>(x, s, z, t, u)", **QUANTIZED | {"t": np.float32(1 / 256), "u": np.uint8(0)}),
+    case("uint8 x[n,9]", f"y = {MS}QLinearSoftmax<opset=13>(x, s, z, t, u)", s=S, z=U, t=np.float32(1 / 256), u=np.uint8(0)),
     case("float x[2,n,8], float v[2,n,8]", f'y, "", "", y1 = {MS}SkipLayerNormalization(x, v, g, b, c)', g=w(8), b=w(8), c=w(8)),
     case("float x[2,n,8], float v[1,n,8]", f"y = {MS}SkipSimplifiedLayerNormalization(x, v, g, c)", g=w(8), c=w(8)),
     case("int32 x[2,n], int32 v[2,n]", f"y, y1 = {MS}EmbedLayerNormalization(x, v, k, p, t, g, b)", k=w(4, 8), p=w(9, 8), t=w(4, 8), g=w(8), b=w(8)),
     case("int32 x[2,n], int32 v[2,n]", f'y, y1 = {MS}QEmbedLayerNormalization(x, v, k, p, e, g, b, "", s, t, s, t, s, z, u, u, z, z)', k=codes(np.uint8, 4, 8), p=codes(np.uint8, 9, 8), e=codes(np.uint8, 4, 8), g=codes(np.uint8, 8), b=codes(np.uint8, 8), **QUANTIZED),
-    case("uint8 x[2,n,8]", f"y = {MS}QAttention<num_heads=2>(x, k, b, s, t, m, z, v)", k=codes(np.int8, 8, 24), b=w(24), s=S, t=np.float32(0.002), m=np.int32([1, 1]), z=U, v=I8),
+    case("uint8 x[2,n,8]", f"y = {MS}QAttention<num_heads=2>(x, k, b, s, t, m, z, v)", k=codes(np.int8, 8, 24), b=w(24), s=S, t=np.float32(0.002), m=np.array([1, 1], np.int32), z=U, v=I8),
     case("uint8 x[2,n,8]", f'y = {MS}QAttention<num_heads=2, unidirectional=1>(x, k, b, s, t, "", z)', k=codes(np.int8, 8, 24), b=w(24), s=S, t=abs(w(24)) / 200, z=U),
     case("float x[n,8]", f"y = {MS}BiasGelu(x, b)", f"y1 = {MS}QuickGelu(x)", f"y2 = {MS}Gelu(x)", f"y3 = {MS}FastGelu(x, b)", b=w(8)),
     case("float x[4,2,n], float v[2,5,4]", f"y = {MS}FusedMatMul<alpha=0.3, transA=1, transBatchA=1, transB=1>(x, v)"),
