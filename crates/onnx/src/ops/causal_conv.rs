@@ -59,10 +59,15 @@ fn causal_conv<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let zeros = node.builder.full(x.dtype(), &state_shape, 0.0);
     let history = node.builder.concat(&[past.unwrap_or(zeros), x], time);
 
-    let operands =
-        [history.sliding(time, length, 1, taps, dilation), weight.reshape(&[&channel_shape[..], &[taps]].concat())];
-    let sum = plus(combine_taps(Binary::Add, &operands, 1, &|pair| pair[0].widen() * pair[1].widen()), bias);
-    let y = if has_activation { swish(sum, 1.0) } else { sum }.cast(x.dtype());
+    // Decoders transpose to and from this operator. Computing in the order that the input lies in saves both.
+    let is_transposed = time == 2 && length != Dim::ONE && x.node().op.is_view() && !x.transposed().node().op.is_view();
+    let in_order = |x: Expr<'g>, channels: usize| if is_transposed { x.swap_axes(channels, channels + 1) } else { x };
+    let (windows, weight) =
+        (history.sliding(time, length, 1, taps, dilation), weight.reshape(&[&channel_shape[..], &[taps]].concat()));
+    let operands = [in_order(windows, 1), in_order(weight, 0)];
+    let sum = combine_taps(Binary::Add, &operands, 1, &|pair| pair[0].widen() * pair[1].widen());
+    let sum = plus(sum, bias.map(|bias| in_order(bias, 0)));
+    let y = in_order(if has_activation { swish(sum, 1.0) } else { sum }.cast(x.dtype()), 1);
 
     let state_after = |count: Dim| history.slice(time, count, kept);
     if window == 0 {
