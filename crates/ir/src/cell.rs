@@ -4,7 +4,7 @@ use std::fmt;
 use std::hash::{Hash, Hasher};
 use std::sync::Arc;
 
-use crate::{Builder, DType, Dim, Expr, Graph, Op, Result};
+use crate::{Builder, DType, Dim, Expr, Graph, Op, Result, ensure};
 
 /// The formula of one step of [`Op::Cell`]. Cells are equal only to their own clones.
 #[derive(Clone)]
@@ -17,10 +17,8 @@ pub struct Cell {
 /// The next states from the states, the products and the operands of a step.
 pub type CellFormula<'a> = &'a dyn for<'c> Fn(&[Expr<'c>], &[Expr<'c>], &[Expr<'c>]) -> Vec<Expr<'c>>;
 
-impl Cell {
-    /// The most bytes that two hidden states and the products of one sequence may take together.
-    pub const MOST_BYTES: usize = 96 << 10;
-}
+/// The most bytes that two hidden states and the products of one sequence may take: a GPU keeps them in shared memory.
+const MOST_BYTES: usize = 96 << 10;
 
 impl Builder {
     /// Every state `[states, layers, steps, batch, hidden]` of independent recurrent layers in float32 or float64.
@@ -36,6 +34,9 @@ impl Builder {
         formula: CellFormula,
     ) -> Result<Expr<'g>> {
         let (states, products) = (self.sizes().fix(initial.dim(0)) as usize, self.sizes().fix(weights.dim(1)) as usize);
+        let (hidden, most) =
+            (self.sizes().fix(initial.dim(3)) as usize, MOST_BYTES / initial.dtype().bytes(products + 2));
+        ensure!(hidden <= most, Unsupported, "the hidden size is {hidden}, but the limit is {most}");
         let inner = Self::new(Arc::default());
         let shape = [inner.sizes().symbol(2)];
         let dtypes = std::iter::repeat_n(initial.dtype(), states + products).chain(operands.iter().map(|x| x.dtype()));

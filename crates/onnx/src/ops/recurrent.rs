@@ -1,10 +1,11 @@
 //! RNN, GRU and LSTM. The inputs of all steps are projected in one product, and the steps are then one recurrence.
 
-use sardonyx_ir::{Cell, DType, Dim, Expr, Result, ensure};
+use sardonyx_ir::{DType, Dim, Expr, Result, ensure};
 
 use super::arguments::{at, flip, on_axis, plus, positions, regroup};
 use super::named_activation::Activation;
 use super::quantize::dequantize;
+use super::shape::repeat;
 use super::slice::reverse_prefixes;
 use super::{MICROSOFT, Table};
 use crate::node::Node;
@@ -16,9 +17,6 @@ pub(super) const OPERATORS: Table = &[
     ("", "RNN", Many(|node| layer(node, Kind::Plain, &plain_weights))),
     (MICROSOFT, "DynamicQuantizeLSTM", Many(|node| layer(node, lstm(node)?, &quantized_weights))),
 ];
-
-/// The most steps of a layer that is not one recurrence. Each adds nodes to the graph.
-const MOST_UNROLLED_STEPS: i64 = 4096;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Kind {
@@ -71,14 +69,8 @@ struct Formula<'a> {
 
 impl Formula<'_> {
     /// The next states. The operands are whether the sequence is still running, each gate's projected input, and then
-    /// GRU's last recurrent bias or LSTM's peepholes. `recall` multiplies by GRU's last recurrent weights.
-    fn step<'g>(
-        &self,
-        states: &[Expr<'g>],
-        products: &[Expr<'g>],
-        operands: &[Expr<'g>],
-        recall: &dyn Fn(Expr<'g>) -> Expr<'g>,
-    ) -> Vec<Expr<'g>> {
+    /// GRU's last recurrent bias or LSTM's peepholes.
+    fn step<'g>(&self, states: &[Expr<'g>], products: &[Expr<'g>], operands: &[Expr<'g>]) -> Vec<Expr<'g>> {
         let (running, (inputs, extras)) = (operands[0], operands[1..].split_at(products.len()));
         let activate = |number: usize, x: Expr<'g>| {
             self.activations[number].apply(self.clip.map_or(x, |clip| x.max(-clip).min(clip)))
@@ -87,13 +79,19 @@ impl Formula<'_> {
         let next = match self.kind {
             Kind::Plain => vec![activate(0, sum(0))],
             Kind::Gru { linear_before_reset } => {
-                let (update, reset, bias) = (activate(0, sum(0)), activate(0, sum(1)), extras.first().copied());
-                let recalled = if linear_before_reset {
-                    reset * plus(products[2], bias)
-                } else {
-                    plus(recall(reset * states[0]), bias)
+                let (update, reset) = (activate(0, sum(0)), activate(0, sum(1)));
+                let recalled = plus(products[2], extras.first().copied());
+                let blend = |update: Expr<'g>, recalled: Expr<'g>, hidden: Expr<'g>| {
+                    (1.0 - update) * activate(1, inputs[2] + recalled) + update * hidden
                 };
-                vec![(1.0 - update) * activate(1, inputs[2] + recalled) + update * states[0]]
+                if linear_before_reset {
+                    vec![blend(update, reset * recalled, states[0])]
+                } else {
+                    // The first half of a step leaves the reset state to be multiplied, and saves what the second needs.
+                    let (hidden, saved_update, half) = (states[0], states[2], states[3]);
+                    let next = half.equal(0.0).select(reset * hidden, blend(saved_update, recalled, states[1]));
+                    vec![next, hidden, update, 1.0 - half]
+                }
             }
             Kind::Lstm { input_forget } => {
                 let opening = |gate: usize, cell: Expr<'g>| {
@@ -108,37 +106,18 @@ impl Formula<'_> {
         next.iter().zip(states).map(|(&next, &state)| running.select(next, state)).collect()
     }
 
-    /// What [`sardonyx_ir::Builder::recur`] gives. A step with two products in a row, or too wide, is laid out singly.
-    fn run<'g>(
-        &self,
-        node: &Node<'g>,
-        initial: Expr<'g>,
-        weights: Expr<'g>,
-        operands: &[Expr<'g>],
-    ) -> Result<Expr<'g>> {
-        let bytes = initial.dtype().bytes(node.sizes.fix((weights.dim(1) + 2) * weights.dim(3)) as usize);
-        if self.kind != (Kind::Gru { linear_before_reset: false }) && bytes <= Cell::MOST_BYTES {
-            return node.builder.recur(initial, weights, operands, &|states, products, operands| {
-                self.step(states, products, operands, &|x| x)
-            });
+    /// What [`sardonyx_ir::Builder::recur`] gives. A step with two products in a row is taken in two halves.
+    fn run<'g>(&self, initial: Expr<'g>, weights: Expr<'g>, operands: &[Expr<'g>]) -> Result<Expr<'g>> {
+        let recur = |initial: Expr<'g>, operands: &[Expr<'g>]| {
+            initial
+                .builder
+                .recur(initial, weights, operands, &|states, products, operands| self.step(states, products, operands))
+        };
+        if self.kind != (Kind::Gru { linear_before_reset: false }) {
+            return recur(initial, operands);
         }
-        let steps = node.sizes.fix(operands[0].dim(1));
-        ensure!(
-            steps <= MOST_UNROLLED_STEPS,
-            Input,
-            "the sequence has {steps} steps, but this layer's limit is {MOST_UNROLLED_STEPS}"
-        );
-        let (gates, count, _) = self.kind.parts();
-        let mut states: Vec<Expr> = (0..count).map(|state| at(initial, 0, state)).collect();
-        let mut history = vec![initial.unsqueeze(2).slice(2, 0, 0)];
-        for step in 0..steps {
-            let products: Vec<Expr> =
-                (0..gates).map(|gate| states[0].matmul(at(weights, 1, gate).transposed())).collect();
-            let current: Vec<Expr> = operands.iter().map(|&operand| at(operand, 1, step)).collect();
-            states = self.step(&states, &products, &current, &|x| x.matmul(at(weights, 1, gates - 1).transposed()));
-            history.push(stack(&states).unsqueeze(2));
-        }
-        Ok(node.builder.concat(&history, 2))
+        let doubled: Vec<Expr> = operands.iter().map(|&operand| repeat(operand, 1, 2.into(), 2)).collect();
+        Ok(recur(initial.pad(0, 0, 3, 0.0), &doubled)?.slice(0, 0, 1).slice_by(2, 1, operands[0].dim(1), 2))
     }
 }
 
@@ -189,7 +168,7 @@ fn layer<'g>(node: &Node<'g>, kind: Kind, weights: Weights<'_, 'g>) -> Result<Ve
     let run = |first: usize| {
         let formula = Formula { kind, activations: &activations[first * defaults.len()..], clip };
         let operands: Vec<Expr> = operands.iter().map(|operand| operand.slice(0, first, together)).collect();
-        formula.run(node, initial.slice(1, first, together), recurrent.slice(0, first, together), &operands)
+        formula.run(initial.slice(1, first, together), recurrent.slice(0, first, together), &operands)
     };
     let history = node.builder.concat(&(0..backwards.len()).step_by(together).map(run).collect::<Result<Vec<_>>>()?, 1);
 

@@ -135,7 +135,10 @@ fn max_roi_pool<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
 
     // Values are laid out as [1, channels, region, bin row, bin column, row in the bin, column in the bin].
     let field = |number: usize| on_axis(at(regions, 1, number), 2, 7);
-    let corner = |number: usize| (field(number) * scale + 0.5).floor();
+    let corner = |number: usize| {
+        let exact = field(number) * scale;
+        exact.less(0.0).select((exact - 0.5).ceil(), (exact + 0.5).floor())
+    };
     let one = node.builder.scalar(regions.dtype(), 1.0);
     let mut axes = vec![vec![Tap { index: checked(field(0).cast(DType::I64), batch), weight: one }]];
     let (mut shape, mut is_filled) =
