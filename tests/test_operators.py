@@ -98,7 +98,7 @@ CASES = [
     case("float x[n,2,3]", "y, y1 = RNN<hidden_size=520>(x, k, r)", k=w(1, 520, 3), r=w(1, 520, 520) / 15),
     case("float x[n+3,2,3]", 'y, y1 = GRU<hidden_size=5, direction="reverse", linear_before_reset=1>(x, k, r, b, l)', k=w(1, 15, 3), r=w(1, 15, 5), b=w(1, 30), l=np.array([2, 4], np.int32)),
     case("float x[n,2,3]", 'y, y1 = GRU<hidden_size=5, direction="bidirectional">(x, k, r, b)', k=w(2, 15, 3), r=w(2, 15, 5), b=w(2, 30)),
-    case("float x[n+3,2,3]", "y, y1 = GRU<hidden_size=5>(x, k, r, b, l, h)", k=w(1, 15, 3), r=w(1, 15, 5), b=w(1, 30), l=np.int32([2, 4]), h=w(1, 2, 5)),
+    case("float x[n+3,2,3]", "y, y1 = GRU<hidden_size=5>(x, k, r, b, l, h)", k=w(1, 15, 3), r=w(1, 15, 5), b=w(1, 30), l=np.array([2, 4], np.int32), h=w(1, 2, 5)),
     case("float x[n,2,3]", 'y, y1 = RNN<hidden_size=5, direction="bidirectional", activations=["Relu", "Softsign"]>(x, k, r, b)', k=w(2, 5, 3), r=w(2, 5, 5), b=w(2, 10)),
     case("float x[n,1,6]", f'y, y1 = {MS}DynamicQuantizeLSTM<hidden_size=4>(x, k, r, b, "", "", "", "", s, z, t, v)', k=codes(np.int8, 1, 6, 16), r=codes(np.int8, 1, 4, 16), b=w(1, 32), s=floats(0.01), z=np.array([0], np.int8), t=abs(w(1, 16)) / 50, v=np.zeros((1, 16), np.int8), atol=0.02),
     case("uint8 x[n,9]", "y = MatMulInteger(x, k, z, v)", k=codes(np.uint8, 9, 4), z=U, v=codes(np.uint8, 4)),

@@ -2,10 +2,10 @@
 
 mod attention;
 mod builder;
+mod cache;
 mod cell;
 mod coded;
 mod conv;
-mod cache;
 mod dim;
 mod dtype;
 mod error;
@@ -23,10 +23,10 @@ mod views;
 
 pub use attention::{Attention, AttentionOperands, NanGuard};
 pub use builder::Builder;
+pub use cache::{Step, StepOperands, StepResult};
 pub use cell::{Cell, CellFormula};
 pub use coded::Coding;
 pub use conv::{Conv, Slide};
-pub use cache::{Step, StepOperands, StepResult};
 pub use dim::{Atom, Dim, Term};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
