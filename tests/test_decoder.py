@@ -1,5 +1,7 @@
 """Whole decoders and their operators, against ONNX Runtime on the CPU."""
 
+import re
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -118,6 +120,31 @@ def test_a_hybrid_prompt_in_chunks(backend: Backend, random: Random) -> None:
     graph, feeds = decoder.build(), tokens(decoder, 1, 40, 0) | empty_states(decoder, 1, 0)
     for ours, theirs in zip(backend.open(graph).run(None, feeds), expected(graph, feeds), strict=True):
         assert_near(ours, theirs, 12)
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize(
+    ("options", "new", "kernels"),
+    [
+        ({"layers": "a"}, 1, "rows map projection step projection projection projection projection"),
+        ({"layers": "a", "bits": 4}, 1, "rows map projection step projection projection projection projection"),
+        ({"layers": "r"}, 1, "map projection map recurrence projection projection projection projection"),
+        (
+            {"layers": "a", "bits": 4},
+            40,
+            ".* append append .* projection_tiles rows projection_tiles projection_tiles rows projection_tiles",
+        ),
+        ({"layers": "r", "size": 64}, 40, ".* recurrence_chunks .*"),
+    ],
+)
+def test_the_kernels_of_a_layer(
+    random: Random, tmp_path: Path, capfd: pytest.CaptureFixture[str], options: dict[str, Any], new: int, kernels: str
+) -> None:
+    onnx.save(Decoder(random, heads=8, **options).build(), tmp_path / "model.onnx")
+    sizes = ["--dim=b=1", f"--dim=new={new}", "--dim=all=64", *["--dim=past=64"] * (options["layers"] == "a")]
+    assert sardonyx._native.command(["sardonyx", "inspect", str(tmp_path / "model.onnx"), *sizes]) == 0
+    planned = re.findall(r"^ +\d+  ([a-z]+(?:_tiles|_chunks)?)", capfd.readouterr().out, re.MULTILINE)
+    assert re.fullmatch(kernels, " ".join(planned)), planned
 
 
 ATTENTIONS = [

@@ -10,6 +10,7 @@ import numpy as np
 import onnx
 import pytest
 
+from decoders import Decoder
 from harness import BF16, DIGITS, F16, model, normal, spell
 
 pytestmark = [pytest.mark.on("cpu"), pytest.mark.parametrize("capability", ["80", "90"])]
@@ -73,3 +74,11 @@ def test_case(capability: str, case: str) -> None:
     folder = Path(__file__).parent / "cases" / "valid" / case
     inputs = [f"--input={path}" for path in folder.glob("test_data_set_0/input_*.pb")]
     compile_kernels(folder / "model.onnx", capability, *inputs)
+
+
+@pytest.mark.parametrize(("new", "bits"), [(1, None), (1, 4), (300, 4)])
+def test_decoder(capability: str, new: int, bits: int | None, random: np.random.Generator, tmp_path: Path) -> None:
+    decoder = Decoder(random, layers="ra", bits=bits, heads=8, size=64, inner=4096, context=512)
+    onnx.save(decoder.build(), tmp_path / "model.onnx")
+    sizes = ["--dim=b=1", f"--dim=new={new}", "--dim=all=512", "--dim=past=512"]
+    compile_kernels(tmp_path / "model.onnx", capability, *sizes)
