@@ -1,10 +1,10 @@
 """GELU as the operator and as exporters spell it, against float64."""
 
 import math
-from typing import Any
 import subprocess
 import sys
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx

@@ -1,8 +1,8 @@
 //! Rewrites a graph into a faster one with the same meaning, and groups its nodes into fused kernels.
 
 mod attention;
-mod convolution;
 mod caches;
+mod convolution;
 mod fold;
 mod fuse;
 mod layout;

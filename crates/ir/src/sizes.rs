@@ -137,7 +137,9 @@ impl Sizes {
     /// Gives each symbol in `dim` that has none yet a value to be tuned for, which `class` must choose under guards.
     pub fn tune(&self, dim: Dim, class: impl Fn(Dim) -> i64) {
         for id in symbols(dim) {
-            if !self.0.lock().usual.contains_key(&id) {
+            // `class` takes the lock too, so it can't be held across the call.
+            let is_tuned = self.0.lock().usual.contains_key(&id);
+            if !is_tuned {
                 let usual = class(Atom::Symbol(id).into());
                 self.0.lock().usual.insert(id, usual);
             }

@@ -44,7 +44,7 @@ impl Options {
             Device::Auto => 0,
             Device::Cuda(ordinal) | Device::CudaOrCpu(ordinal) => ordinal,
         };
-        match Gpu::open(GpuOptions { ordinal, memory_limit: self.memory_limit, ..Default::default() }) {
+        match Gpu::open(GpuOptions { ordinal, memory_limit: self.memory_limit }) {
             Ok(gpu) => Ok((Some(gpu), None)),
             Err(error) if matches!(self.device, Device::Cuda(_)) => Err(error.at("CUDA cannot be used")),
             Err(error) => Ok((None, Some(format!("running on the CPU, because CUDA cannot be used: {error}")))),

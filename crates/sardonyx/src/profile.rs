@@ -34,10 +34,13 @@ impl Profile {
     }
 }
 
+/// A start and a length, in seconds.
+type Span = (f64, f64);
+
 #[derive(Default)]
 pub(crate) struct Recorder {
     on: AtomicBool,
-    start_and_runs: Mutex<Option<(Instant, Vec<(f64, f64)>)>>,
+    start_and_runs: Mutex<Option<(Instant, Vec<Span>)>>,
 }
 
 impl Recorder {

@@ -2,8 +2,8 @@
 
 mod attention;
 mod cell;
-mod conv;
 mod compact;
+mod conv;
 mod decoder;
 mod product;
 mod scan;
@@ -50,7 +50,9 @@ pub(crate) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) -> Re
         Op::Recurrence(op) => decoder::recurrence::lower(lowering, group, anchor, *op),
         Op::Scan(op) if node.dtype.bits() >= 8 => scan::lower(lowering, group, anchor, *op),
         Op::Sort { descending } => sort::lower(lowering, group, anchor, *descending),
-        Op::Scatter { axis, combine } if node.dtype.bits() >= 8 => scatter::lower(lowering, group, anchor, *axis, *combine),
+        Op::Scatter { axis, combine } if node.dtype.bits() >= 8 => {
+            scatter::lower(lowering, group, anchor, *axis, *combine)
+        }
         Op::Compact { shape } => compact::lower(lowering, group, anchor, shape),
         op => bail!(Unsupported, "{}: there is no GPU kernel for {op:?}", node.origin),
     }

@@ -24,7 +24,8 @@ impl Operands {
         let shape = &graph[weights].shape;
         let is_direct = is_direct(conv, graph[weights].dtype, shape);
         let mut view = Strided::of(graph, weights);
-        if !lies_as(&view, shape, &index::strides(shape)) && !(is_direct && has_filters_last(&view, shape)) {
+        let usable = lies_as(&view, shape, &index::strides(shape)) || is_direct && has_filters_last(&view, shape);
+        if !usable {
             view = Strided::dense(graph, weights);
         }
         let reads_singly = is_direct && conv.groups == Dim::ONE;
