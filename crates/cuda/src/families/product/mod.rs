@@ -140,6 +140,8 @@ struct Workload {
     readable: usize,
     /// If set, each run of this many columns has rows of its own, and no tile may span two.
     group: Option<usize>,
+    /// The most columns that leave the epilogue the registers that it needs.
+    widest: usize,
     panels: usize,
     /// Whether the operands are float32 and may not be rounded to TF32.
     is_exact: bool,
@@ -156,6 +158,7 @@ impl Workload {
             n: columns,
             readable: columns,
             group: None,
+            widest: usize::MAX,
             panels: product.dtype.bytes(depth).div_ceil(PANEL_BYTES),
             is_exact: product.dtype == DType::F32 && !target.use_tf32,
         })
@@ -167,7 +170,7 @@ impl Workload {
     }
 
     fn allows(self, columns: usize) -> bool {
-        self.group.is_none_or(|group| group.is_multiple_of(columns))
+        columns <= self.widest && self.group.is_none_or(|group| group.is_multiple_of(columns))
     }
 
     fn tiles(self, rows: usize, columns: usize) -> usize {

@@ -1,12 +1,17 @@
 //! Convolutions as products: a row for each window, a column for each filter.
 
+use std::collections::BTreeSet;
+
 use sardonyx_compiler::{Group, Strided};
-use sardonyx_ir::{DType, Dim, Value};
+use sardonyx_ir::{DType, Dim, Graph, Value};
 
 use super::{Operand, PANEL_BYTES, Product, Workload, gemv, hopper, mma, usual_rows};
 use crate::codegen::Writer;
 use crate::families::conv::Windows;
 use crate::lower::Lowering;
+
+/// The widest tile for an epilogue with several residuals.
+const BUSY_COLUMNS: usize = 64;
 
 /// Adds the kernel for windows whose channels are whole vectors, and for dense `weights`.
 pub(in crate::families) fn lower_windows(
@@ -25,6 +30,7 @@ pub(in crate::families) fn lower_windows(
         n: filters,
         readable: stored / (taps * channels),
         group: (windows.groups != Dim::ONE).then(|| filters / graph.sizes.fix(windows.groups) as usize),
+        widest: if residuals(graph, group, anchor) > 1 { BUSY_COLUMNS } else { usize::MAX },
         panels: dtype.bytes(taps * channels).div_ceil(PANEL_BYTES),
         is_exact: dtype == DType::F32 && !target.use_tf32,
     };
@@ -45,6 +51,13 @@ pub(in crate::families) fn lower_windows(
     } else {
         mma::Tile::choose(work, target).launch(writer, product, work);
     }
+}
+
+/// How many tensors with at least the result's elements the epilogue loads.
+fn residuals(graph: &Graph, group: &Group, anchor: Value) -> usize {
+    let read = group.members.iter().filter(|&&member| member != anchor).flat_map(|&member| &graph[member].inputs);
+    let is_whole = |value: &Value| (graph[*value].count() - graph[anchor].count()).is_nonnegative();
+    read.copied().filter(|value| !group.members.contains(value) && is_whole(value)).collect::<BTreeSet<_>>().len()
 }
 
 impl Product {
