@@ -12,7 +12,7 @@ use crate::program::Pointer;
 /// How many blocks share a key head, and how many of its queries they take.
 const BLOCKS: usize = 8;
 
-/// A longer cache gets twice the warps.
+/// A longer cache gets twice the warps, as do heads so wide that a warp holds half as many keys.
 const SHORT_CACHE: i64 = 2048;
 
 pub(in crate::families) fn opaque(graph: &Graph, value: Value) -> Opaque {
@@ -51,7 +51,7 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
     let (size, sharing) = (sizes.fix(size) as usize, (sizes.fix(heads) / sizes.fix(key_heads)) as usize);
     let (table_rows, pairs) =
         tables.map_or((Dim::ONE, 0), |[cos, _]| (graph[cos].shape[0], sizes.fix(graph[cos].shape[1])));
-    let warps = if sizes.at_most(step.capacity, SHORT_CACHE) { 4 } else { 8 };
+    let warps = if size <= 64 && sizes.at_most(step.capacity, SHORT_CACHE) { 4 } else { 8 };
     let is_early = past.iter().chain(tables.iter().flatten()).all(|&given| super::is_given(graph, given));
     let width = size.next_multiple_of(64);
     let partial_bytes = BLOCKS * warps * (width + 4) * 4;
