@@ -78,7 +78,7 @@ def test_case(capability: str, case: str) -> None:
 
 @pytest.mark.parametrize(("new", "bits"), [(1, None), (1, 4), (300, 4)])
 def test_decoder(capability: str, new: int, bits: int | None, random: np.random.Generator, tmp_path: Path) -> None:
-    decoder = Decoder(random, layers="ra", bits=bits, heads=8, size=64, inner=4096, context=512)
+    decoder = Decoder(random, layers="ra", bits=bits, heads=8, size=64, inner=8192, context=512)
     onnx.save(decoder.build(), tmp_path / "model.onnx")
     sizes = ["--dim=b=1", f"--dim=new={new}", "--dim=all=512", "--dim=past=512"]
     compile_kernels(tmp_path / "model.onnx", capability, *sizes)

@@ -11,6 +11,10 @@ use crate::{Folder, Strided};
 const MOST_DEPTH: i64 = 32 * 1024;
 const MOST_COLUMNS: i64 = 1 << 28;
 
+/// With more rows, a narrower matrix has too few tiles to hide their loads, and is better dequantized once for all rows.
+const FEW_ROWS: i64 = 128;
+const WIDE: i64 = 8192;
+
 /// Runs that are shorter than the whole row are summed within a warp.
 const SHORT_RUNS: [i64; 6] = [8, 16, 32, 64, 128, 256];
 
@@ -33,6 +37,9 @@ fn project<'g>(input: Expr<'g>, matrix: Expr<'g>, folder: &Folder) -> Result<Opt
     }
     let (rows, sizes) = (input.dim(0), input.builder.sizes());
     let Some(weights) = weights(matrix.transposed(), rows, folder)? else { return Ok(None) };
+    if sizes.less(matrix.dim(1), WIDE) && sizes.less(FEW_ROWS, rows) {
+        return Ok(None);
+    }
     // The kernel for many rows copies pairs of scales, and counts its blocks in 32 bits.
     let is_whole = || sizes.divisible(matrix.dim(0), 64) && sizes.divisible(matrix.dim(1), 2);
     if rows != Dim::ONE

@@ -215,7 +215,9 @@ fn lies_across(writer: &mut Writer, rows: Dim, columns: Dim, reductions: &[(Valu
         let position = probe.in_row(input, row, column, columns);
         probe.evaluate(input, &position, &Vec::new());
     }
-    let positions: Vec<Vec<Term>> = probe.loaded().map(|(_, position)| position.terms()).collect();
+    // One element for each row, such as the index of an embedding, says nothing of how the rows lie.
+    let is_bulk = |&(value, _): &(Value, Dim)| probe.writer.graph[value].count() != rows;
+    let positions: Vec<Vec<Term>> = probe.loaded().filter(is_bulk).map(|(_, position)| position.terms()).collect();
     let follows = |index: Dim| positions.iter().any(|terms| terms.contains(&index.terms()[0]));
     follows(row) && !follows(column)
 }
