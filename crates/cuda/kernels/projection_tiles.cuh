@@ -81,16 +81,16 @@ struct TileProjection {
     share<rows, Deep * chunks>([&](int row, int chunk) {
       const int x = step * 64 * Deep + chunk * Matrix::width;
       const uint4* values = static_cast<const uint4*>(row / 8 % 2 ? second.values : first.values);
-      copy_async(&stage.values[chunk][row],
+      copy_ahead(&stage.values[chunk][row],
                  values + u64(row_of(row)) * (k / Matrix::width) + (is_inside(x) ? x / Matrix::width : 0),
                  is_inside(x));
     });
     share<rows, Deep * words>([&](int row, int word) {
       const int x = step * 64 * Deep + word * (64 / words);
       const u64 at = (u64(row_of(row)) * (k / block) + (is_inside(x) ? x / block : 0)) & ~1ull;
-      copy_async<4>(&stage.scales[word][row], (row / 8 % 2 ? second.scales : first.scales) + at, is_inside(x));
+      copy_ahead<4>(&stage.scales[word][row], (row / 8 % 2 ? second.scales : first.scales) + at, is_inside(x));
       if constexpr (Matrix::zero < 0)
-        copy_async<4>(&stage.zeros[word][row], (row / 8 % 2 ? second.zeros : first.zeros) + at, is_inside(x));
+        copy_ahead<4>(&stage.zeros[word][row], (row / 8 % 2 ? second.zeros : first.zeros) + at, is_inside(x));
     });
   }
 

@@ -1,4 +1,4 @@
-// The inline PTX of the decoders' kernels: narrow early loads, and arithmetic on pairs of halves.
+// The inline PTX of the decoders' kernels: loads of weights, and arithmetic on pairs of halves.
 #pragma once
 #include "ptx_mma.cuh"
 
@@ -14,6 +14,20 @@ __device__ __forceinline__ u32 load_bits_early(const T* from) {
     asm volatile("ld.relaxed.gpu.global.u32 %0, [%1];" : "=r"(bits) : "l"(from) : "memory");
   }
   return bits;
+}
+
+// As `copy_async`, and also brings the 256 bytes around `from` into the L2 cache: memory is slow in narrower pieces.
+template <int Bytes = 16>
+__device__ __forceinline__ void copy_ahead(void* to, const void* from, bool valid) {
+  if constexpr (Bytes == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::256B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(valid ? 16 : 0)
+                 : "memory");
+  } else {
+    asm volatile("cp.async.ca.shared.global.L2::256B [%0], [%1], %2, %3;" ::"r"(shared_address(to)), "l"(from),
+                 "n"(Bytes), "r"(valid ? Bytes : 0)
+                 : "memory");
+  }
 }
 
 // a * b + c on both halves of a word.

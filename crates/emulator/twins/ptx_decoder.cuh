@@ -8,6 +8,11 @@ u32 load_bits_early(const T* from) {
   return bit_cast<typename Word<sizeof(T)>::type>(*from);
 }
 
+template <int Bytes = 16>
+void copy_ahead(void* to, const void* from, bool valid) {
+  copy_async<Bytes>(to, from, valid);
+}
+
 template <class T>
 u32 fma_pairs(u32 a, u32 b, u32 c) {
   float x[2], y[2], z[2];
