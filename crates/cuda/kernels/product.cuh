@@ -58,10 +58,11 @@ struct Pending {
   }
 };
 
-// Tensor cores see only the TF32 part of a float32. An exact product adds each operand's remainder times the other
-// operand as a correction, and sums the main terms of each step outside the tensor cores, which round towards zero.
+// Tensor cores see only the TF32 part of a float32. An exact product adds the three products with the operands'
+// remainders as a correction, and sums the main terms of each step outside the tensor cores. Those round towards zero,
+// a bias that would grow layer by layer, so the remainders are rounded away from it.
 __device__ __forceinline__ u32 tf32_remainder(u32 bits) {
-  return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xffffe000));
+  return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xffffe000)) + 0x1fff;
 }
 
 // An infinite operand makes the correction NaN, and leaves the right answer in the main sum.

@@ -205,6 +205,7 @@ struct HopperProduct {
         commit_wgmma();
         multiply_stage(corrections, stage[1].a + top * 128, stage[0].b, step > 0);
         multiply_stage(corrections, stage[0].a + top * 128, stage[1].b, true);
+        multiply_stage(corrections, stage[1].a + top * 128, stage[1].b, true);
       } else {
         multiply_stage(sums, stage[0].a + top * 128, stage[0].b, step > 0);
       }

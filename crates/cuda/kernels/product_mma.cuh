@@ -96,6 +96,7 @@ struct MmaProduct {
             for (int e = 0; e < 4; ++e) sums[i][j][e] += terms[e], rest[e] = tf32_remainder(a[i][e]);
             mma<T>(corrections[i][j], rest, b0, b1);
             mma<T>(corrections[i][j], a[i], tf32_remainder(b0), tf32_remainder(b1));
+            mma<T>(corrections[i][j], rest, tf32_remainder(b0), tf32_remainder(b1));
           } else {
             mma<T>(sums[i][j], a[i], b0, b1);
           }
