@@ -24,7 +24,9 @@ const MOST_HEADROOM_BYTES: usize = 1 << 20;
 pub(super) struct Instance {
     /// Before `loaded`, so that graphs go before their kernels.
     replays: Vec<Replay>,
+    /// The first run makes each just before it launches it, so that the GPU need not wait for all of them.
     pub steps: Vec<Step>,
+    context: &'static Context,
     /// For each step, whether it is new since the last binding.
     unbound: Vec<bool>,
     pub loaded: Arc<Loaded>,
@@ -54,8 +56,9 @@ impl Instance {
         let (bytes, count) = (buffer_sizes(loaded, symbols)?, loaded.program.launches.len());
         Ok(Self {
             replays: Vec::new(),
-            steps: (0..count).map(|position| new_step(context, loaded, position, symbols)).collect::<Result<_>>()?,
-            unbound: vec![true; count],
+            steps: Vec::with_capacity(count),
+            context,
+            unbound: vec![false; count],
             loaded: loaded.clone(),
             symbols: symbols.into(),
             scratch: loaded.uses.lay_out(&bytes),
@@ -65,6 +68,16 @@ impl Instance {
             bound: Addresses::default(),
             runs_until_capture: Some(1),
         })
+    }
+
+    /// Makes and binds the first `count` steps, as far as they are missing. The instance must be bound.
+    pub fn make_steps(&mut self, count: usize) -> Result<()> {
+        for position in self.steps.len()..count {
+            let mut step = new_step(self.context, &self.loaded, position, &self.symbols)?;
+            step.bind(self.context, &self.loaded.program.launches[position].work, &self.symbols, &self.bound)?;
+            self.steps.push(step);
+        }
+        Ok(())
     }
 
     /// The steps that depend on a size which differs in `symbols`.
@@ -81,10 +94,10 @@ impl Instance {
     }
 
     /// The instance for sizes that it [can adapt](Self::can_adapt) to. It must be bound again.
-    pub fn adapt(mut self: Box<Self>, context: &'static Context, symbols: &[i64]) -> Result<Box<Self>> {
+    pub fn adapt(mut self: Box<Self>, symbols: &[i64]) -> Result<Box<Self>> {
         let loaded = &self.loaded;
         for position in self.concerned(symbols) {
-            self.steps[position] = new_step(context, loaded, position, symbols)?;
+            self.steps[position] = new_step(self.context, loaded, position, symbols)?;
             self.unbound[position] = true;
         }
         self.bytes = buffer_sizes(loaded, symbols)?;
@@ -117,7 +130,7 @@ impl Instance {
     }
 
     /// Gives new addresses to the steps that they concern, in graphs too. After an error the instance is of no use.
-    pub fn bind(&mut self, context: &Context, to: Addresses) -> Result<()> {
+    pub fn bind(&mut self, to: Addresses) -> Result<()> {
         let from = &self.bound;
         let mut library_moved = false;
         for (position, step) in self.steps.iter_mut().enumerate() {
@@ -127,7 +140,7 @@ impl Instance {
             if !moved {
                 continue;
             }
-            step.bind(context, &self.loaded.program.launches[position].work, &self.symbols, &to)?;
+            step.bind(self.context, &self.loaded.program.launches[position].work, &self.symbols, &to)?;
             let index = self.replays.partition_point(|replay| replay.steps.end <= position);
             if let Some(replay) = self.replays.get_mut(index).filter(|replay| replay.steps.contains(&position)) {
                 match replay.nodes[position - replay.steps.start] {
@@ -148,7 +161,9 @@ impl Instance {
     /// # Safety
     /// The instance must be bound to memory that stays valid until the stream has done the work.
     pub unsafe fn launch(&mut self, stream: &Stream) -> Result<()> {
+        let count = self.loaded.program.launches.len();
         if self.runs_until_capture == Some(0) {
+            self.make_steps(count)?;
             // SAFETY: the caller's promise.
             let outcome = unsafe { self.capture(stream) };
             if let Err(error) = &outcome {
@@ -159,13 +174,16 @@ impl Instance {
         self.runs_until_capture = self.runs_until_capture.map(|runs| runs - 1);
 
         let (mut position, mut after_kernel) = (0, false);
-        let mut replays = self.replays.iter_mut().peekable();
-        while let Some(step) = self.steps.get_mut(position) {
-            if let Some(replay) = replays.next_if(|replay| replay.steps.start == position) {
+        let mut replayed = 0;
+        while position < count {
+            if let Some(replay) = self.replays.get_mut(replayed).filter(|replay| replay.steps.start == position) {
+                replayed += 1;
                 // SAFETY: the caller's promise, and `bind` keeps graphs up to date.
                 unsafe { replay.graph.launch(stream) }.map_err(failed)?;
                 (position, after_kernel) = (replay.steps.end, false);
             } else {
+                self.make_steps(position + 1)?;
+                let step = &mut self.steps[position];
                 // SAFETY: the caller's promise.
                 unsafe { step.launch(stream, after_kernel) }
                     .map_err(|error| failed(error).at(name(&self.loaded.program.launches[position])))?;

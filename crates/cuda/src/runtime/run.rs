@@ -102,7 +102,7 @@ impl Lane {
         let mut instance = match (same, same.or_else(latest)) {
             (Some(position), _) => self.instances.remove(position),
             (None, Some(position)) if self.instances[position].can_adapt(symbols) => {
-                self.instances.remove(position).adapt(context, symbols)?
+                self.instances.remove(position).adapt(symbols)?
             }
             _ => Box::new(Instance::new(context, loaded, symbols)?),
         };
@@ -151,7 +151,7 @@ impl Lane {
             }
             placement.packed.2 = 0;
         }
-        instance.bind(run.gpu.0.context, Addresses { buffers, fault: self.tray.address(), workspace: arena })?;
+        instance.bind(Addresses { buffers, fault: self.tray.address(), workspace: arena })?;
         instance.placement = Placement { arena: Some(arena), ..placement };
         Ok(())
     }
@@ -167,6 +167,8 @@ impl Lane {
             self.tray.pointer().cast::<u32>().write_volatile(0);
             self.send_inputs(run).map_err(failed)?;
             if run.gpu.0.profiling.load(Ordering::Relaxed) {
+                let count = self.instances[0].loaded.program.launches.len();
+                self.instances[0].make_steps(count)?;
                 let stopwatch = Stopwatch::launch(run.gpu.0.context, &mut self.instances[0], &self.link.stream);
                 run.stopwatch = Some(stopwatch.map_err(failed)?);
             } else {
