@@ -65,9 +65,12 @@ __device__ __forceinline__ u32 tf32_remainder(u32 bits) {
   return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xffffe000)) + 0x1fff;
 }
 
-// An infinite operand makes the correction NaN, and leaves the right answer in the main sum.
+// An infinite operand makes the correction NaN, and leaves the right answer in the main sum. The remainder of the
+// largest floats rounds up to where the total is 2^128, which is no overflow of the true product.
 __device__ __forceinline__ float corrected(float sum, float correction) {
-  return fabsf(sum) <= 3.4028235e38f ? sum + correction : sum;
+  constexpr float largest = 3.4028235e38f;
+  if (!(fabsf(sum) <= largest)) return sum;
+  return fabsf(0.5f * sum + 0.5f * correction) == 0x1p127f ? copysignf(largest, sum) : sum + correction;
 }
 
 // Runs an epilogue over `count` sums, in rows of n, that another kernel has stored.
