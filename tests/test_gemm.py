@@ -6,7 +6,7 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import F32, Backend, assert_close, assert_rounds_to, each_float, model, normal, spell
+from harness import F16, F32, Backend, assert_close, assert_rounds_to, each_float, model, normal, spell
 
 SIZES = [(1, 67, 136), (5, 7, 3), (33, 40, 72), (130, 72, 65), (0, 4, 3), (3, 4, 0)]
 
@@ -82,3 +82,17 @@ def test_float32_keeps_its_precision_by_default(backend: Backend, random: np.ran
     feeds = {"a": normal(random, F32, m, 128)}
     (y,) = backend.open(gemm(F32, "", feeds, {"b": np.eye(128, dtype=F32)})).run(None, feeds)
     assert_close(y, feeds["a"], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16], ids=spell)
+@pytest.mark.parametrize(("m", "n", "k"), [(5, 7, 3), (64, 64, 64), (600, 40, 24), (4096, 4096, 4096)])
+def test_nan_passes_through_a_fused_relu(backend: Backend, dtype: np.dtype, m: int, n: int, k: int) -> None:
+    """The sizes reach our own kernels and cuBLASLt's epilogue."""
+    if k > 64 and backend.name != "gpu":
+        pytest.skip("only a GPU is quick enough")
+    t, a = spell(dtype), np.zeros((m, k), dtype)
+    a[1:3, 0] = np.nan, -3
+    nodes = ["sums = Gemm(a, w, c)", "y = Relu(sums)"]
+    network = model(f"({t}[m, {k}] a) => ({t}[m, {n}] y)", *nodes, w=np.ones((k, n), dtype), c=np.ones(n, dtype))
+    (y,) = backend.open(network).run(None, {"a": a})
+    assert_close(y, np.maximum(a[:, :1] + np.ones(n, dtype), 0))
