@@ -89,7 +89,7 @@ pub fn fuse(graph: &mut Graph, opaque: impl Fn(&Graph, Value) -> Option<Opaque>)
         let stored = graph.storage(output);
         if graph[output].is_empty() {
             continue;
-        } else if demands[stored.0].is_output || is_leaf(&graph[stored]) {
+        } else if demands[stored.0].is_output || graph[stored].is_leaf() {
             graph.outputs[number] = Value(graph.nodes.len());
             graph.nodes.push(Node { op: Op::Cast, inputs: vec![output], ..graph[output].clone() });
             demands.push(Demand { is_output: true, ..Demand::default() });
@@ -98,7 +98,7 @@ pub fn fuse(graph: &mut Graph, opaque: impl Fn(&Graph, Value) -> Option<Opaque>)
         }
     }
     let mut fuser = Fuser { graph, demands, groups: Vec::new(), free: free_values(graph) };
-    for value in graph.values().rev().filter(|&value| !is_leaf(&graph[value])) {
+    for value in graph.values().rev().filter(|&value| !graph[value].is_leaf()) {
         let demand = std::mem::take(&mut fuser.demands[value.0]);
         if demand.needs_memory() || !demand.accesses.is_empty() {
             fuser.place(value, &demand, opaque(graph, value));
@@ -107,10 +107,6 @@ pub fn fuse(graph: &mut Graph, opaque: impl Fn(&Graph, Value) -> Option<Opaque>)
     fuser.groups.iter_mut().for_each(|group| group.members.reverse());
     fuser.groups.reverse();
     fuser.groups
-}
-
-fn is_leaf(node: &Node) -> bool {
-    matches!(node.op, Op::Input(_) | Op::Constant(_))
 }
 
 /// The values that take a few instructions and no memory traffic, and are best recomputed wherever they are read.

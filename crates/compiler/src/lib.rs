@@ -19,6 +19,9 @@ pub use fuse::{Domain, Group, Opaque, fuse};
 pub use layout::Strided;
 use sardonyx_ir::{Graph, Op, Result};
 
+/// The widest access of one thread, and the run of bytes that tensor cores read.
+pub const VECTOR_BYTES: usize = 16;
+
 /// The graph as a GPU should run it, ready for [`fuse`].
 pub fn optimize(graph: &Graph, folder: &Folder) -> Result<Graph> {
     let graph = attention::recognize(&caches::decompose_unsuited(&folder.fold(graph)?)?)?;

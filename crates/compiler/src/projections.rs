@@ -21,7 +21,7 @@ const SHORT_RUNS: [i64; 6] = [8, 16, 32, 64, 128, 256];
 pub(crate) fn recognize(graph: &Graph, folder: &Folder) -> Result<Graph> {
     graph.rewrite(|_, value, new| {
         let node = &graph[value];
-        let inputs: Vec<Expr> = node.inputs.iter().map(|input| new[input.0]).collect();
+        let inputs = node.operands(new);
         match node.op {
             Op::MatMul if node.shape.len() == 2 && node.dtype.is_half() => project(inputs[0], inputs[1], folder),
             Op::Binary(Binary::Mul) if node.dtype.is_half() => Ok(gate(inputs[0] * inputs[1])),

@@ -14,8 +14,7 @@ pub(crate) fn absorb_norms(graph: &Graph) -> Result<Graph> {
     }
     graph.rewrite(|_, value, new| {
         let Op::Recurrence(op) = graph[value].op else { return Ok(None) };
-        let operands =
-            RecurrenceOperands::of(&graph[value].inputs.iter().map(|input| new[input.0]).collect::<Vec<_>>());
+        let operands = RecurrenceOperands::of(&graph[value].operands(new));
         let (Some((query, factor)), Some((key, 1.0))) = (unnormalized(operands.query), unnormalized(operands.key))
         else {
             return Ok(None);

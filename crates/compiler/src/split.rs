@@ -26,7 +26,7 @@ pub(crate) fn split_wide_nodes(graph: &Graph) -> Result<Graph> {
     let sizes = &graph.sizes;
     graph.rewrite(|builder, value, new| {
         let node = &graph[value];
-        let inputs: Vec<Expr> = node.inputs.iter().map(|input| new[input.0]).collect();
+        let inputs = node.operands(new);
         Ok(match node.op {
             // Row by row, the first level can share a kernel with the norm or the activation that makes the rows.
             Op::Reduce(op @ (Binary::Min | Binary::Max)) if node.count() == Dim::ONE && has_few_rows(inputs[0]) => {

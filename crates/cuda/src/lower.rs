@@ -11,7 +11,7 @@ use crate::program::{Buffer, BufferId, Pointer, Program, Role, Target};
 /// The program that computes `graph` on `target`. It holds while the graph's guards do, to which this adds.
 pub fn lower(graph: &Graph, target: Target, folder: &Folder) -> Result<Program> {
     let mut graph = optimize(graph, folder)?;
-    let groups = fuse(&mut graph, |graph, value| families::opaque(graph, value, target));
+    let groups = fuse(&mut graph, families::opaque);
     let (program, buffers, uses) = Default::default();
     let mut lowering = Lowering { graph: &graph, target, program, buffers, uses, step: 0, in_step: Vec::new() };
     for (number, &output) in graph.outputs.iter().enumerate() {

@@ -40,6 +40,13 @@ pub struct Program {
     pub faults: Vec<String>,
 }
 
+impl Program {
+    /// The launches that are our own kernels, in order.
+    pub fn kernels(&self) -> impl Iterator<Item = &Kernel> {
+        self.launches.iter().filter_map(|launch| launch.work.as_kernel())
+    }
+}
+
 /// A buffer's number in [`Program::buffers`].
 pub type BufferId = usize;
 
@@ -82,6 +89,12 @@ pub struct Launch {
 pub enum Work {
     Kernel(Kernel),
     Blas(Box<Blas>),
+}
+
+impl Work {
+    pub(crate) fn as_kernel(&self) -> Option<&Kernel> {
+        if let Self::Kernel(kernel) = self { Some(kernel) } else { None }
+    }
 }
 
 /// Every kernel waits for its inputs itself, so one that follows another kernel may be launched as its dependent.

@@ -72,7 +72,7 @@ impl Builder {
         let part = Graph::extract(&graph.nodes, &[value], self.sizes.clone());
         let mut new: Vec<Expr> = Vec::with_capacity(part.nodes.len());
         for node in part.nodes {
-            let inputs: Vec<Expr> = node.inputs.iter().map(|input| new[input.0]).collect();
+            let inputs = node.operands(&new);
             new.push(self.add(node.op, &inputs, node.dtype, &node.shape));
         }
         new[part.outputs[0].0]

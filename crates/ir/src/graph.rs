@@ -40,6 +40,16 @@ impl Node {
         self.shape.contains(&Dim::ZERO)
     }
 
+    /// Whether the result is in memory before anything runs: an input or a constant.
+    pub fn is_leaf(&self) -> bool {
+        matches!(self.op, Op::Input(_) | Op::Constant(_))
+    }
+
+    /// The operands in a graph that is being built anew, where `new` holds each earlier value's new form.
+    pub fn operands<'g>(&self, new: &[Expr<'g>]) -> Vec<Expr<'g>> {
+        self.inputs.iter().map(|input| new[input.0]).collect()
+    }
+
     /// The size of the last axis.
     pub fn columns(&self) -> Dim {
         self.shape.last().copied().unwrap_or(Dim::ONE)
@@ -81,6 +91,11 @@ impl Graph {
             ..nodes[value.0].borrow().clone()
         };
         Self { nodes: needed.keys().map(copy).collect(), outputs: renumber(outputs), sizes }
+    }
+
+    /// The numbers of the inputs that the graph reads.
+    pub fn inputs(&self) -> Vec<usize> {
+        self.nodes.iter().filter_map(|node| if let Op::Input(number) = node.op { Some(number) } else { None }).collect()
     }
 
     /// Every value, in order.
@@ -138,10 +153,8 @@ impl Graph {
         for value in self.values() {
             let node = &self[value];
             builder.set_origin(node.origin.clone());
-            let replacement = replace(&builder, value, &new)?.unwrap_or_else(|| {
-                let inputs: Vec<Expr> = node.inputs.iter().map(|input| new[input.0]).collect();
-                builder.add(node.op.clone(), &inputs, node.dtype, &node.shape)
-            });
+            let replacement = replace(&builder, value, &new)?
+                .unwrap_or_else(|| builder.add(node.op.clone(), &node.operands(&new), node.dtype, &node.shape));
             builder.check().map_err(|error| error.at(&node.origin))?;
             new.push(replacement);
         }
@@ -152,7 +165,7 @@ impl Graph {
     pub fn decompose(&self, select: impl Fn(&Node) -> bool) -> Result<Self> {
         self.rewrite(|builder, value, new| {
             let node = &self[value];
-            let inputs: Vec<Expr> = node.inputs.iter().map(|input| new[input.0]).collect();
+            let inputs = node.operands(new);
             Ok(select(node).then(|| builder.decompose(&node.op, &inputs)).flatten())
         })
     }

@@ -14,7 +14,7 @@ pub(crate) fn recognize(graph: &Graph) -> Result<Graph> {
     let spelling = spelling::Spelling::new();
     graph.rewrite(|builder, value, new| {
         let node = &graph[value];
-        let inputs: Vec<Expr> = node.inputs.iter().map(|input| new[input.0]).collect();
+        let inputs = node.operands(new);
         Ok(match node.op {
             Op::Attention(attention) => match operands::refusal(inputs[0], inputs[2]) {
                 None => Some(operands::prepare(attention, attention.operands(&inputs))),

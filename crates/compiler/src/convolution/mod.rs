@@ -6,10 +6,7 @@ mod quantized;
 
 use sardonyx_ir::{Conv, DType, Dim, Expr, Graph, Op, Result, Slide};
 
-use crate::Folder;
-
-/// Tensor cores read runs of this many bytes.
-const VECTOR_BYTES: usize = 16;
+use crate::{Folder, VECTOR_BYTES};
 
 /// Packed weights are followed by zeros up to a multiple of this many filters, so that whole bands of them can be read.
 const FILTER_BAND: usize = 32;

@@ -1,15 +1,13 @@
 //! Straight-line code for one thread, with its loads and stores joined into vector accesses.
 
 use rustc_hash::FxHashMap;
+use sardonyx_compiler::VECTOR_BYTES;
 use sardonyx_ir::{Atom, Dim, Value};
 
 use super::Writer;
 use super::evaluate::Element;
 use super::formulas::stored_type;
 use super::indices::Condition;
-
-/// The widest access.
-pub(super) const VECTOR_BYTES: usize = 16;
 
 /// A block's lines are printed stage by stage, so that all its loads are in flight before any is needed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]

@@ -1,9 +1,10 @@
 //! The schedule of a kernel with no reduction: each thread computes a few runs of neighbouring elements.
 
 use rustc_hash::FxHashMap;
+use sardonyx_compiler::VECTOR_BYTES;
 use sardonyx_ir::{Dim, Value};
 
-use super::block::{Block, VECTOR_BYTES};
+use super::block::Block;
 use super::evaluate::{Element, Position};
 use super::transposing::{read_axis, transposing};
 use super::writer::indented;

@@ -14,10 +14,9 @@ use sardonyx_compiler::{Group, Opaque};
 use sardonyx_ir::{Graph, Op, Result, Value, bail};
 
 use crate::lower::Lowering;
-use crate::program::Target;
 
 /// What a node needs, if no generated kernel can compute it.
-pub(crate) fn opaque(graph: &Graph, value: Value, _target: Target) -> Option<Opaque> {
+pub(crate) fn opaque(graph: &Graph, value: Value) -> Option<Opaque> {
     let node = &graph[value];
     match node.op {
         Op::Conv(ref op) => Some(conv::opaque(graph, value, op)),
@@ -30,7 +29,7 @@ pub(crate) fn opaque(graph: &Graph, value: Value, _target: Target) -> Option<Opa
         Op::Recurrence(_) => Some(decoder::recurrence::opaque(graph, value)),
         Op::Scatter { axis, .. } => Some(scatter::opaque(graph, value, axis)),
         Op::Scan(_) | Op::Sort { .. } | Op::Compact { .. } => {
-            Some(Opaque { reads: node.inputs.clone(), takes_epilogue: false, ..Opaque::default() })
+            Some(Opaque { reads: node.inputs.clone(), ..Opaque::default() })
         }
         _ => None,
     }

@@ -51,13 +51,13 @@ impl Gpu {
 
     /// As [`Self::compile`], with the kernels of all programs compiled side by side, each once.
     pub fn compile_all(&self, programs: Vec<Program>) -> Result<Vec<Executable>> {
-        let launches = || programs.iter().flat_map(|program| &program.launches);
+        let mut launches = programs.iter().flat_map(|program| &program.launches);
         let mut tasks: Vec<Task> = programs.iter().map(Task::UploadWeights).collect();
-        if launches().any(|launch| matches!(launch.work, Work::Blas(_))) {
+        if launches.any(|launch| matches!(launch.work, Work::Blas(_))) {
             tasks.push(Task::LoadBlas);
         }
         let (waiting, mut sources) = (tasks.len(), FxHashSet::default());
-        let kernels = launches().filter_map(|launch| as_kernel(&launch.work));
+        let kernels = programs.iter().flat_map(Program::kernels);
         tasks.extend(kernels.filter(|kernel| sources.insert(&kernel.source)).map(Task::Compile));
 
         let threads = waiting + std::thread::available_parallelism().map_or(1, usize::from);
@@ -78,7 +78,7 @@ impl Gpu {
             }
         }
         let finish = |(program, weights): (Program, _)| {
-            let kernel = |launch: &program::Launch| Some(compiled[&as_kernel(&launch.work)?.source].clone());
+            let kernel = |launch: &program::Launch| Some(compiled[&launch.work.as_kernel()?.source].clone());
             let (kernels, uses) = (program.launches.iter().map(kernel).collect(), Uses::new(&program));
             Executable { gpu: self.clone(), loaded: Arc::new(Loaded { program, uses, kernels, weights }) }
         };
@@ -150,10 +150,6 @@ impl Drop for Executable {
             weights.retain(|_, (block, _)| block.strong_count() > 0);
         }
     }
-}
-
-fn as_kernel(work: &Work) -> Option<&program::Kernel> {
-    if let Work::Kernel(kernel) = work { Some(kernel) } else { None }
 }
 
 fn as_weight(role: &Role) -> Option<&Constant> {

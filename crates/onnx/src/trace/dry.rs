@@ -46,7 +46,7 @@ impl<'a> Guesser<'a> {
 
     fn evaluate(&self, graph: &Graph) -> Result<Tensor> {
         let (position, guesses) = self.progress.get();
-        self.progress.set((position, guesses + usize::from(reads_input(graph))));
+        self.progress.set((position, guesses + usize::from(!graph.inputs().is_empty())));
         ensure!(guesses < Self::MOST_GUESSES, Input, "it needs more values than can be guessed");
         let element = if guesses < Self::MOST_BEFORE_ZEROS { self.element } else { 0.0 };
         (self.evaluate)(&graph.rewrite(|builder, value, _| {
@@ -90,7 +90,7 @@ impl Model {
         let guessed = Cell::new(self.inputs.iter().any(|port| !port.is_static() && port.default.is_none()));
         let guesser = Guesser::new(evaluate, guess.element);
         let evaluate = |graph: &Graph| {
-            guessed.set(guessed.get() || reads_input(graph));
+            guessed.set(guessed.get() || !graph.inputs().is_empty());
             guesser.evaluate(graph)
         };
         let builder = Builder::new(Arc::default());
@@ -181,8 +181,4 @@ impl<'g> Tracer<'g> {
         }
         Some(outcome.map_err(|error| error.at(&instruction.origin)))
     }
-}
-
-fn reads_input(graph: &Graph) -> bool {
-    graph.nodes.iter().any(|node| matches!(node.op, Op::Input(_)))
 }

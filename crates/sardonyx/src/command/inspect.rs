@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use rustc_hash::FxHashSet;
 use sardonyx_compiler::{Folder, optimize, unfused_attention};
-use sardonyx_cuda::program::{Program, Target, Work};
+use sardonyx_cuda::program::{Program, Target};
 use sardonyx_cuda::{HEADERS, driver};
 use sardonyx_onnx::{End, Model};
 
@@ -94,10 +94,8 @@ pub(super) fn main(arguments: &Arguments, text: &mut String) -> Result<()> {
 
 fn compile(programs: &[Program], capability: u32, text: &mut String) -> Result<()> {
     let mut seen = FxHashSet::default();
-    for launch in programs.iter().flat_map(|program| &program.launches) {
-        if let Work::Kernel(kernel) = &launch.work
-            && seen.insert(&kernel.source)
-        {
+    for kernel in programs.iter().flat_map(Program::kernels) {
+        if seen.insert(&kernel.source) {
             let source = driver::Source { entry: &kernel.name, text: &kernel.source, headers: HEADERS };
             let compiled = driver::compile(source, capability).map_err(|error| Error::Device(error.to_string()))?;
             if compiled.spilled_bytes() > 0 {

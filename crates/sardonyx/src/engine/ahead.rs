@@ -4,12 +4,11 @@
 use std::sync::Arc;
 
 use rustc_hash::FxHashSet;
-use sardonyx_cuda::program::Work;
 use sardonyx_ir::{Error, Graph, Guard, Result};
 use sardonyx_onnx::Entry;
 
 use super::Engine;
-use super::plan::{Plan, evaluate, reads};
+use super::plan::{Plan, evaluate};
 
 /// The most plans that are compiled ahead at a time, if there are as many processors.
 const MOST_PLANS: usize = 16;
@@ -85,10 +84,7 @@ impl Engine {
                 Some((program, segment)) => {
                     covered.push(segment.graph.sizes.guards());
                     segments.push(segment);
-                    kernels.extend(program.launches.iter().filter_map(|launch| match &launch.work {
-                        Work::Kernel(kernel) => Some(kernel.source.clone()),
-                        Work::Blas(_) => None,
-                    }));
+                    kernels.extend(program.kernels().map(|kernel| kernel.source.clone()));
                     programs.push(program);
                 }
                 None => failures += 1,
@@ -104,5 +100,5 @@ impl Engine {
 }
 
 fn evaluate_without_inputs(graph: &Graph) -> Result<sardonyx_ir::Tensor> {
-    if reads(graph).is_empty() { evaluate(graph, &[]) } else { Err(Error::Input("a guess has no values".into())) }
+    if graph.inputs().is_empty() { evaluate(graph, &[]) } else { Err(Error::Input("a guess has no values".into())) }
 }

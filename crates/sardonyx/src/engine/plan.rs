@@ -44,7 +44,7 @@ impl Formula {
     fn new(graph: &Graph) -> Result<Self> {
         Ok(match graph[graph.outputs[0]].op {
             Op::Input(number) => Self::Input(number),
-            _ => Self::Graph(sardonyx_cpu::Plan::new(graph)?, reads(graph)),
+            _ => Self::Graph(sardonyx_cpu::Plan::new(graph)?, graph.inputs()),
         })
     }
 
@@ -60,10 +60,6 @@ impl Formula {
 pub(super) fn evaluate(graph: &Graph, inputs: &[Register]) -> Result<Tensor> {
     let tensor = Formula::new(graph)?.evaluate(&graph.sizes.hints(), inputs)?;
     Tensor::from_storage(tensor.dtype(), tensor.shape(), tensor.bytes().to_vec())
-}
-
-pub(super) fn reads(graph: &Graph) -> Vec<usize> {
-    graph.nodes.iter().filter_map(|node| if let Op::Input(number) = node.op { Some(number) } else { None }).collect()
 }
 
 /// The inputs with these numbers on the host, with a placeholder for the others.
@@ -92,7 +88,7 @@ impl Plan {
         }
         Ok(Self {
             compiled,
-            reads: reads(&graph),
+            reads: graph.inputs(),
             end,
             destinations,
             next: Shortcut::default(),

@@ -1,12 +1,10 @@
 //! Where a convolution's windows lie in memory, in the terms of `kernels/windows.cuh` and of Hopper's copy engine.
 
-use sardonyx_compiler::Strided;
+use sardonyx_compiler::{Strided, VECTOR_BYTES};
 use sardonyx_ir::{Conv, DType, Dim, Graph, Node, Slide};
 
 use crate::codegen::Writer;
 use crate::program::{TensorMap, WindowBox};
-
-const VECTOR_BYTES: usize = 16;
 
 /// More windows than this are tuned for alike.
 const MOST_USUAL: i64 = 1 << 28;

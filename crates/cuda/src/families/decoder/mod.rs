@@ -47,7 +47,7 @@ fn results<const N: usize>(
 
 /// Whether no kernel writes `value`, so that it may be read before `wait_for_inputs`.
 fn is_given(graph: &Graph, value: Value) -> bool {
-    matches!(graph[graph.storage(value)].op, Op::Input(_) | Op::Constant(_))
+    graph[graph.storage(value)].is_leaf()
 }
 
 /// The most neighbours, up to `most`, that a row of `size` elements divides into.

@@ -6,7 +6,7 @@ mod library;
 mod mma;
 mod windows;
 
-use sardonyx_compiler::{Group, Opaque, Strided};
+use sardonyx_compiler::{Group, Opaque, Strided, VECTOR_BYTES};
 use sardonyx_ir::{DType, Dim, Graph, Value};
 
 pub(super) use windows::lower_windows;
@@ -15,9 +15,6 @@ use super::conv::Windows;
 use crate::codegen::{Writer, stored_type};
 use crate::lower::Lowering;
 use crate::program::Target;
-
-/// The widest access, and the alignment that the tiled kernels need.
-const VECTOR_BYTES: usize = 16;
 
 /// The tiled kernels go through k in panels of this width.
 const PANEL_BYTES: usize = 128;
