@@ -16,6 +16,7 @@ import statistics
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -41,7 +42,7 @@ def draw(source: Input, size: int, seed: int) -> np.ndarray:
 
 
 def write(row: Row, feeds: Feeds, path: Path) -> None:
-    header = f'<ir_version: 10, opset_import: ["": {row.opset}]>'
+    header = f'<ir_version: 10, opset_import: ["": {row.opset}, "com.microsoft": 1]>'
     model = onnx.parser.parse_model(f"{header} row () => () {{ {row.nodes} }}")
     for name, x in feeds.items():
         element_type = onnx.helper.np_dtype_to_tensor_dtype(x.dtype)
@@ -53,8 +54,8 @@ def write(row: Row, feeds: Feeds, path: Path) -> None:
     onnx.save(model, path)
 
 
-def measure(engine: str, path: Path, feeds: Feeds, seconds: float) -> tuple[float, list[Any]]:
-    """The median time in milliseconds, and the outputs on the GPU."""
+def prepare(engine: str, path: Path, feeds: Feeds) -> tuple[Callable[[], None], list[Any]]:
+    """A waited run, and its outputs on the GPU."""
     api, session = open_session(engine, path)
     binding, names = session.io_binding(), [output.name for output in session.get_outputs()]
     inputs = {name: api.OrtValue.ortvalue_from_numpy(x, "cuda", 0) for name, x in feeds.items()}
@@ -66,25 +67,34 @@ def measure(engine: str, path: Path, feeds: Feeds, seconds: float) -> tuple[floa
     outputs = list(binding.get_outputs())
     for name, value in zip(names, outputs, strict=True):
         binding.bind_ortvalue_output(name, value)
+
+    def step() -> None:
+        session.run_with_iobinding(binding)
+        binding.synchronize_outputs()
+
+    return step, outputs
+
+
+def median_ms(step: Callable[[], None], seconds: float) -> float:
     times: list[float] = []
     while not times or sum(times) < seconds:
         start = time.perf_counter()
-        session.run_with_iobinding(binding)
-        binding.synchronize_outputs()
+        step()
         times.append(time.perf_counter() - start)
-    return statistics.median(times) * 1e3, outputs
+    return statistics.median(times) * 1e3
 
 
 def figures(row: Row, size: int, path: Path, args: argparse.Namespace) -> dict[str, float]:
     feeds = {"abc"[number]: draw(source, size, number) for number, source in enumerate(row.inputs)}
     write(row, feeds, path)
-    ms, outputs = measure("sardonyx", path, feeds, args.seconds)
+    step, outputs = prepare("sardonyx", path, feeds)
+    ms = median_ms(step, args.seconds)
     written = sum(value.tensor_size_in_bytes() for value in outputs)
     moved = sum(x.nbytes for x in feeds.values()) + written * (2 if row.looks_up else 1)
     found = {"ms": ms, "GB/s": moved / ms / 1e6}
     if args.ort:
-        found["ort_ms"] = measure("ort", path, feeds, args.seconds)[0]
-    if args.check and "Random" not in row.nodes:
+        found["ort_ms"] = median_ms(prepare("ort", path, feeds)[0], args.seconds)
+    if args.check and not row.name.startswith("random"):
         _, reference = open_session("ort-cpu", path)
         ours, theirs = [value.numpy() for value in outputs], reference.run(None, feeds)
         found["error"] = max(map(distance, samples(reference, ours), samples(reference, theirs)))
@@ -114,7 +124,7 @@ def main() -> int:
                     found = figures(row, size, Path(folder) / "row.onnx", args)
                 except Exception as failure:
                     faults += 1
-                    print(f"{row.name:18} x{factor:<4g} failed={str(failure)[:200]}", flush=True)
+                    print(f"{row.name:20} x{factor:<4g} failed={str(failure)[:200]}", flush=True)
                     continue
                 copy_speed = copy_speeds.setdefault(factor, found["GB/s"] if row is COPY else float("nan"))
                 costs.append(found["ms"] / size)
@@ -123,7 +133,7 @@ def main() -> int:
                 is_wrong = found.get("error", 0) > MOST_ERROR
                 faults += is_wrong
                 line = " ".join(f"{key}={value:.4g}" for key, value in found.items())
-                print(f"{row.name:18} x{factor:<4g} {line}{' WRONG' if is_wrong else ''}", flush=True)
+                print(f"{row.name:20} x{factor:<4g} {line}{' WRONG' if is_wrong else ''}", flush=True)
     return 1 if faults else 0
 
 
