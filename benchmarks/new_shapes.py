@@ -1,23 +1,56 @@
 """Times the first run of a shape against later ones, and watches memory over many different shapes.
 
-Prints the ratio's median, 90th percentile and maximum for each text encoder. Nothing else should be using the GPU.
+Prints the ratio's median, 90th percentile and maximum for each model. A first run can be timed only once in a process,
+so each shape's ratio is the median of several processes. Nothing else should be using the GPU.
 """
 
 import argparse
+import multiprocessing
+import re
 import statistics
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import onnx
 
 import race
 import sardonyx
 from soak import memory
-from workloads import WORKLOADS, Feeds, text
+from workloads import F16, F32, WORKLOADS, Feeds, normal, phonemes, text
 
-# Shapes that run before any is timed, and shapes that are timed.
-WARM, TIMED = 10, 100
+# Shapes that run before any is timed, shapes that are timed, and the processes that time them.
+WARM, TIMED, PROCESSES = 10, 100, 3
+
+# For each model: a workload that writes it, the range of each size, and inputs of given sizes.
+STREAMS: dict[str, tuple[str, list[range], Callable[..., Feeds]]] = {
+    "minilm-f32": ("1x128", [range(1, 5), range(8, 256)], lambda batch, length: text(batch, length, True)),
+    "bert-base-f16": ("1x128", [range(1, 5), range(8, 256)], text),
+    "resnet50-f16": ("1", [range(160, 512)] * 2, lambda *sides: {"pixels": normal(F16, 1, 3, *sides)}),
+    "mobilenetv3-f32": ("1", [range(160, 512)] * 2, lambda *sides: {"pixels": normal(F32, 1, 3, *sides)}),
+    "piper-f32": ("128", [range(30, 250)], phonemes),
+}
+
+
+def write(name: str, folder: Path) -> Path:
+    """The suite's model, with any height and width allowed."""
+    path = WORKLOADS[f"{name}/{STREAMS[name][0]}"].write(folder, {})
+    model = onnx.load(path, load_external_data=False)
+    for image in (port for port in model.graph.input if port.name == "pixels"):
+        for size, side in zip(image.type.tensor_type.shape.dim[2:], ("height", "width"), strict=True):
+            size.dim_param = side
+    del model.graph.value_info[:]
+    path.with_stem("free").write_bytes(model.SerializeToString())
+    return path.with_stem("free")
+
+
+def shuffled_shapes(ranges: list[range], count: int) -> list[tuple[int, ...]]:
+    lengths = [len(sizes) for sizes in ranges]
+    order = np.random.default_rng(0).permutation(np.prod(lengths))[:count]
+    return [tuple(sizes[at] for sizes, at in zip(ranges, np.unravel_index(n, lengths), strict=True)) for n in order]
 
 
 def milliseconds(session: sardonyx.InferenceSession, feeds: Feeds) -> float:
@@ -26,29 +59,38 @@ def milliseconds(session: sardonyx.InferenceSession, feeds: Feeds) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def shuffled_shapes(batches: int, lengths: int) -> list[tuple[int, int]]:
-    order = np.random.default_rng(0).permutation(batches * lengths).tolist()
-    return [(1 + number % batches, 8 + number // batches) for number in order]
+def ratios(name: str, model: Path) -> list[float]:
+    _, ranges, draw = STREAMS[name]
+    _, session = race.open_session("sardonyx", model)
+    found = []
+    for feeds in [draw(*shape) for shape in shuffled_shapes(ranges, WARM + TIMED)]:
+        first, _, *later = (milliseconds(session, feeds) for _ in range(7))
+        found.append(first / statistics.median(later))
+    return found[WARM:]
+
+
+def watch_memory(model: Path) -> None:
+    _, session = race.open_session("sardonyx", model)
+    for count, (batch, length) in enumerate(shuffled_shapes([range(1, 21), range(8, 508)], 10_000), 1):
+        session.run(None, text(batch, length, True))
+        if count % 2000 == 0:
+            print(f"minilm-f32 after {count} shapes: {memory()}", flush=True)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", default="", help="a regular expression over the models' names")
     parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir()) / "suite-models")
     args = parser.parse_args()
     args.models.mkdir(exist_ok=True)
-    for name, types in (("bert-base-f16", False), ("minilm-f32", True)):
-        _, session = race.open_session("sardonyx", WORKLOADS[f"{name}/1x128"].write(args.models, {}))
-        ratios = []
-        for shape in shuffled_shapes(4, 248)[: WARM + TIMED]:
-            feeds = text(*shape, types)
-            first, _, *later = (milliseconds(session, feeds) for _ in range(7))
-            ratios.append(first / statistics.median(later))
-        median, high, most = np.percentile(ratios[WARM:], [50, 90, 100])
-        print(f"{name}: a new shape costs {median:.2f}, {high:.2f} and at most {most:.2f} times a repeated one")
-    for count, shape in enumerate(shuffled_shapes(20, 500), 1):
-        session.run(None, text(*shape, types))
-        if count % 2000 == 0:
-            print(f"{name} after {count} shapes: {memory()}", flush=True)
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as apart:
+        for name in filter(re.compile(args.only).search, STREAMS):
+            model = write(name, args.models)
+            trials = list(apart.map(ratios, [name] * PROCESSES, [model] * PROCESSES))
+            median, high, most = np.percentile(np.median(trials, axis=0), [50, 90, 100])
+            print(f"{name}: a new shape costs {median:.2f}, {high:.2f} and at most {most:.2f} times a repeated one")
+            if name == "minilm-f32":
+                apart.submit(watch_memory, model).result()
 
 
 if __name__ == "__main__":

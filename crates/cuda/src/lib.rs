@@ -9,6 +9,7 @@ mod runtime;
 
 pub use describe::describe;
 pub use lower::lower;
+pub use sardonyx_driver::probe;
 pub use runtime::{DeviceTensor, Executable, Gpu, GpuOptions, Input, LaunchProfile, Output, Transfer};
 pub use sardonyx_driver as driver;
 

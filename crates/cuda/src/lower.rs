@@ -10,7 +10,9 @@ use crate::program::{Buffer, BufferId, Pointer, Program, Role, Target};
 
 /// The program that computes `graph` on `target`. It holds while the graph's guards do, to which this adds.
 pub fn lower(graph: &Graph, target: Target, folder: &Folder) -> Result<Program> {
+    let span = crate::probe::span("optimize");
     let mut graph = optimize(graph, folder)?;
+    drop(span);
     let groups = fuse(&mut graph, families::opaque);
     let (program, buffers, uses) = Default::default();
     let mut lowering = Lowering { graph: &graph, target, program, buffers, uses, step: 0, in_step: Vec::new() };

@@ -66,6 +66,7 @@ functions!(Api {
     cuGraphInstantiateWithFlags(*mut CUgraphExec, CUgraph, u64);
     cuGraphExecDestroy(CUgraphExec);
     cuGraphExecKernelNodeSetParams_v2(CUgraphExec, CUgraphNode, *const CUDA_KERNEL_NODE_PARAMS);
+    cuGraphUpload(CUgraphExec, CUstream);
     cuGraphLaunch(CUgraphExec, CUstream);
 });
 

@@ -261,6 +261,7 @@ pub struct PreparedProduct {
 
 impl PreparedProduct {
     pub fn new(context: &'static Context, product: Product) -> Result<Self> {
+        let _span = crate::probe::span("prepare_blas");
         let blas = context.blas()?;
         let (lt, Product { element, result, batch, m, n, k, a, b, c, d, .. }) = (blas.lt, product.clone());
         let (operation, preference) = (Descriptor::operation(lt, &product)?, Descriptor::preference(lt, &product)?);
@@ -281,6 +282,10 @@ impl PreparedProduct {
             return Err(Error::Call { call: "cublasLtMatmulAlgoGetHeuristic", reason });
         }
         Ok(Self { blas, product, operation, layouts, algorithm: choice.algorithm })
+    }
+
+    pub fn product(&self) -> &Product {
+        &self.product
     }
 
     /// # Safety

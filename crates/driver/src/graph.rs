@@ -87,6 +87,12 @@ pub struct Graph {
 unsafe impl Send for Graph {}
 
 impl Graph {
+    /// Queues the set-up that the first launch would otherwise wait for.
+    pub fn upload(&mut self, stream: &Stream) -> Result<()> {
+        // SAFETY: the handles are live, and nothing runs.
+        unsafe { call!(self.context.api, cuGraphUpload(self.executable, stream.raw)) }
+    }
+
     /// # Safety
     /// What each captured call required must hold again.
     pub unsafe fn launch(&mut self, stream: &Stream) -> Result<()> {

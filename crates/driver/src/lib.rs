@@ -13,6 +13,7 @@ mod kernel;
 mod library;
 mod memory;
 mod nvrtc;
+pub mod probe;
 mod stream;
 
 pub use blas::{Element, Matrix, PreparedProduct, Product, ProductAddresses, WORKSPACE_BYTES};

@@ -247,6 +247,11 @@ EXPORT Status cuGraphExecKernelNodeSetParams_v2(Graph* executable, uintptr_t nod
   return make_work(*parameters, executable->nodes.at(node - 1));
 }
 
+EXPORT Status cuGraphUpload(Graph*, Stream*) {
+  ENTER(kOutOfResources);
+  return kSuccess;
+}
+
 EXPORT Status cuGraphLaunch(Graph* executable, Stream* stream) {
   ENTER(kOutOfResources);
   for (const Work& work : executable->nodes) enqueue(stream, work, uncounted);

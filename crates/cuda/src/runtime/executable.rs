@@ -31,6 +31,13 @@ pub(super) struct Loaded {
     pub weights: Vec<Option<Weight>>,
 }
 
+impl Loaded {
+    /// Whether the launch at this position is one of our kernels, and not a library's call.
+    pub fn is_kernel(&self, position: usize) -> bool {
+        self.kernels[position].is_some()
+    }
+}
+
 enum Task<'a> {
     UploadWeights(&'a Program),
     LoadBlas,
@@ -143,7 +150,7 @@ impl Executable {
 impl Drop for Executable {
     fn drop(&mut self) {
         let shared = &self.gpu.0;
-        shared.idle_lanes.lock().iter_mut().for_each(|lane| lane.forget(&self.loaded));
+        shared.idle_lanes.lock().iter_mut().for_each(|lane| lane.repertoire.forget(&self.loaded));
         // What this program alone holds is only forgotten at the next drop, which bounds what lingers.
         shared.kernels.lock().retain(|_, kernel| kernel.strong_count() > 0);
         if let Some(mut weights) = shared.weights.try_lock() {

@@ -9,6 +9,7 @@ pub(super) const LEAST_PINNED_BYTES: usize = 64 << 10;
 /// Bounds on the process's pinned pages, which a caller who keeps every result soon reaches.
 const MOST_PINNED_BYTES: usize = 1 << 30;
 const MOST_PINNED_BLOCKS: usize = 128;
+const MOST_BYTES_PINNED_AHEAD: usize = 16 << 20;
 
 struct Stock {
     spare: Vec<PinnedPages>,
@@ -64,6 +65,14 @@ impl Drop for Landing {
             stock.lent_blocks -= 1;
             stock.spare.push(pages);
         }
+    }
+}
+
+/// Pins pages for results of every size up to `bytes`, so that no run waits for that.
+pub(super) fn pin_ahead(context: &'static Context, bytes: usize) {
+    let sizes = std::iter::successors(Some(LEAST_PINNED_BYTES), |size| Some(2 * size));
+    for size in sizes.take_while(|&size| size <= bytes.min(MOST_BYTES_PINNED_AHEAD).next_power_of_two()) {
+        drop(Landing { pinned: pinned_pages(context, size), pageable: Vec::new(), bytes: size });
     }
 }
 

@@ -1,9 +1,9 @@
-//! A program worked out for one set of sizes. It launches directly at first, and as CUDA graphs once it is seen again.
+//! A program worked out for one set of sizes at a time, and the CUDA graphs that launch it.
 
 use std::ops::Range;
 use std::sync::Arc;
 
-use sardonyx_driver::{self as driver, Capture, Context, Graph, Node, Stream};
+use sardonyx_driver::{Capture, Context, Graph, Node, Stream};
 use sardonyx_ir::{Error, Result};
 
 use super::executable::Loaded;
@@ -21,14 +21,24 @@ const ADAPTED_SHARE: usize = 4;
 /// The most room that a scratch buffer gets beyond its size once it has grown, so that the others seldom move.
 const MOST_HEADROOM_BYTES: usize = 1 << 20;
 
+/// What an instance is kept for, which decides how its steps are grouped into graphs.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Purpose {
+    /// Sizes that come again: as few graphs as can be.
+    Repeat,
+    /// One new set of sizes after another: a chain of growing graphs, each patched while those before it run.
+    Scout,
+}
+
 pub(super) struct Instance {
     /// Before `loaded`, so that graphs go before their kernels.
     replays: Vec<Replay>,
-    /// The first run makes each just before it launches it, so that the GPU need not wait for all of them.
     pub steps: Vec<Step>,
     context: &'static Context,
-    /// For each step, whether it is new since the last binding.
-    unbound: Vec<bool>,
+    pub purpose: Purpose,
+    /// For each step, whether its sizes or addresses have changed. It is updated just before its launch, so that the
+    /// GPU need not wait for all of them.
+    stale: Vec<bool>,
     pub loaded: Arc<Loaded>,
     pub symbols: Box<[i64]>,
     /// The size of each buffer.
@@ -52,13 +62,23 @@ struct Replay {
 }
 
 impl Instance {
-    pub fn new(context: &'static Context, loaded: &Arc<Loaded>, symbols: &[i64]) -> Result<Self> {
-        let (bytes, count) = (buffer_sizes(loaded, symbols)?, loaded.program.launches.len());
+    /// An instance that launches its steps one by one for `direct_runs` runs, and then captures them.
+    pub fn new(
+        context: &'static Context,
+        loaded: &Arc<Loaded>,
+        symbols: &[i64],
+        purpose: Purpose,
+        direct_runs: u32,
+    ) -> Result<Self> {
+        let (bytes, launches) = (buffer_sizes(loaded, symbols)?, &loaded.program.launches);
+        let steps =
+            launches.iter().zip(&loaded.kernels).map(|(launch, kernel)| Step::new(&launch.work, kernel.clone()));
         Ok(Self {
             replays: Vec::new(),
-            steps: Vec::with_capacity(count),
+            steps: steps.collect::<Result<_>>()?,
             context,
-            unbound: vec![false; count],
+            purpose,
+            stale: vec![true; launches.len()],
             loaded: loaded.clone(),
             symbols: symbols.into(),
             scratch: loaded.uses.lay_out(&bytes),
@@ -66,39 +86,23 @@ impl Instance {
             bytes,
             placement: Placement::default(),
             bound: Addresses::default(),
-            runs_until_capture: Some(1),
+            runs_until_capture: Some(direct_runs),
         })
     }
 
-    /// Makes and binds the first `count` steps, as far as they are missing. The instance must be bound.
-    pub fn make_steps(&mut self, count: usize) -> Result<()> {
-        for position in self.steps.len()..count {
-            let mut step = new_step(self.context, &self.loaded, position, &self.symbols)?;
-            step.bind(self.context, &self.loaded.program.launches[position].work, &self.symbols, &self.bound)?;
-            self.steps.push(step);
-        }
-        Ok(())
-    }
-
-    /// The steps that depend on a size which differs in `symbols`.
-    fn concerned(&self, symbols: &[i64]) -> Vec<usize> {
-        let changed = symbols::changed(&self.symbols, symbols);
-        (0..self.steps.len()).filter(|&position| self.loaded.uses.symbols[position] & changed != 0).collect()
-    }
-
-    /// Whether other sizes concern only a few kernels, so that patching the graphs beats starting anew. That is how a
-    /// decoder whose mask grows at every step still replays.
+    /// Whether other sizes concern only a few kernels, so that patching its whole graphs is quicker than a scout. That
+    /// is how a decoder whose mask grows at every step still replays.
     pub fn can_adapt(&self, symbols: &[i64]) -> bool {
-        let concerned = self.concerned(symbols);
-        concerned.len() <= self.steps.len() / ADAPTED_SHARE && concerned.iter().all(|&at| self.steps[at].is_kernel())
+        let (uses, changed) = (&self.loaded.uses, symbols::changed(&self.symbols, symbols));
+        let concerned = || (0..self.steps.len()).filter(|&position| uses.symbols[position] & changed != 0);
+        concerned().count() <= self.steps.len() / ADAPTED_SHARE && concerned().all(|at| self.loaded.is_kernel(at))
     }
 
-    /// The instance for sizes that it [can adapt](Self::can_adapt) to. It must be bound again.
+    /// The instance for other sizes, if it is a scout or [can adapt](Self::can_adapt) to them. It must be bound again.
     pub fn adapt(mut self: Box<Self>, symbols: &[i64]) -> Result<Box<Self>> {
-        let loaded = &self.loaded;
-        for position in self.concerned(symbols) {
-            self.steps[position] = new_step(self.context, loaded, position, symbols)?;
-            self.unbound[position] = true;
+        let (loaded, changed) = (&self.loaded, symbols::changed(&self.symbols, symbols));
+        for (stale, used) in self.stale.iter_mut().zip(&loaded.uses.symbols) {
+            *stale |= used & changed != 0;
         }
         self.bytes = buffer_sizes(loaded, symbols)?;
         let mut outgrown = false;
@@ -129,25 +133,16 @@ impl Instance {
         self.ports().filter(|&(_, route, _, bytes)| !matches!(route, Route::Direct(_)) && bytes > 0)
     }
 
-    /// Gives new addresses to the steps that they concern, in graphs too. After an error the instance is of no use.
-    pub fn bind(&mut self, to: Addresses) -> Result<()> {
-        let from = &self.bound;
+    /// Gives new addresses to the steps that they concern.
+    pub fn bind(&mut self, to: Addresses) {
+        let (from, loaded) = (&self.bound, &self.loaded);
         let mut library_moved = false;
-        for (position, step) in self.steps.iter_mut().enumerate() {
-            let moved = std::mem::take(&mut self.unbound[position])
-                || !step.is_kernel() && from.workspace != to.workspace
-                || self.loaded.uses.buffers[position].iter().any(|&id| from.buffers[id] != to.buffers[id]);
-            if !moved {
-                continue;
-            }
-            step.bind(self.context, &self.loaded.program.launches[position].work, &self.symbols, &to)?;
-            let index = self.replays.partition_point(|replay| replay.steps.end <= position);
-            if let Some(replay) = self.replays.get_mut(index).filter(|replay| replay.steps.contains(&position)) {
-                match replay.nodes[position - replay.steps.start] {
-                    // SAFETY: the node is this step's.
-                    Some(node) => unsafe { step.patch(&mut replay.graph, node) }.map_err(failed)?,
-                    None => library_moved = true,
-                }
+        for (position, stale) in self.stale.iter_mut().enumerate() {
+            let moves = |&id: &BufferId| from.buffers.get(id) != Some(&to.buffers[id]);
+            *stale = *stale || from.fault != to.fault || loaded.uses.buffers[position].iter().any(moves);
+            if !loaded.is_kernel(position) {
+                *stale |= from.workspace != to.workspace;
+                library_moved |= *stale && self.replays.iter().any(|replay| replay.steps.contains(&position));
             }
         }
         if library_moved {
@@ -155,70 +150,96 @@ impl Instance {
             self.runs_until_capture = Some(0);
         }
         self.bound = to;
+    }
+
+    /// Brings these steps up to date, in graphs too. The instance must be bound.
+    pub fn update(&mut self, steps: Range<usize>) -> Result<()> {
+        for position in steps {
+            if !self.stale[position] {
+                continue;
+            }
+            let step = &mut self.steps[position];
+            step.update(self.context, &self.loaded.program.launches[position].work, &self.symbols, &self.bound)?;
+            let index = self.replays.partition_point(|replay| replay.steps.end <= position);
+            if let Some(replay) = self.replays.get_mut(index).filter(|replay| replay.steps.contains(&position))
+                && let Some(node) = replay.nodes[position - replay.steps.start]
+            {
+                // SAFETY: the node is this step's.
+                unsafe { step.patch(&mut replay.graph, node) }.map_err(failed)?;
+            }
+            self.stale[position] = false;
+        }
         Ok(())
     }
 
     /// # Safety
     /// The instance must be bound to memory that stays valid until the stream has done the work.
     pub unsafe fn launch(&mut self, stream: &Stream) -> Result<()> {
-        let count = self.loaded.program.launches.len();
         if self.runs_until_capture == Some(0) {
-            self.make_steps(count)?;
-            // SAFETY: the caller's promise.
-            let outcome = unsafe { self.capture(stream) };
-            if let Err(error) = &outcome {
-                tracing::warn!("launching without a CUDA graph for now: {error}");
-            }
-            self.runs_until_capture = outcome.is_err().then_some(RUNS_BETWEEN_CAPTURES);
+            self.capture(stream)?;
         }
         self.runs_until_capture = self.runs_until_capture.map(|runs| runs - 1);
 
-        let (mut position, mut after_kernel) = (0, false);
-        let mut replayed = 0;
-        while position < count {
-            if let Some(replay) = self.replays.get_mut(replayed).filter(|replay| replay.steps.start == position) {
-                replayed += 1;
-                // SAFETY: the caller's promise, and `bind` keeps graphs up to date.
-                unsafe { replay.graph.launch(stream) }.map_err(failed)?;
-                (position, after_kernel) = (replay.steps.end, false);
+        let (mut position, mut after_kernel, mut replayed) = (0, false, 0);
+        while position < self.steps.len() {
+            let replay = self.replays.get(replayed).filter(|replay| replay.steps.start == position);
+            if let Some(steps) = replay.map(|replay| replay.steps.clone()) {
+                self.update(steps.clone())?;
+                // SAFETY: the caller's promise, and the graph is up to date.
+                unsafe { self.replays[replayed].graph.launch(stream) }.map_err(failed)?;
+                (position, after_kernel, replayed) = (steps.end, false, replayed + 1);
             } else {
-                self.make_steps(position + 1)?;
-                let step = &mut self.steps[position];
+                self.update(position..position + 1)?;
                 // SAFETY: the caller's promise.
-                unsafe { step.launch(stream, after_kernel) }
+                unsafe { self.steps[position].launch(stream, after_kernel) }
                     .map_err(|error| failed(error).at(name(&self.loaded.program.launches[position])))?;
-                (position, after_kernel) = (position + 1, step.is_kernel());
+                (position, after_kernel) = (position + 1, self.loaded.is_kernel(position));
             }
         }
         Ok(())
     }
 
-    /// A library's node can't be patched, so a library call that touches the caller's tensors stays between graphs.
-    ///
-    /// # Safety
-    /// As for [`Self::launch`].
-    unsafe fn capture(&mut self, stream: &Stream) -> driver::Result<()> {
-        let Loaded { uses, program, .. } = &*self.loaded;
-        let is_port = |&id: &BufferId| matches!(program.buffers[id].role, Role::Input(_) | Role::Output(_));
-        let stays_out =
-            |&position: &usize| !self.steps[position].is_kernel() && uses.buffers[position].iter().any(is_port);
-        let ends: Vec<_> = (0..self.steps.len()).filter(stays_out).chain([self.steps.len()]).collect();
-        let starts = [0].into_iter().chain(ends.iter().map(|end| end + 1));
-        let mut replays = Vec::new();
-        // A lone kernel is as quick to launch as a graph.
-        for steps in starts.zip(&ends).map(|(start, &end)| start..end).filter(|steps| steps.len() > 1) {
+    /// Makes the graphs of an instance that is bound. Nothing runs, so its addresses need not be valid.
+    pub fn capture(&mut self, stream: &Stream) -> Result<()> {
+        self.update(0..self.steps.len())?;
+        let replay = |steps: Range<usize>| {
             let (capture, mut nodes, mut after_kernel) = (Capture::begin(stream)?, Vec::new(), false);
-            for step in &mut self.steps[steps.clone()] {
-                // SAFETY: the caller's promise.
-                unsafe { step.launch(stream, after_kernel) }?;
-                after_kernel = step.is_kernel();
+            for position in steps.clone() {
+                // SAFETY: the launch is only recorded.
+                unsafe { self.steps[position].launch(stream, after_kernel) }?;
+                after_kernel = self.loaded.is_kernel(position);
                 nodes.push(after_kernel.then(|| capture.last_node()).transpose()?);
             }
-            replays.push(Replay { steps, graph: capture.finish()?, nodes });
+            let mut graph = capture.finish()?;
+            graph.upload(stream).map(|()| Replay { steps, graph, nodes })
+        };
+        match pieces(&self.loaded, self.purpose).into_iter().map(replay).collect() {
+            Ok(replays) => (self.replays, self.runs_until_capture) = (replays, None),
+            Err(error) => {
+                tracing::warn!("launching without a CUDA graph for now: {error}");
+                self.runs_until_capture = Some(RUNS_BETWEEN_CAPTURES);
+            }
         }
-        self.replays = replays;
         Ok(())
     }
+}
+
+/// The steps that become graphs. A library's node can't be patched, so a call that is bound to change stays between them.
+fn pieces(loaded: &Loaded, purpose: Purpose) -> Vec<Range<usize>> {
+    let is_port = |&id: &BufferId| matches!(loaded.program.buffers[id].role, Role::Input(_) | Role::Output(_));
+    let changes = |position: usize| purpose == Purpose::Scout || loaded.uses.buffers[position].iter().any(is_port);
+    let knob = std::env::var("SARDONYX_PIECES").unwrap_or("4,8,16,32,64".into());
+    let lengths: Vec<usize> = knob.split(',').filter_map(|length| length.parse().ok()).collect();
+    let (mut pieces, mut start, count) = (Vec::new(), 0, loaded.kernels.len());
+    while start < count {
+        let most = if purpose == Purpose::Scout { lengths[pieces.len().min(lengths.len() - 1)] } else { count };
+        let length = (start..count).take(most).take_while(|&at| loaded.is_kernel(at) || !changes(at)).count();
+        pieces.push(start..start + length);
+        start += length.max(1);
+    }
+    // A lone kernel is as quick to launch as a graph.
+    pieces.retain(|steps| steps.len() > 1);
+    pieces
 }
 
 fn buffer_sizes(loaded: &Loaded, symbols: &[i64]) -> Result<Vec<usize>> {
@@ -226,14 +247,6 @@ fn buffer_sizes(loaded: &Loaded, symbols: &[i64]) -> Result<Vec<usize>> {
     match bytes.iter().find(|&&size| size > MOST_BYTES) {
         Some(size) => Err(Error::Memory(format!("a tensor of {size} bytes fits no GPU"))),
         None => Ok(bytes),
-    }
-}
-
-fn new_step(context: &'static Context, loaded: &Loaded, position: usize, symbols: &[i64]) -> Result<Step> {
-    match (&loaded.program.launches[position].work, loaded.kernels[position].clone()) {
-        (Work::Kernel(work), Some(kernel)) => Step::kernel(work, kernel, symbols),
-        (Work::Blas(blas), _) => Step::blas(context, blas, symbols),
-        (Work::Kernel(work), None) => Err(Error::Internal(format!("the kernel {} was not compiled", work.name))),
     }
 }
 

@@ -14,6 +14,7 @@ mod link;
 mod placement;
 mod pool;
 mod profile;
+mod repertoire;
 mod run;
 mod step;
 mod symbols;

@@ -1,24 +1,25 @@
 //! One run of an [`Executable`], on a lane that it has to itself.
 
-use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use sardonyx_driver::{self as driver, Context, Event, PinnedMemory};
 use sardonyx_ir::{DType, Error, Result, Tensor, bail, ensure};
 
 use super::executable::Loaded;
-use super::host_tensors::Landing;
-use super::instance::Instance;
+use super::host_tensors::{Landing, pin_ahead};
+use super::instance::{Instance, Purpose};
+use super::layout::ALIGNMENT;
 use super::link::Link;
 use super::placement::{Given, Placement, Route, TRAY_BYTES};
 use super::pool::{Block, Lifetime};
 use super::profile::Stopwatch;
+use super::repertoire::Repertoire;
 use super::step::Addresses;
 use super::{DeviceTensor, Executable, Gpu, failed};
 use crate::program::Role;
 
-/// The instances, and so the graphs, that a lane keeps.
-const MOST_INSTANCES: usize = 128;
+/// The most that an arena holds beyond what a run has needed.
+const MOST_SPARE_BYTES: usize = 256 << 20;
 
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
@@ -38,9 +39,7 @@ pub enum Output<'a> {
 
 /// All that one run in flight needs for itself.
 pub(super) struct Lane {
-    /// The first is the one that ran most recently.
-    #[allow(clippy::vec_box, reason = "the list is reordered at every change of sizes")]
-    instances: Vec<Box<Instance>>,
+    pub repertoire: Repertoire,
     link: Link,
     tray: PinnedMemory,
     arena: Option<Block>,
@@ -63,17 +62,53 @@ struct Run<'a> {
 impl Executable {
     /// Runs the program for these values of its symbols and waits for it. Returns the [`Output::Host`] tensors.
     pub fn run(&self, symbols: &[i64], inputs: &[Input], outputs: &[Output]) -> Result<Vec<Tensor>> {
+        let _span = driver::probe::span("executable");
+        let mut run = Run { gpu: &self.gpu, inputs, outputs, landings: vec![], isolated: vec![], stopwatch: None };
+        self.on_a_lane(|lane| {
+            let span = driver::probe::span("prepare");
+            let mut instance = lane.repertoire.take(self.gpu.0.context, &self.loaded, symbols)?;
+            lane.bind(&mut run, &mut instance, &self.loaded)?;
+            drop(span);
+            // SAFETY: the instance was just bound, and we wait even if only a part was queued.
+            let queued = unsafe { lane.queue(&mut run, &mut instance) };
+            let waited = lane.link.stream.synchronize().map_err(failed);
+            let outcome = queued.and(waited).and_then(|()| lane.collect(run, &instance));
+            lane.repertoire.keep(instance);
+            outcome
+        })
+    }
+
+    /// Makes the graphs and memory that new sizes like these will need, so that their first run waits for neither.
+    pub fn rehearse(&self, symbols: &[i64]) -> Result<()> {
+        let (context, loaded) = (self.gpu.0.context, &self.loaded);
+        self.on_a_lane(|lane| {
+            if lane.repertoire.has_scout(loaded) && std::env::var_os("SARDONYX_PIECES").is_none() {
+                return Ok(());
+            }
+            let mut scout = Box::new(Instance::new(context, loaded, symbols, Purpose::Scout, 0)?);
+            let on_host = vec![Given::Host; loaded.uses.ports.len()];
+            let bytes = Placement::new(loaded, &scout.bytes, scout.scratch.1, &on_host)?.arena_bytes;
+            let arena = grow(&mut lane.arena, &self.gpu, bytes.clamp(ALIGNMENT, MOST_SPARE_BYTES))?;
+            let outputs =
+                loaded.uses.ports.iter().filter(|&&id| matches!(loaded.program.buffers[id].role, Role::Output(_)));
+            pin_ahead(context, outputs.map(|&id| scout.bytes[id]).max().unwrap_or(0));
+            // Any address will do for what has no place yet.
+            let buffers =
+                loaded.weights.iter().map(|weight| weight.as_ref().map_or(arena, |weight| weight.1)).collect();
+            scout.bind(Addresses { buffers, fault: lane.tray.address(), workspace: arena });
+            scout.capture(&lane.link.stream)?;
+            lane.link.stream.synchronize().map_err(failed)?;
+            lane.repertoire.keep(scout);
+            Ok(())
+        })
+    }
+
+    fn on_a_lane<T>(&self, work: impl FnOnce(&mut Lane) -> Result<T>) -> Result<T> {
         let shared = &self.gpu.0;
         let _entered = shared.context.enter().map_err(failed)?;
         let idle = shared.idle_lanes.lock().pop();
         let mut lane = idle.map_or_else(|| Lane::new(shared.context), Ok).map_err(failed)?;
-        let mut run = Run { gpu: &self.gpu, inputs, outputs, landings: vec![], isolated: vec![], stopwatch: None };
-        let outcome = lane.prepare(&mut run, &self.loaded, symbols).and_then(|()| {
-            // SAFETY: the lane was just prepared, and we wait even if only a part was queued.
-            let queued = unsafe { lane.queue(&mut run) };
-            let waited = lane.link.stream.synchronize().map_err(failed);
-            queued.and(waited).and_then(|()| lane.collect(run))
-        });
+        let outcome = work(&mut lane);
         // After a device's error the lane's state is unknown.
         if !matches!(outcome, Err(Error::Device(_))) {
             shared.idle_lanes.lock().push(lane);
@@ -85,33 +120,10 @@ impl Executable {
 impl Lane {
     fn new(context: &'static Context) -> driver::Result<Box<Self>> {
         let (link, tray, start) = (Link::new(context)?, PinnedMemory::new(context, TRAY_BYTES)?, Event::new(context)?);
-        Ok(Box::new(Self { instances: Vec::new(), link, tray, arena: None, start, given: Vec::new() }))
+        Ok(Box::new(Self { repertoire: Repertoire::default(), link, tray, arena: None, start, given: Vec::new() }))
     }
 
-    pub fn forget(&mut self, loaded: &Arc<Loaded>) {
-        self.instances.retain(|instance| !Arc::ptr_eq(&instance.loaded, loaded));
-    }
-
-    /// Brings an instance for these sizes to the front, and binds it to the run's memory.
-    fn prepare(&mut self, run: &mut Run, loaded: &Arc<Loaded>, symbols: &[i64]) -> Result<()> {
-        let context = run.gpu.0.context;
-        let is_kin = |instance: &Instance| Arc::ptr_eq(&instance.loaded, loaded);
-        let same = self.instances.iter().position(|instance| is_kin(instance) && *instance.symbols == *symbols);
-        let latest = || self.instances.iter().position(|instance| is_kin(instance));
-        // The instance leaves the list meanwhile, so that an error can't leave it there half changed.
-        let mut instance = match (same, same.or_else(latest)) {
-            (Some(position), _) => self.instances.remove(position),
-            (None, Some(position)) if self.instances[position].can_adapt(symbols) => {
-                self.instances.remove(position).adapt(symbols)?
-            }
-            _ => Box::new(Instance::new(context, loaded, symbols)?),
-        };
-        self.bind(run, &mut instance, loaded)?;
-        self.instances.truncate(MOST_INSTANCES - 1);
-        self.instances.insert(0, instance);
-        Ok(())
-    }
-
+    /// Gives an instance the addresses of the run's memory.
     fn bind(&mut self, run: &mut Run, instance: &mut Instance, loaded: &Loaded) -> Result<()> {
         self.given.clear();
         for &id in &loaded.uses.ports {
@@ -151,41 +163,40 @@ impl Lane {
             }
             placement.packed.2 = 0;
         }
-        instance.bind(Addresses { buffers, fault: self.tray.address(), workspace: arena })?;
+        instance.bind(Addresses { buffers, fault: self.tray.address(), workspace: arena });
         instance.placement = Placement { arena: Some(arena), ..placement };
         Ok(())
     }
 
     /// # Safety
-    /// The lane must have been prepared for `run`, which must live until the stream is done.
-    unsafe fn queue(&mut self, run: &mut Run) -> Result<()> {
+    /// The instance must have been bound for `run`, which must live until the stream is done.
+    unsafe fn queue(&mut self, run: &mut Run, instance: &mut Instance) -> Result<()> {
         if let Some(followed) = run.gpu.0.followed.get() {
             followed.record(&self.start).and_then(|()| self.link.stream.wait_for(&self.start)).map_err(failed)?;
         }
         // SAFETY: the caller's promise, and the tray starts with the fault word.
         unsafe {
             self.tray.pointer().cast::<u32>().write_volatile(0);
-            self.send_inputs(run).map_err(failed)?;
+            self.send_inputs(run, instance).map_err(failed)?;
             if run.gpu.0.profiling.load(Ordering::Relaxed) {
-                let count = self.instances[0].loaded.program.launches.len();
-                self.instances[0].make_steps(count)?;
-                let stopwatch = Stopwatch::launch(run.gpu.0.context, &mut self.instances[0], &self.link.stream);
+                instance.update(0..instance.steps.len())?;
+                let stopwatch = Stopwatch::launch(run.gpu.0.context, instance, &self.link.stream);
                 run.stopwatch = Some(stopwatch.map_err(failed)?);
             } else {
-                self.instances[0].launch(&self.link.stream)?;
+                instance.launch(&self.link.stream)?;
             }
-            self.fetch_outputs(run)
+            self.fetch_outputs(run, instance)
         }
     }
 
     /// # Safety
     /// As for [`Self::queue`].
-    unsafe fn send_inputs(&mut self, run: &Run) -> driver::Result<()> {
-        let (instance, tray) = (&self.instances[0], self.tray.pointer());
+    unsafe fn send_inputs(&mut self, run: &Run, instance: &Instance) -> driver::Result<()> {
+        let tray = self.tray.pointer();
         let mut large = Vec::new();
         for (role, route, address, bytes) in instance.indirect_ports() {
             let Role::Input(number) = *role else { break };
-            // SAFETY: `prepare` checked the sizes and made room, and nothing is queued that uses the tray.
+            // SAFETY: `bind` checked the sizes and made room, and nothing is queued that uses the tray.
             unsafe {
                 match (run.inputs[number], route) {
                     (Input::Host(tensor), Route::Tray { tray: offset, .. }) => {
@@ -209,11 +220,11 @@ impl Lane {
 
     /// # Safety
     /// As for [`Self::queue`].
-    unsafe fn fetch_outputs(&mut self, run: &mut Run) -> Result<()> {
+    unsafe fn fetch_outputs(&mut self, run: &mut Run, instance: &Instance) -> Result<()> {
         let (stream, tray) = (&self.link.stream, self.tray.pointer());
-        for (role, route, address, bytes) in self.instances[0].indirect_ports() {
+        for (role, route, address, bytes) in instance.indirect_ports() {
             let Role::Output(number) = *role else { continue };
-            // SAFETY: `prepare` checked the sizes and made room, and `run` keeps the landing.
+            // SAFETY: `bind` checked the sizes and made room, and `run` keeps the landing.
             let queued = unsafe {
                 match (run.outputs[number], route) {
                     (Output::Host(..), Route::Tray { tray: offset, .. }) => {
@@ -235,8 +246,8 @@ impl Lane {
     }
 
     /// The results of a run whose stream is done.
-    fn collect(&self, run: Run) -> Result<Vec<Tensor>> {
-        let (instance, tray) = (&self.instances[0], self.tray.pointer());
+    fn collect(&self, run: Run, instance: &Instance) -> Result<Vec<Tensor>> {
+        let tray = self.tray.pointer();
         if let Some(stopwatch) = run.stopwatch {
             stopwatch.report(instance, &mut run.gpu.0.profile.lock()).map_err(failed)?;
         }
@@ -297,7 +308,7 @@ impl Run<'_> {
 /// The address of an arena of at least `bytes`. It grows in leaps, since each move means binding every instance anew.
 fn grow(arena: &mut Option<Block>, gpu: &Gpu, bytes: usize) -> Result<u64> {
     if arena.as_ref().map_or(0, Block::bytes) < bytes {
-        let roomy = if arena.take().is_some() { bytes + bytes.min(256 << 20) } else { bytes }.max(2 << 20);
+        let roomy = if arena.take().is_some() { bytes + bytes.min(MOST_SPARE_BYTES) } else { bytes }.max(2 << 20);
         let exact = || gpu.allocate(bytes, Lifetime::Long).map_err(|error| error.at("the run's working memory"));
         *arena = Some(gpu.allocate_if_free(roomy).map_or_else(exact, Ok)?);
     }

@@ -67,6 +67,7 @@ fn layouts(inputs: &[Value]) -> Vec<Item<Layout<'_>>> {
 
 impl Engine {
     pub fn new(model: Model, gpu: Option<Gpu>, use_tf32: bool) -> Result<Self> {
+        let _span = sardonyx_cuda::probe::span("refusals");
         refuse_if_unable(&model)?;
         let draws = AtomicU64::new(if model.is_seeded() { 0 } else { RandomState::new().hash_one(()) });
         Ok(Self { model, backend: Backend::new(gpu, use_tf32), cache: Cache::default(), draws })
@@ -81,6 +82,10 @@ impl Engine {
     ///
     /// Only the last segment writes to the caller's buffers, so they may be those of inputs.
     pub fn run(&self, inputs: &[Value], outputs: &[Destination], cancelled: &dyn Fn() -> bool) -> Result<Vec<Value>> {
+        let _span = sardonyx_cuda::probe::span("engine");
+        if std::env::var_os("SARDONYX_REHEARSE").is_some() {
+            self.cache.all_plans().iter().for_each(|plan| plan.rehearse());
+        }
         let mut registers: Registers = inputs.iter().flat_map(Item::tensors).map(Register::Given).collect();
         registers.push(self.draw());
         let start = self.start(inputs, outputs, &registers)?;
@@ -126,6 +131,7 @@ impl Engine {
             && let Some(varying) = self.cache.widen(start.link(), &start.symbols)
         {
             self.compile_ahead(&start.entry, &start.symbols, &varying, &self.cache.plans(start.link()));
+            self.cache.plans(start.link()).iter().for_each(|plan| plan.rehearse());
         }
         Ok(self.cache.remember(start))
     }
@@ -138,7 +144,9 @@ impl Engine {
                 return Ok(choice);
             }
         }
+        let span = sardonyx_cuda::probe::span("trace");
         let segment = self.model.trace(link.entry, symbols, &|graph| plan::evaluate(graph, inputs))?;
+        drop(span);
         tracing::debug!(nodes = segment.graph.nodes.len(), ?symbols, "compiling a plan");
         let sizes = segment.graph.sizes.clone();
         let compiled = self.backend.compile(&segment.graph)?;

@@ -22,6 +22,8 @@ pub(super) struct Plan {
     /// The cache's clock when this was last chosen.
     pub last_used: AtomicU64,
     pub guards: Vec<Guard>,
+    /// The values of the symbols that it was traced for.
+    hints: Vec<i64>,
     probes: Vec<Probe>,
     outputs: Vec<(DType, Vec<Dim>)>,
     shapes: Vec<Vec<Dim>>,
@@ -95,6 +97,7 @@ impl Plan {
             last_used: AtomicU64::default(),
             // Compiling has added to them.
             guards: graph.sizes.guards(),
+            hints: graph.sizes.hints(),
             probes,
             outputs: graph.outputs.iter().map(|&output| (graph[output].dtype, graph[output].shape.clone())).collect(),
             shapes,
@@ -104,6 +107,13 @@ impl Plan {
     /// Whether the inputs' values have no say in which runs it suits.
     pub fn depends_only_on_sizes(&self) -> bool {
         self.probes.is_empty()
+    }
+
+    /// Readies it for sizes that it has not run yet. That only saves time, so a failure is left for a run to report.
+    pub fn rehearse(&self) {
+        if let Compiled::Gpu(executable) = &self.compiled {
+            let _ = executable.rehearse(&self.hints);
+        }
     }
 
     /// Whether two plans of one entry serve the same runs.
