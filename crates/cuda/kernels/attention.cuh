@@ -127,7 +127,7 @@ struct WarpAttention {
 #pragma unroll
       for (int i = 0; i < 4 * C::row_tiles; ++i) {
         const float* pair = &weights[i / 4][k / 2 + i % 4 * 2];
-        a[i / 4].set(i % 4, pack_pair<T>(pair[0], pair[1]));
+        a[i / 4].set(i % 4, pack<T>(pair[0], pair[1]));
       }
 #pragma unroll
       for (int n = 0; n < value_width; n += 16) {

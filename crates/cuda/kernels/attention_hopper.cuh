@@ -155,7 +155,7 @@ struct GroupAttention {
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float* pair = sums + n / 2 + 2 * i;
-          words[i] = pack_pair<T>(pair[0] * inverses[i % 2], pair[1] * inverses[i % 2]) & kept[i % 2];
+          words[i] = pack<T>(pair[0] * inverses[i % 2], pair[1] * inverses[i % 2]) & kept[i % 2];
         }
         store_matrices(&staged[lane % 16][(n % 64 / 8 + lane / 16) ^ lane % 8], words);
       }
@@ -210,7 +210,7 @@ struct GroupAttention {
       for (int i = 0; i < keys / 2; i += 2) {
         const int half = i / 2 % 2;
         const float low = softmax.weight(scores[i], factor, half), high = softmax.weight(scores[i + 1], factor, half);
-        weights[i / 8][i / 2 % 4] = pack_pair<T>(low, high);
+        weights[i / 8][i / 2 % 4] = pack<T>(low, high);
         added[half] = i < 4 ? low + high : added[half] + (low + high);
       }
       if (raise || !__any_sync(~0u, fmaxf(added[0], added[1]) > 32768.0f)) break;

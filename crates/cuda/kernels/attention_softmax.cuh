@@ -1,6 +1,8 @@
 // What the attention kernels share: their arguments, and a softmax that sees one tile of keys at a time.
 #pragma once
+#include "convert.cuh"
 #include "ptx_mma.cuh"
+#include "reduce.cuh"
 
 enum class Bias { none, per_key, per_score };
 
@@ -137,10 +139,7 @@ struct RunningSoftmax {
       float even = scores[2 * half], odd = scores[2 * half + 1];
 #pragma unroll
       for (int i = 4 + 2 * half; i < N; i += 4) even = fmaxf(even, scores[i]), odd = fmaxf(odd, scores[i + 1]);
-      float top = fmaxf(even, odd);
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 1));
-      top = fmaxf(top, __shfl_xor_sync(~0u, top, 2));
-      top = fmaxf(top * factor, largest[half]);
+      const float top = fmaxf(lane_max<4>(fmaxf(even, odd)) * factor, largest[half]);
       shrink[half] = quick_exp2(largest[half] - top);
       largest[half] = top;
       sum[half] *= shrink[half];
@@ -160,10 +159,7 @@ struct RunningSoftmax {
   }
 
   // The sum of a whole row's weights.
-  __device__ __forceinline__ float total(int half) const {
-    const float pair = sum[half] + __shfl_xor_sync(~0u, sum[half], 1);
-    return pair + __shfl_xor_sync(~0u, pair, 2);
-  }
+  __device__ __forceinline__ float total(int half) const { return lane_sum<4>(sum[half]); }
 };
 
 // Whether the guard turns a query's result into zeros, from the inverse of the sum of its weights.
@@ -171,9 +167,4 @@ template <class C>
 __device__ __forceinline__ bool is_zeroed(float inverse) {
   const bool masked = inverse == -minus_infinity(), nan = !(inverse < -minus_infinity());
   return (C::guard == NanGuard::masked && masked) || (C::guard == NanGuard::always && nan);
-}
-
-template <class T>
-__device__ __forceinline__ u32 pack_pair(float low, float high) {
-  return same_type<T, f16> ? pack_f16(low, high) : pack_bf16(low, high);
 }

@@ -38,6 +38,12 @@ INLINE T low_bits(u32 x) {
   return is_signed<T> ? T(i32(x << (32 - Bits)) >> (32 - Bits)) : T(x & ((1 << Bits) - 1));
 }
 
+// Two floats rounded to a half type. `low` lands in the lower half of the word.
+template <class T>
+INLINE u32 pack(float low, float high) {
+  return same_type<T, f16> ? pack_f16(low, high) : pack_bf16(low, high);
+}
+
 // Rounds neighbouring values to `T` and stores them in one access.
 template <class T, class From, int N>
 INLINE void store_as(T* to, const From (&values)[N]) {
@@ -46,7 +52,7 @@ INLINE void store_as(T* to, const From (&values)[N]) {
 #pragma unroll
     for (int i = 0; i < N / 2; ++i) {
       const f32 low = values[2 * i], high = values[2 * i + 1];
-      pairs.at[i] = same_type<T, f16> ? pack_f16(low, high) : pack_bf16(low, high);
+      pairs.at[i] = pack<T>(low, high);
     }
     store(reinterpret_cast<u32*>(to), pairs);
   } else {

@@ -6,6 +6,7 @@
 #pragma once
 #include "convert.cuh"
 #include "ptx_decoder.cuh"
+#include "reduce.cuh"
 
 // A step of a reader, kept for later. Unlike a lambda, it can be an array's element.
 template <class Step>
@@ -17,29 +18,6 @@ struct Kept {
   __device__ Kept() {}
   INLINE void keep(Step value) { new (&step) Step(value); }
 };
-
-template <class T>
-INLINE u32 pack(float low, float high) {
-  return same_type<T, f16> ? pack_f16(low, high) : pack_bf16(low, high);
-}
-
-// Combines the values of each `Lanes` neighbouring lanes, and gives all of them the result.
-template <int Lanes, class Combine>
-INLINE float across_lanes(float x, Combine combine) {
-#pragma unroll
-  for (int distance = 1; distance < Lanes; distance *= 2) x = combine(x, __shfl_xor_sync(~0u, x, distance));
-  return x;
-}
-
-template <int Lanes>
-INLINE float lane_sum(float x) {
-  return across_lanes<Lanes>(x, [](float a, float b) { return a + b; });
-}
-
-template <int Lanes>
-INLINE float lane_max(float x) {
-  return across_lanes<Lanes>(x, [](float a, float b) { return fmaxf(a, b); });
-}
 
 // Brings the vector that `Lanes` neighbouring lanes hold to length 1. Lanes that are not `inside` hold none of it.
 template <int Lanes, int N>

@@ -1,6 +1,7 @@
 // The product of one row with a matrix, at the speed of memory. Epilogues (see product.cuh) get one column at a time.
 #pragma once
 #include "product.cuh"
+#include "reduce.cuh"
 
 // out[n] = x[k] * matrix[n, k]^T. `Lanes` threads share a row of the matrix, each with `Loads` loads of V elements in
 // flight. V divides k and the stride.
@@ -40,10 +41,7 @@ __device__ __forceinline__ void gemv_rows(const T* x, const T* matrix, i64 strid
     }
   }
 
-#pragma unroll
-  for (int distance = (Lanes < 32 ? Lanes : 32) / 2; distance > 0; distance /= 2) {
-    sum[0] += __shfl_xor_sync(~0u, sum[0], distance);
-  }
+  sum[0] = lane_sum<Lanes>(sum[0]);
   if constexpr (Lanes > 32) {
     __shared__ float warp_sums[Threads / 32];
     if (lane % 32 == 0) warp_sums[threadIdx.x / 32] = sum[0];
@@ -90,8 +88,7 @@ __device__ __forceinline__ void gemv_columns(const T* x, const T* matrix, i64 st
   __shared__ float warp_sums[Threads / 32][Lanes * V];
 #pragma unroll
   for (int e = 0; e < V; ++e) {
-#pragma unroll
-    for (int distance = 16; distance >= Lanes; distance /= 2) sums[e] += __shfl_xor_sync(~0u, sums[e], distance);
+    sums[e] = lane_sum<32 / Lanes, Lanes>(sums[e]);
     if (threadIdx.x % 32 < Lanes) warp_sums[threadIdx.x / 32][lane * V + e] = sums[e];
   }
   __syncthreads();
