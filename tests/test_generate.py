@@ -3,6 +3,7 @@
 import json
 import subprocess
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -85,20 +86,50 @@ def test_a_prompt_of_several_chunks(backend: Backend, random: Random, tmp_path: 
     assert logits[0][0, -1, token] >= logits[0][0, -1].max() - 0.02
 
 
-@pytest.mark.parametrize(("top_k", "top_p"), [(1, 1), (3, 1), (40, 0.6), (300, 0.9)])
-def test_the_choice_of_a_token(backend: Backend, random: Random, top_k: int, top_p: float) -> None:
-    graph = model(
-        "(float[1, 2, 300] x, float[3] s, bool[k, 0] k) => (int64[1] y)", "y = ai.sardonyx.ChooseToken(x, s, k)"
-    )
+def chooser(backend: Backend, logits: np.ndarray) -> Callable[..., int]:
+    graph = model(f"(float[1, 2, {len(logits)}] x, float[n] s) => (int64[1] y)", "y = ai.sardonyx.ChooseToken(x, s)")
     graph.opset_import.add(domain="ai.sardonyx", version=1)
-    session, logits = backend.open(graph), normal(random, F32, 1, 2, 300, scale=2) - 4
-    logits[0, 1, [7, 290]] = logits.max()
-    order = np.argsort(-logits[0, 1], kind="stable")[:top_k]
-    running = np.exp(logits[0, 1, order].astype(np.float64) / 0.8).cumsum()
-    kept = running[np.searchsorted(running, top_p * running[-1])]
-    for uniform in [0, *random.random(8), 1 - 2.0**-24]:
-        feeds = {"x": logits, "s": np.array([0.8, top_p, uniform], F32), "k": np.zeros((top_k, 0), bool)}
-        assert session.run(None, feeds)[0] == order[np.searchsorted(running, uniform * kept)]
+    session, rows = backend.open(graph), np.stack([-logits, logits])[None]
+    return lambda *settings: int(session.run(None, {"x": rows, "s": np.array(settings, F32)})[0][0])
+
+
+def chances(logits: np.ndarray, temperature: float, top_k: float, top_p: float) -> np.ndarray:
+    order = np.argsort(-logits, kind="stable")[: int(min(top_k, len(logits)))]
+    weights, result = np.exp(logits[order].astype(np.float64) / temperature), np.zeros(len(logits))
+    result[order] = weights * (weights.cumsum() - weights < top_p * weights.sum())
+    return result / result.sum()
+
+
+@pytest.mark.on("cpu", "gpu")
+@pytest.mark.parametrize(("top_k", "top_p"), [(3, 1), (12, 0.7), (np.inf, 0.6), (np.inf, 1)])
+def test_tokens_are_drawn_with_their_chances(backend: Backend, random: Random, top_k: float, top_p: float) -> None:
+    logits, draws = normal(random, F32, 30), 1000
+    choose, wanted = chooser(backend, logits), draws * chances(logits, 0.8, top_k, top_p)
+    counts = np.bincount([choose(0.8, top_k, top_p, seed) for seed in range(draws)], minlength=len(logits))
+    assert (abs(counts - wanted) <= 4 * np.sqrt(wanted)).all()
+
+
+@pytest.mark.parametrize(
+    ("top_k", "top_p"), [(1, 1), (50, 1), (50, 0.5), (700, 0.9), (3000, 0.3), (np.inf, 0.1), (np.inf, 1)]
+)
+def test_a_seed_draws_the_same_kept_token_everywhere(
+    backend: Backend, random: Random, top_k: float, top_p: float
+) -> None:
+    # Few distinct values make ties at every limit.
+    logits = (normal(random, F32, 40_001) * 64).round() / 64 - 1
+    logits[[7, 290]], logits[100:200] = logits.max(), -np.inf
+    choose, reference = chooser(backend, logits), chooser(Backend("cpu"), logits)
+    kept = chances(logits, 2, top_k, top_p) > 0
+    for seed in range(3):
+        token = choose(2, top_k, top_p, seed)
+        assert kept[token] and token == reference(2, top_k, top_p, seed)
+    assert choose() == 7
+
+
+@pytest.mark.parametrize("odd", [np.nan, np.inf, -np.inf, 0])
+def test_odd_logits_still_give_a_token(backend: Backend, odd: float) -> None:
+    choose = chooser(backend, np.full(1500, odd, F32))
+    assert all(0 <= choose(*limits, 1) < 1500 for limits in [(1, 5, 0.5), (1e-37, np.inf, 0.5), (1e38, 1400, 0.9)])
 
 
 @pytest.mark.on("cpu", "gpu")

@@ -20,6 +20,7 @@ macro_rules! headers {
 /// The name and text of every file that a kernel may include.
 pub const HEADERS: &[(&str, &str)] = headers![
     "append.cuh",
+    "choice.cuh",
     "decoder.cuh",
     "projection_hopper.cuh",
     "projection_row.cuh",

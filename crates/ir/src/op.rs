@@ -80,6 +80,8 @@ pub enum Op {
     Projection(Projection),
     Recurrence(Recurrence),
     Conv(Conv),
+    /// See [`crate::Expr::choose`]. The first three inputs define it, and the others sum up each of their rows.
+    Choose,
 }
 
 impl Op {
@@ -96,7 +98,7 @@ impl Op {
     /// Whether this is made of primitives, which [`crate::Builder::decompose`] spells out.
     pub fn is_structured(&self) -> bool {
         matches!(self, Self::MatMul | Self::Softmax | Self::Attention(_) | Self::Conv(_))
-            || matches!(self, Self::Append { .. } | Self::Step(_) | Self::Projection(_))
+            || matches!(self, Self::Append { .. } | Self::Step(_) | Self::Projection(_) | Self::Choose)
     }
 }
 

@@ -28,7 +28,7 @@ pub(crate) fn opaque(graph: &Graph, value: Value) -> Option<Opaque> {
         Op::Projection(op) => Some(decoder::projection::opaque(graph, value, op)),
         Op::Recurrence(_) => Some(decoder::recurrence::opaque(graph, value)),
         Op::Scatter { axis, .. } => Some(scatter::opaque(graph, value, axis)),
-        Op::Scan(_) | Op::Sort { .. } | Op::Compact { .. } => {
+        Op::Scan(_) | Op::Sort { .. } | Op::Compact { .. } | Op::Choose => {
             Some(Opaque { reads: node.inputs.clone(), ..Opaque::default() })
         }
         _ => None,
@@ -45,6 +45,7 @@ pub(crate) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) -> Re
         Op::Attention(op) => attention::lower(lowering, group, anchor, *op),
         Op::Append { .. } => decoder::append::lower(lowering, group, anchor),
         Op::Step(op) => decoder::step::lower(lowering, group, anchor, *op),
+        Op::Choose => decoder::choice::lower(lowering, group, anchor),
         Op::Projection(op) => decoder::projection::lower(lowering, group, anchor, *op),
         Op::Recurrence(op) => decoder::recurrence::lower(lowering, group, anchor, *op),
         Op::Scan(op) if node.dtype.bits() >= 8 => scan::lower(lowering, group, anchor, *op),

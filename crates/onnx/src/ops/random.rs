@@ -19,17 +19,31 @@ pub(super) const OPERATORS: Table = &[
     ("", "RandomUniformLike", One(|node| uniform(node, like(node)?))),
 ];
 
+fn word(like: Expr, bits: u64) -> Expr {
+    like.builder.integer(DType::U64, bits as i64)
+}
+
+fn mix(z: Expr) -> Expr {
+    let z = (z ^ (z >> 30.0)) * word(z, 0xbf58_476d_1ce4_e5b9);
+    let z = (z ^ (z >> 27.0)) * word(z, 0x94d0_49bb_1331_11eb);
+    z ^ (z >> 31.0)
+}
+
+/// The uint64 that this draw of the node starts from.
+fn state<'g>(node: &Node<'g>, seed: Option<f64>) -> Expr<'g> {
+    let draw = mix(node.draw_number());
+    draw ^ word(draw, seed.unwrap_or(0.0).to_bits())
+}
+
 /// The uint64 random bits of a shape, by the SplitMix64 generator.
-fn bits<'g>(node: &Node<'g>, shape: &[Dim], seed: Option<f64>) -> Expr<'g> {
-    let constant = |bits: u64| node.builder.integer(DType::U64, bits as i64);
-    let mix = |z: Expr<'g>| {
-        let z = (z ^ (z >> 30.0)) * constant(0xbf58_476d_1ce4_e5b9);
-        let z = (z ^ (z >> 27.0)) * constant(0x94d0_49bb_1331_11eb);
-        z ^ (z >> 31.0)
-    };
-    let start = mix(mix(node.draw_number()) ^ constant(seed.unwrap_or(0.0).to_bits()));
-    mix(start + node.builder.iota(Dim::product(shape)).cast(DType::U64) * constant(0x9e37_79b9_7f4a_7c15))
-        .reshape(shape)
+fn bits<'g>(state: Expr<'g>, shape: &[Dim]) -> Expr<'g> {
+    let positions = state.builder.iota(Dim::product(shape)).cast(DType::U64);
+    mix(mix(state) + positions * word(state, 0x9e37_79b9_7f4a_7c15)).reshape(shape)
+}
+
+/// Added to log-probabilities, this noise makes each the greatest with its probability.
+pub(super) fn gumbel<'g>(state: Expr<'g>, shape: &[Dim], dtype: DType) -> Expr<'g> {
+    -(-fraction(bits(state, shape), dtype).log()).log()
 }
 
 /// The top `digits` of `bits` as the middle of one of as many equal parts of `(0, 1)`: never 0 or 1.
@@ -39,7 +53,7 @@ fn fraction(bits: Expr, dtype: DType) -> Expr {
 }
 
 fn fractions<'g>(node: &Node<'g>, shape: &[Dim], dtype: DType) -> Result<Expr<'g>> {
-    Ok(fraction(bits(node, shape, node.optional_attribute("seed")?), dtype))
+    Ok(fraction(bits(state(node, node.optional_attribute("seed")?), shape), dtype))
 }
 
 fn stated(node: &Node) -> Result<(Vec<Dim>, DType)> {
@@ -82,8 +96,8 @@ fn multinomial<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let logs = node.float_input(0)?;
     let ([batch, classes], samples) = (node.sizes_of("the input", logs)?, node.positive("sample_size", Some(1))?);
     ensure!(classes != Dim::ZERO, Input, "there are no classes");
-    let noisy =
-        logs.widen().unsqueeze(1) - (-fractions(node, &[batch, samples.into(), classes], logs.dtype())?.log()).log();
+    let state = state(node, node.optional_attribute("seed")?);
+    let noisy = logs.widen().unsqueeze(1) + gumbel(state, &[batch, samples.into(), classes], logs.dtype());
     Ok(position_of(noisy, Binary::Max, 2, false).squeeze(2).cast(node.attribute("dtype", DType::I32)?))
 }
 
@@ -98,6 +112,6 @@ fn dropout<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
         .optional(1)
         .map_or(Ok(node.builder.scalar(wide.dtype(), 0.5)), |ratio| node.single(ratio))?
         .cast(wide.dtype());
-    let kept = fraction(bits(node, &x.shape(), seed.map(|seed| seed as f64)), x.dtype()).at_least(ratio);
+    let kept = fraction(bits(state(node, seed.map(|seed| seed as f64)), &x.shape()), x.dtype()).at_least(ratio);
     Ok(vec![(wide * kept.cast(wide.dtype()) / (1.0 - ratio)).cast(x.dtype()), kept])
 }

@@ -16,9 +16,8 @@ use crate::{
 /// How many tokens of a prompt one run takes, which bounds the working memory.
 const CHUNK: usize = 512;
 
-/// The inputs and the output of the node that is added to the model.
+/// The input and the output of the node that is added to the model.
 const SETTINGS: &str = "sardonyx.settings";
-const TOP_K: &str = "sardonyx.top_k";
 const TOKEN: &str = "sardonyx.token";
 
 /// A model that chooses its next token itself, and the positions of its inputs and outputs.
@@ -29,7 +28,6 @@ pub(super) struct Decoder {
     mask: Option<usize>,
     positions: Option<usize>,
     settings: usize,
-    top_k: usize,
     token: usize,
     /// Each input that is carried over, with the output that it comes from.
     states: Vec<(usize, usize)>,
@@ -46,8 +44,8 @@ impl Decoder {
 
         let input = |role: &str| session.input_index(config.name("inputs", role));
         let (tokens, mask, positions) = (input("input_ids")?, input("attention_mask").ok(), input("position_ids").ok());
-        let (settings, top_k) = (session.input_index(SETTINGS)?, session.input_index(TOP_K)?);
-        let known = [Some(tokens), mask, positions, Some(settings), Some(top_k)];
+        let settings = session.input_index(SETTINGS)?;
+        let known = [Some(tokens), mask, positions, Some(settings)];
         let mut states = Vec::new();
         for (number, Port { name, default, .. }) in session.inputs().iter().enumerate() {
             let rest = name.strip_prefix("past_key_values.").or(name.strip_prefix("past."));
@@ -58,7 +56,7 @@ impl Decoder {
             }
         }
         let token = session.output_index(TOKEN)?;
-        Ok(Self { session, config, tokens, mask, positions, settings, top_k, token, states })
+        Ok(Self { session, config, tokens, mask, positions, settings, token, states })
     }
 
     /// A state at the start of a text, and whether it is a cache, which then has `length` rows.
@@ -82,18 +80,14 @@ impl Decoder {
 fn choosing(logits: &str) -> ModelProto {
     let (domain, port) = ("ai.sardonyx", |name: &str| ValueInfoProto { name: name.into(), ..Default::default() });
     let node = NodeProto {
-        input: [logits, SETTINGS, TOP_K].map(String::from).into(),
+        input: [logits, SETTINGS].map(String::from).into(),
         output: vec![TOKEN.into()],
         op_type: "ChooseToken".into(),
         domain: domain.into(),
         ..Default::default()
     };
-    let graph = GraphProto {
-        node: vec![node],
-        input: vec![port(SETTINGS), port(TOP_K)],
-        output: vec![port(TOKEN)],
-        ..Default::default()
-    };
+    let graph =
+        GraphProto { node: vec![node], input: vec![port(SETTINGS)], output: vec![port(TOKEN)], ..Default::default() };
     let opset_import = vec![OperatorSetIdProto { domain: domain.into(), version: 1 }];
     ModelProto { graph: Some(graph), opset_import, ..Default::default() }
 }
@@ -105,8 +99,8 @@ pub(super) struct Sequence {
     length: usize,
     /// The length of caches that are updated in place. Otherwise they grow.
     capacity: Option<usize>,
-    temperature: f32,
-    top_p: f32,
+    /// The temperature, `top_k` and `top_p`, unless the likeliest token is taken.
+    limits: Option<[f32; 3]>,
     random: fastrand::Rng,
 }
 
@@ -132,14 +126,11 @@ impl Sequence {
                 None => (host(zeros()?), if session.gpu().is_some() { Destination::Device } else { Destination::Host }),
             };
         }
-        let top_k = match sampling.top_k {
-            _ if sampling.temperature == 0.0 => 1,
-            0 => config.vocabulary,
-            count => count.min(config.vocabulary),
-        };
-        binding.inputs[decoder.top_k] = host(zeros(DType::Bool, &[top_k, 0])?);
-        let (capacity, &Sampling { temperature, top_p, seed, .. }) = (in_place.map(|_| most), sampling);
-        Ok(Self { decoder, binding, length: 0, capacity, temperature, top_p, random: fastrand::Rng::with_seed(seed) })
+        let &Sampling { temperature, top_k, top_p, seed, .. } = sampling;
+        let top_k = if (1..config.vocabulary).contains(&top_k) { top_k as f32 } else { f32::INFINITY };
+        let limits = (temperature > 0.0).then_some([temperature, top_k, top_p]);
+        let (capacity, random) = (in_place.map(|_| most), fastrand::Rng::with_seed(seed));
+        Ok(Self { decoder, binding, length: 0, capacity, limits, random })
     }
 
     pub fn is_empty(&self) -> bool {
@@ -148,8 +139,9 @@ impl Sequence {
 
     /// Adds one or more tokens, and chooses the next. Only the last token's run computes logits.
     pub fn extend(&mut self, tokens: &[u32]) -> Result<u32> {
-        let settings = vec![self.temperature, self.top_p, self.random.f32()];
-        self.binding.inputs[self.decoder.settings] = host(Tensor::new(&[3], settings)?);
+        let seed = f32::from_bits(self.random.u32(..f32::MAX.to_bits()));
+        let settings = self.limits.map_or(vec![], |limits| [&limits[..], &[seed]].concat());
+        self.binding.inputs[self.decoder.settings] = host(Tensor::new(&[settings.len()], settings)?);
         let (earlier, last) = tokens.split_at(tokens.len() - 1);
         for chunk in earlier.chunks(CHUNK) {
             self.run(chunk, Destination::Skip)?;

@@ -1,6 +1,7 @@
-//! The kernels of language models' layers: projections, caches and recurrences.
+//! The kernels of language models' steps: projections, caches, recurrences and the choice of a token.
 
 pub(super) mod append;
+pub(super) mod choice;
 pub(super) mod projection;
 pub(super) mod recurrence;
 pub(super) mod step;
