@@ -21,12 +21,17 @@ from workloads import WORKLOADS, Feeds, text
 SHAPES = 400
 
 
-def memory() -> str:
+def device_bytes() -> int:
+    """How much of the device's memory is in use, by any process."""
     free, total = ctypes.c_size_t(), ctypes.c_size_t()
     if status := ctypes.CDLL("libcuda.so.1").cuMemGetInfo_v2(ctypes.byref(free), ctypes.byref(total)):
         raise RuntimeError(f"cuMemGetInfo failed with CUDA error {status}")
+    return total.value - free.value
+
+
+def memory() -> str:
     resident = int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize()
-    return f"host {resident >> 20} MiB, device {(total.value - free.value) >> 20} MiB"
+    return f"host {resident >> 20} MiB, device {device_bytes() >> 20} MiB"
 
 
 def is_steady(session: sardonyx.InferenceSession, runs: int) -> bool:

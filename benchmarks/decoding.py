@@ -1,0 +1,174 @@
+"""Times the suite's decoders where its own rows do not look, in milliseconds with every tensor on the GPU.
+
+    decoding.py --engines sardonyx,ort,ort-tuned --only llama
+
+step      the suite's row: one token after 512
+batchN    that step for N texts
+promptN   N tokens after 512
+cacheN    one token at the end of a cache of N
+growing   steps around 512 tokens whose attention mask is one longer each time, which ONNX Runtime can't replay
+generate  a token from Sardonyx's generator in Python, around 512 tokens, and its ratio to the step
+memory    the device memory that a generator holds, and its ratio to the weights and the cache
+
+`error` is the relative distance of the logits from the first engine's. Nothing else should be using the GPU.
+"""
+
+import argparse
+import itertools
+import json
+import multiprocessing
+import re
+import tempfile
+from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+import race
+import sardonyx
+from soak import device_bytes
+from workloads import F16, KV_CAPACITY, WORKLOADS
+
+MODELS = ("smollm2-135m-f16", "llama-1b-f16", "llama-1b-int4")
+PAST, GENERATED, LONG_CACHE = 512, 128, 8192
+COUNTS = (2, 4, 8, 16, 32, 64)
+# How many texts, new tokens and earlier tokens there are, and how many the cache has room for.
+SHAPES = {
+    "step": (1, 1, PAST, KV_CAPACITY),
+    "growing": (1, 1, PAST, KV_CAPACITY),
+    f"cache{LONG_CACHE}": (1, 1, LONG_CACHE - 1, LONG_CACHE),
+    **{f"batch{count}": (count, 1, PAST, KV_CAPACITY) for count in COUNTS},
+    **{f"prompt{count}": (1, count, PAST, KV_CAPACITY) for count in COUNTS},
+}
+SAMPLINGS: dict[str, dict[str, Any]] = {
+    "greedy": {},
+    "top-k": {"temperature": 0.7, "top_k": 50, "top_p": 0.9},
+    "top-p": {"temperature": 0.7, "top_k": 0, "top_p": 0.9},
+    "all": {"temperature": 0.7, "top_k": 0},
+}
+
+
+def bind(api: Any, session: Any, row: str, key_heads: int, head_size: int) -> tuple[Any, Any]:
+    """A binding that updates the caches in place, and its logits."""
+    batch, new, past, capacity = SHAPES[row]
+    random, binding = np.random.default_rng(0), session.io_binding()
+    cache = random.standard_normal((1, key_heads, capacity, head_size)).astype(F16).repeat(batch, 0)
+    mask = np.tile(np.arange(capacity) < past + new, (batch, 1)).astype(np.int64)
+    feeds = {"input_ids": random.integers(1000, 20000, (batch, new)), "attention_mask": mask}
+    for name in (port.name for port in session.get_inputs()):
+        value = api.OrtValue.ortvalue_from_numpy(feeds.get(name, cache), "cuda", 0)
+        binding.bind_ortvalue_input(name, value)
+        if name not in feeds:
+            binding.bind_ortvalue_output(name.replace("past_key_values", "present"), value)
+    logits = api.OrtValue.ortvalue_from_shape_and_type((batch, new, session.get_outputs()[0].shape[2]), F16, "cuda", 0)
+    binding.bind_ortvalue_output("logits", logits)
+    return binding, logits
+
+
+def stepper(api: Any, session: Any, binding: Any, row: str) -> Callable[[], None]:
+    options = api.RunOptions()
+    options.add_run_config_entry("gpu_graph_id", "-1" if row == "growing" else str(1 + list(SHAPES).index(row)))
+    lengths = range(PAST // 2, PAST * 3 // 2) if row == "growing" else ()
+    masks = itertools.cycle([api.OrtValue.ortvalue_from_numpy(np.ones((1, n), np.int64), "cuda", 0) for n in lengths])
+
+    def step() -> None:
+        if lengths:
+            binding.bind_ortvalue_input("attention_mask", next(masks))
+        session.run_with_iobinding(binding, options)
+        binding.synchronize_outputs()
+
+    return step
+
+
+def cache_shape(name: str) -> tuple[int, int, int]:
+    """How many caches there are, their heads, and a head's size."""
+    feeds = WORKLOADS[f"{name}/decode"].feeds()
+    assert isinstance(feeds, dict)
+    _, heads, _, size = feeds["past_key_values.0.key"].shape
+    return len(feeds) - 2, heads, size
+
+
+def time_rows(engine: str, model: Path, rows: list[str]) -> dict[str, tuple[float, race.Sample]]:
+    api, session = race.open_session(engine, model, {} if engine == "ort-tuned" else None)
+    results, (_, heads, size) = {}, cache_shape(model.parent.name)
+    for row in rows:
+        binding, logits = bind(api, session, row, heads, size)
+        session_step = stepper(api, session, binding, row)
+        session_step()
+        values = logits.numpy()
+        results[row] = race.median_ms(session_step), (values.shape, values.ravel()[::7].astype(np.float64))
+    return results
+
+
+def open_generator(model: Path, vocabulary: int) -> sardonyx.Generator:
+    """Adds what the model builder writes beside a model. A token's text is its number."""
+    decoder = {"filename": model.name, "head_size": cache_shape(model.parent.name)[2]}
+    about = {"context_length": LONG_CACHE, "vocab_size": vocabulary, "decoder": decoder}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    words = {"type": "BPE", "vocab": {str(token): token for token in range(vocabulary)}, "merges": []}
+    files = {
+        "genai_config": {"model": about, "search": {"past_present_share_buffer": True}},
+        "tokenizer": {"version": "1.0", "added_tokens": [], "decoder": byte_level, "model": words},
+    }
+    for name, content in files.items():
+        (model.parent / f"{name}.json").write_text(json.dumps(content))
+    return sardonyx.Generator(model.parent, ["CUDAExecutionProvider"])
+
+
+def freed_by_dropping(held: list[object]) -> int:
+    before = device_bytes()
+    held.clear()
+    return before - device_bytes()
+
+
+def time_generator(model: Path, vocabulary: int, step_ms: float) -> None:
+    name, generator = model.parent.name, open_generator(model, vocabulary)
+    prompt = np.random.default_rng(0).integers(1000, 20000, LONG_CACHE // 2).tolist()
+
+    def endless(sampling: dict[str, Any]) -> Iterator[object]:
+        while True:
+            yield from generator.generate(prompt[: PAST - GENERATED // 2], max_tokens=GENERATED, **sampling)
+
+    for label, sampling in SAMPLINGS.items():
+        token_ms = race.median_ms(endless(sampling).__next__)
+        print(f"{name}/generate-{label:8} ms={token_ms:.4g} of_step={token_ms / step_ms:.3f}", flush=True)
+
+    held: list[Any] = [generator.generate(prompt, max_tokens=LONG_CACHE, temperature=1)]
+    generator = None  # type: ignore[assignment]
+    list(itertools.islice(held[0], 4))
+    needed = (model.parent / "weights.bin").stat().st_size + np.prod(cache_shape(name)) * LONG_CACHE * 2
+    used = freed_by_dropping(held)
+    print(f"{name}/memory MiB={used >> 20} of_weights_and_cache={used / needed:.3f}", flush=True)
+
+
+def apart(work: Callable[..., Any], *arguments: Any) -> Any:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
+        return process.submit(work, *arguments).result()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--engines", default="sardonyx", help="sardonyx, ort or ort-tuned")
+    parser.add_argument("--only", default="", help="a regular expression over names such as llama-1b-f16/batch8")
+    parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir()) / "suite-models")
+    args = parser.parse_args()
+    for name in MODELS:
+        rows = [row for row in SHAPES if re.search(args.only, f"{name}/{row}")]
+        if not rows:
+            continue
+        model, first = WORKLOADS[f"{name}/decode"].write(args.models, {}), None
+        for engine in args.engines.split(","):
+            results = apart(time_rows, engine, model, rows)
+            first = first or results
+            for row, (ms, logits) in results.items():
+                error = race.distance(logits, first[row][1])
+                print(f"{f'{name}/{row}':27} {engine:9} ms={ms:.4g} error={error:.2g}", flush=True)
+            if engine == "sardonyx" and "step" in results:
+                step_ms, (shape, _) = results["step"]
+                apart(time_generator, model, shape[2], step_ms)
+
+
+if __name__ == "__main__":
+    main()
