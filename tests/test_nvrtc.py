@@ -11,7 +11,9 @@ import onnx
 import pytest
 
 from decoders import Decoder
-from harness import BF16, DIGITS, F16, model, normal, spell
+from harness import BF16, DIGITS, F16, F32, model, normal, spell
+
+F64 = np.dtype(np.float64)
 
 pytestmark = [pytest.mark.on("cpu"), pytest.mark.parametrize("capability", ["80", "90"])]
 
@@ -82,3 +84,11 @@ def test_decoder(capability: str, new: int, bits: int | None, random: np.random.
     onnx.save(decoder.build(), tmp_path / "model.onnx")
     sizes = ["--dim=b=1", f"--dim=new={new}", "--dim=all=512", "--dim=past=512"]
     compile_kernels(tmp_path / "model.onnx", capability, *sizes)
+
+
+@pytest.mark.parametrize(("dtype", "hidden", "batch"), [(F32, 256, 1), (F32, 256, 64), (F32, 601, 9), (F64, 128, 40)])
+def test_recurrent_layer(capability: str, dtype: np.dtype, hidden: int, batch: int, tmp_path: Path) -> None:
+    weights = {"w": np.ones((1, 4 * hidden, 8), dtype), "r": np.ones((1, 4 * hidden, hidden), dtype)}
+    signature = f"({spell(dtype)}[n, b, 8] x) => ({spell(dtype)}[n, 1, b, {hidden}] y)"
+    onnx.save(model(signature, "y = LSTM(x, w, r)", opset=22, **weights), tmp_path / "model.onnx")
+    compile_kernels(tmp_path / "model.onnx", capability, "--dim=n=10", f"--dim=b={batch}")

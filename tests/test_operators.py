@@ -95,6 +95,8 @@ CASES = [
     case("float x[2,n,3]", "y, y1 = LSTM<hidden_size=300, input_forget=1>(x, k, r)", k=w(1, 1200, 3), r=w(1, 1200, 300) / 9),
     case("float x[n,2,3]", 'y, y1 = LSTM<hidden_size=256, direction="bidirectional">(x, k, r)', k=w(2, 1024, 3), r=w(2, 1024, 256) / 9),
     case("float x[n,2,3]", "y, y1 = GRU<hidden_size=131, linear_before_reset=1>(x, k, r)", k=w(1, 393, 3), r=w(1, 393, 131) / 9),
+    case("float x[3,19*n+4,3]", 'y, y1, y2 = LSTM<hidden_size=128, direction="bidirectional">(x, k, r)', k=w(2, 512, 3), r=w(2, 512, 128) / 6),
+    case("float x[2,67*n,3]", "y, y1 = GRU<hidden_size=36>(x, k, r)", k=w(1, 108, 3), r=w(1, 108, 36) / 3),
     case("float x[n,2,3]", "y, y1 = RNN<hidden_size=520>(x, k, r)", k=w(1, 520, 3), r=w(1, 520, 520) / 15),
     case("float x[n+3,2,3]", 'y, y1 = GRU<hidden_size=5, direction="reverse", linear_before_reset=1>(x, k, r, b, l)', k=w(1, 15, 3), r=w(1, 15, 5), b=w(1, 30), l=np.array([2, 4], np.int32)),
     case("float x[n,2,3]", 'y, y1 = GRU<hidden_size=5, direction="bidirectional">(x, k, r, b)', k=w(2, 15, 3), r=w(2, 15, 5), b=w(2, 30)),

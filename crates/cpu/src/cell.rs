@@ -9,31 +9,39 @@ use crate::source::Source;
 
 /// What [`sardonyx_ir::Builder::recur`] describes. `shape` is the result's.
 pub(crate) fn run_cell(cell: &Cell, inputs: Vec<Source>, shape: &[usize]) -> Result<Source> {
-    let [layers, steps, batch, hidden] = [shape[1], shape[2], shape[3], shape[4]];
-    let (formula, count) = (Plan::new(&cell.formula)?, layers * batch * hidden);
+    let [steps, batch, layers, hidden] = [shape[1], shape[2], shape[3], shape[4]];
+    let (formula, count) = (Plan::new(&cell.formula)?, batch * hidden);
     let (initial, weights) = (inputs[0].to_tensor()?, inputs[1].to_tensor()?);
     let width = weights.count() / (layers * hidden);
     let operands =
         inputs.into_iter().skip(2).map(|operand| operand.into_strided(&shape[1..])).collect::<Result<Vec<_>>>()?;
 
-    let transposed =
-        Source::view(&weights, 0, &[layers, hidden, width], &[width * hidden, 1, hidden].map(|x| x as isize));
-
-    let state = |number: usize| Source::view(&initial, (number * count) as isize, &[count], &[1]).to_tensor();
-    let mut states = (0..shape[0]).map(state).collect::<Result<Vec<Tensor>>>()?;
-    let mut history: Vec<Vec<Source>> = vec![Vec::new(); states.len()];
-    for step in 0..steps as isize {
-        let (last, all) = (states[0].clone().into(), transposed.clone());
-        let products = matmul(last, &[layers, batch, hidden], all, &[layers, hidden, width])?.to_tensor()?;
-        for first in (0..width as isize).step_by(hidden) {
-            states.push(Source::view(&products, first, &[layers * batch, hidden], &[width as isize, 1]).to_tensor()?);
+    let mut histories: Vec<Vec<Source>> = vec![Vec::new(); shape[0]];
+    for (layer, &is_backwards) in cell.backwards.iter().enumerate() {
+        let transposed =
+            Source::view(&weights, (layer * width * hidden) as isize, &[hidden, width], &[1, hidden as isize]);
+        let state = |number: usize| {
+            Source::view(&initial, ((number * layers + layer) * count) as isize, &[count], &[1]).to_tensor()
+        };
+        let mut states = (0..shape[0]).map(state).collect::<Result<Vec<Tensor>>>()?;
+        let mut taken: Vec<Vec<Tensor>> = vec![Vec::new(); steps];
+        for step in (0..steps).map(|step| if is_backwards { steps - 1 - step } else { step }) {
+            let (last, all) = (states[0].clone().into(), transposed.clone());
+            let products = matmul(last, &[batch, hidden], all, &[hidden, width])?.to_tensor()?;
+            for first in (0..width as isize).step_by(hidden) {
+                states.push(Source::view(&products, first, &[batch, hidden], &[width as isize, 1]).to_tensor()?);
+            }
+            for (array, strides) in &operands {
+                let offset = array.layout.offset + step as isize * strides[0] + layer as isize * strides[2];
+                states
+                    .push(Source::view(&array.data, offset, &[batch, hidden], &[strides[1], strides[3]]).to_tensor()?);
+            }
+            states = formula.run(&[count as i64], &states)?;
+            taken[step].clone_from(&states);
         }
-        for (array, strides) in &operands {
-            let (offset, strides) = (array.layout.offset + step * strides[1], [strides[0], strides[2], strides[3]]);
-            states.push(Source::view(&array.data, offset, &[layers, batch, hidden], &strides).to_tensor()?);
+        for (number, history) in histories.iter_mut().enumerate() {
+            history.push(concat(taken.iter().map(|states| states[number].clone().into()).collect(), 1)?);
         }
-        states = formula.run(&[count as i64], &states)?;
-        history.iter_mut().zip(&states).for_each(|(history, state)| history.push(state.clone().into()));
     }
-    concat(history.into_iter().map(|steps| concat(steps, layers)).collect::<Result<_>>()?, 1)
+    concat(histories.into_iter().map(|layers| concat(layers, steps * batch)).collect::<Result<_>>()?, 1)
 }

@@ -1,9 +1,10 @@
-// Recurrent layers. A team of blocks takes one sequence of one layer through all its steps. Each block owns some of the
-// hidden units, keeps their weights in registers if they fit, and has the whole hidden state in shared memory.
+// Recurrent layers. A team of blocks takes a few sequences of one layer through all their steps. Each block owns some
+// of the hidden units, keeps as much of their weights in registers as fits, and has the whole hidden state in shared
+// memory.
 #pragma once
 #include "math.cuh"
 
-// An operand `[layers, steps, batch, hidden]` with any strides.
+// An operand `[steps, batch, layers, hidden]` with any strides.
 template <class T>
 struct CellOperand {
   const T* data;
@@ -14,113 +15,149 @@ struct CellOperand {
   }
 };
 
+// The neighbouring threads that share the sums of one unit.
+constexpr int kSplit = 8;
+
+// A team hands on the hidden state. `share` takes a value of each thread, which lane `unit * kSplit + copy * Sequences
+// + sequence` has for every copy, and `wait` returns once the state that `step` starts from is complete.
 struct OneBlock {
   static constexpr int kBlocks = 1;
-  static INLINE void sync() { __syncthreads(); }
-  template <class T>
-  static INLINE void share(T* to, T value) {
-    *to = value;
+  INLINE void start(u32) {}
+  INLINE void wait(i64) { __syncthreads(); }
+  INLINE void finish(i64) {}
+  template <int Sequences, class T>
+  INLINE void share(i64, T* to, T value) {
+    if (threadIdx.x % kSplit < Sequences) *to = value;
   }
 };
 
-// `Split` neighbouring threads share the sum of one column of the products, each taking `Lanes` terms at a time.
-template <class T, class Team, int States, int Products, int Operands, int Hidden, int Threads, int Split, int Lanes,
-          bool IsResident>
+// A thread has one unit in each of `Rounds`. It sums every `kSplit`th vector of that unit's products for all
+// `Sequences`, with the first `Held` vectors of weights in registers, and then applies the formula for one sequence.
+template <class T, class Team, int States, int Products, int Operands, int Hidden, int Threads, int Rounds,
+          int Sequences, int Held>
 struct Cell {
-  static constexpr int kUnits = (Hidden + Team::kBlocks - 1) / Team::kBlocks, kColumns = Products * kUnits;
-  static constexpr int kRounds = (kColumns * Split + Threads - 1) / Threads, kOwned = (kUnits + Threads - 1) / Threads;
-  static constexpr int kTerms = (Hidden / Lanes + Split - 1) / Split;
-  using Terms = Vector<T, Lanes>;
+  static constexpr int kLanes = 16 / sizeof(T), kTerms = (Hidden + kSplit * kLanes - 1) / (kSplit * kLanes);
+  static constexpr int kUnits = Rounds * Threads / kSplit, kRow = (Team::kBlocks * kUnits + 31) / 32 * 32;
+  static_assert(Held == 0 || Rounds == 1);
+  using Terms = Vector<T, kLanes>;
 
   // `initial` is `[States, layers, batch, Hidden]`, `weights` `[layers, Products, Hidden, Hidden]` and `result`
-  // `[States, layers, steps, batch, Hidden]`.
+  // `[States, steps, batch, layers, Hidden]`. `backwards` has a bit for each layer.
   T* result;
   const T *initial, *weights;
-  i64 layers, steps, batch;
+  i64 steps, batch, layers;
+  u32 backwards;
+  bool are_weights_constant;
 
-  INLINE i64 layer() const { return blockIdx.x / Team::kBlocks / batch; }
-  INLINE i64 sequence() const { return blockIdx.x / Team::kBlocks % batch; }
-  static INLINE int first_unit() { return blockIdx.x % Team::kBlocks * kUnits; }
-  static INLINE int column(int round) { return (round * Threads + threadIdx.x) / Split; }
-  static INLINE int place(int term) { return (term * Split + threadIdx.x % Split) * Lanes; }
+  INLINE i64 layer() const { return blockIdx.x / Team::kBlocks % layers; }
+  INLINE i64 first_sequence() const { return blockIdx.x / Team::kBlocks / layers * Sequences; }
+  static INLINE int own_sequence() { return threadIdx.x % Sequences; }
+  static INLINE int unit(int round) {
+    return blockIdx.x % Team::kBlocks * kUnits + (round * Threads + threadIdx.x) / kSplit;
+  }
+  static INLINE int place(int term) { return (term * kSplit + threadIdx.x % kSplit) * kLanes; }
 
-  // Threads with no column or term of their own read the last one, and their sums are not used.
-  INLINE Terms load_weights(int round, int term) const {
-    const int own = min(column(round), kColumns - 1), unit = min(first_unit() + own % kUnits, Hidden - 1);
-    const T* const row = weights + ((layer() * Products + own / kUnits) * Hidden + unit) * Hidden;
-    return load<Lanes>(row + min(place(term), Hidden - Lanes));
+  // Units and sequences past the end repeat the last one, and are not stored.
+  INLINE T start(int state, int sequence, int unit) const {
+    const i64 row = (state * layers + layer()) * batch + min(first_sequence() + sequence, batch - 1);
+    return initial[row * Hidden + min(unit, Hidden - 1)];
   }
 
-  template <class Weights>
-  static INLINE void multiply(int round, const T* hidden, T* products, Weights weights_of) {
-    T sums[Lanes] = {};
-#pragma unroll(IsResident ? kTerms : 8)
-    for (int term = 0; term < kTerms; ++term) {
-      const Terms factors = weights_of(term);
-      if (Hidden % (Split * Lanes) != 0 && place(term) >= Hidden) continue;
-      const Terms state = load<Lanes>(hidden + place(term));
-      for (int lane = 0; lane < Lanes; ++lane) sums[lane] += state.at[lane] * factors.at[lane];
+  INLINE Terms load_weights(int round, int product, int term) const {
+    const T* const row = weights + ((layer() * Products + product) * Hidden + min(unit(round), Hidden - 1)) * Hidden;
+    if constexpr (Hidden % (kSplit * kLanes) == 0) return load<kLanes>(row + place(term));
+    Terms terms = {};
+    if constexpr (Hidden % kLanes == 0) {
+      if (place(term) < Hidden) terms = load<kLanes>(row + place(term));
+    } else {
+      for (int lane = 0; lane < kLanes; ++lane) {
+        if (place(term) + lane < Hidden) terms.at[lane] = row[place(term) + lane];
+      }
     }
-    for (int lane = 1; lane < Lanes; ++lane) sums[0] += sums[lane];
-    for (int mask = Split / 2; mask > 0; mask /= 2) sums[0] += __shfl_xor_sync(~0u, sums[0], mask);
-    if (threadIdx.x % Split == 0 && column(round) < kColumns) products[column(round)] = sums[0];
+    return terms;
+  }
+
+  // Leaves the products of the thread's unit and sequence in `products`. Slot `s` sums sequence `s ^ own_sequence()`,
+  // so that each exchange between lanes halves the slots.
+  INLINE void multiply(int round, const T* hidden, const Terms (*held)[Products], T* products) const {
+    T sums[Sequences][Products] = {};
+    const auto add = [&](int term, const Terms(&factors)[Products]) {
+#pragma unroll
+      for (int s = 0; s < Sequences; ++s) {
+        const Terms state = load<kLanes>(hidden + (s ^ own_sequence()) * kRow + place(term));
+#pragma unroll
+        for (int i = 0; i < kLanes * Products; ++i) {
+          sums[s][i % Products] += state.at[i / Products] * factors[i % Products].at[i / Products];
+        }
+      }
+    };
+#pragma unroll
+    for (int term = 0; term < Held; ++term) add(term, held[term]);
+#pragma unroll 2
+    for (int term = Held; term < kTerms; ++term) {
+      Terms factors[Products];
+      for (int p = 0; p < Products; ++p) factors[p] = load_weights(round, p, term);
+      add(term, factors);
+    }
+#pragma unroll
+    for (int p = 0; p < Products; ++p) {
+#pragma unroll
+      for (int s = Sequences - 1; s > 0; --s) {
+        const int half = s >= 4 ? 4 : s >= 2 ? 2 : 1;
+        sums[s - half][p] += __shfl_xor_sync(~0u, sums[s][p], half);
+      }
+      for (int mask = Sequences; mask < kSplit; mask *= 2) sums[0][p] += __shfl_xor_sync(~0u, sums[0][p], mask);
+      products[p] = sums[0][p];
+    }
   }
 
   // A unit's values are its states, products and operands. `fetch(values, at)` loads the operands, and
   // `formula(values)` replaces the states by the next ones.
   template <class Fetch, class Formula>
   INLINE void run(Fetch fetch, Formula formula) const {
-    T* const hidden = reinterpret_cast<T*>(dynamic_shared());
-    T* const products = hidden + 2 * Hidden;
-    T values[kOwned][States + Products + Operands];
-    const auto for_each_unit = [&](auto visit) {
-#pragma unroll
-      for (int i = 0; i < kOwned; ++i) {
-        const int local = i * Threads + threadIdx.x;
-        if (local < kUnits && first_unit() + local < Hidden) visit(local, first_unit() + local, values[i]);
-      }
-    };
     release_dependents();
+    if (!are_weights_constant) wait_for_inputs();
+    Terms held[Held + (Held == 0)][Products];
+#pragma unroll
+    for (int i = 0; i < Held * Products; ++i)
+      held[i / Products][i % Products] = load_weights(0, i % Products, i / Products);
     wait_for_inputs();
 
-    Terms resident[IsResident ? kRounds : 1][IsResident ? kTerms : 1];
-    if constexpr (IsResident) {
-#pragma unroll
-      for (int i = 0; i < kRounds * kTerms; ++i)
-        resident[i / kTerms][i % kTerms] = load_weights(i / kTerms, i % kTerms);
+    // Steps take turns at two copies of the hidden state, so that one wait a step is enough.
+    T* const hidden = reinterpret_cast<T*>(dynamic_shared());
+    for (int i = threadIdx.x; i < Sequences * kRow; i += Threads) {
+      hidden[i] = i % kRow < Hidden ? start(0, i / kRow, i % kRow) : T(0);
+      hidden[Sequences * kRow + i] = T(0);
     }
-    const i64 own_layer = layer(), own_sequence = sequence();
-    const T* const start = initial + (own_layer * batch + own_sequence) * Hidden;
-    for (int unit = threadIdx.x; unit < Hidden; unit += Threads) hidden[unit] = start[unit];
-    for_each_unit([&](int, int unit, auto& own) {
-      for (int s = 0; s < States; ++s) own[s] = start[s * layers * batch * Hidden + unit];
-    });
-    Team::sync();
+    T states[Rounds][States];
+    for (int i = 0; i < Rounds * States; ++i) {
+      states[i / States][i % States] = start(i % States, own_sequence(), unit(i / States));
+    }
+    Team team;
+    team.start(Team::kBlocks * kUnits * Sequences * sizeof(T));
 
-    // Steps take turns at the two copies of the hidden state, so that one barrier of the team a step is enough.
+    const i64 own_layer = layer(), sequence = first_sequence() + own_sequence();
     for (i64 step = 0; step < steps; ++step) {
-      for_each_unit([&](int, int unit, auto& own) {
-        const i64 at[4] = {own_layer, step, own_sequence, unit};
-        fetch(own, at);
-      });
-#pragma unroll(IsResident ? kRounds : 1)
-      for (int round = 0; round < kRounds; ++round) {
-        multiply(round, hidden + step % 2 * Hidden, products,
-                 [&](int term) { return IsResident ? resident[round][term] : load_weights(round, term); });
-      }
-      __syncthreads();
-      for_each_unit([&](int local, int unit, auto& own) {
-        for (int p = 0; p < Products; ++p) own[States + p] = products[p * kUnits + local];
-        formula(own);
-        Team::share(hidden + (step + 1) % 2 * Hidden + unit, own[0]);
-      });
-      // The results are stored after the barrier, which would otherwise wait for them.
-      Team::sync();
-      for_each_unit([&](int, int unit, auto& own) {
+      const i64 time = backwards >> own_layer & 1 ? steps - 1 - step : step;
+#pragma unroll 1
+      for (int round = 0; round < Rounds; ++round) {
+        T values[States + Products + Operands];
+        const i64 at[4] = {time, min(sequence, batch - 1), own_layer, min(unit(round), Hidden - 1)};
+        fetch(values, at);
+        if (round == 0) team.wait(step);
+        multiply(round, hidden + (step & 1) * Sequences * kRow, held, values + States);
+        for (int s = 0; s < States; ++s) values[s] = states[round][s];
+        formula(values);
+        T* const next = hidden + ((~step & 1) * Sequences + own_sequence()) * kRow + unit(round);
+        team.template share<Sequences>(step + 1, next, unit(round) < Hidden ? values[0] : T(0));
+        const bool is_stored = threadIdx.x % kSplit < Sequences && sequence < batch && unit(round) < Hidden;
         for (int s = 0; s < States; ++s) {
-          result[(((s * layers + own_layer) * steps + step) * batch + own_sequence) * Hidden + unit] = own[s];
+          states[round][s] = values[s];
+          if (is_stored)
+            result[(((s * steps + time) * batch + sequence) * layers + own_layer) * Hidden + at[3]] = values[s];
         }
-      });
+      }
     }
+    team.finish(steps);
   }
 };

@@ -1,7 +1,7 @@
 //! Recurrent layers (`kernels/cell.cuh`): one launch for a whole sequence, with the step's formula spliced in.
 
 use sardonyx_compiler::{Group, Opaque, Strided};
-use sardonyx_ir::{Cell, DType, Graph, Op, Result, Value, bail};
+use sardonyx_ir::{Cell, DType, Graph, Op, Result, Unary, Value, bail};
 
 use crate::codegen::{Geometry, Writer, computed_type, function, literal, stored_type};
 use crate::lower::Lowering;
@@ -10,10 +10,12 @@ use crate::program::Target;
 const MOST_THREADS: usize = 512;
 /// The largest cluster that every Hopper GPU can launch.
 const MOST_BLOCKS: usize = 8;
-/// The threads that share one sum.
+/// The threads that share the sums of one unit, and so the most sequences of one team.
 const SPLIT: usize = 8;
-/// The weights that a thread may keep, of the 512 bytes of registers that it has.
-const MOST_RESIDENT_BYTES: usize = 256;
+/// The registers of a thread that hold anything but weights.
+const WORKING_REGISTERS: usize = 80;
+/// Shared memory that every supported GPU has.
+const MOST_SHARED_BYTES: usize = 96 << 10;
 
 pub(super) fn opaque(graph: &Graph, value: Value) -> Opaque {
     let (dense, strided) = graph[value].inputs.split_at(2);
@@ -25,60 +27,74 @@ pub(super) fn opaque(graph: &Graph, value: Value) -> Opaque {
 struct Team {
     blocks: usize,
     threads: usize,
-    lanes: usize,
-    /// The columns of the products that a block computes.
-    columns: usize,
-    is_resident: bool,
+    rounds: usize,
+    /// How many of a thread's vectors of weights stay in registers, for each product.
+    held: usize,
 }
 
 impl Team {
     /// The fewest blocks whose registers hold the weights, or else as many as can work together.
     fn choose(dtype: DType, products: usize, hidden: usize, target: Target) -> Self {
-        let lanes = if dtype.bytes(hidden).is_multiple_of(16) { 16 / dtype.bytes(1) } else { 1 };
+        let terms = dtype.bytes(hidden).div_ceil(16 * SPLIT);
         let of = |blocks: usize| {
-            let columns = products * hidden.div_ceil(blocks);
-            let threads = (columns * SPLIT).next_multiple_of(32).min(MOST_THREADS);
-            let held = (columns * SPLIT).div_ceil(threads) * hidden.div_ceil(SPLIT * lanes) * lanes;
-            Self { blocks, threads, lanes, columns, is_resident: dtype.bytes(held) <= MOST_RESIDENT_BYTES }
+            let wanted = hidden.div_ceil(blocks) * SPLIT;
+            let rounds = wanted.div_ceil(MOST_THREADS);
+            let threads = wanted.div_ceil(rounds).next_multiple_of(32);
+            // Each quarter of a multiprocessor has a quarter of its registers.
+            let spare = (65536 / threads.next_multiple_of(128)).min(256) - WORKING_REGISTERS;
+            Self { blocks, threads, rounds, held: if rounds == 1 { terms.min(spare / (4 * products)) } else { 0 } }
         };
         let most = if target.is_hopper() { MOST_BLOCKS } else { 1 };
-        (0..most.ilog2()).map(|power| of(1 << power)).find(|team| team.is_resident).unwrap_or_else(|| of(most))
+        (0..most.ilog2()).map(|power| of(1 << power)).find(|team| team.held == terms).unwrap_or_else(|| of(most))
+    }
+
+    /// The two copies of the hidden state of one sequence.
+    fn shared_bytes(&self, dtype: DType) -> usize {
+        dtype.bytes(2 * (self.blocks * self.rounds * self.threads / SPLIT).next_multiple_of(32))
     }
 }
 
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, cell: &Cell) -> Result<()> {
-    let (graph, node) = (lowering.graph, &lowering.graph[anchor]);
+    let (graph, node, target) = (lowering.graph, &lowering.graph[anchor], lowering.target);
     let sizes = [node.shape[0], graph[node.inputs[1]].shape[1], node.shape[4]];
     let ([states, products, hidden], operands) = (sizes.map(|size| graph.sizes.fix(size) as usize), &node.inputs[2..]);
-    let Team { blocks, threads, lanes, columns, is_resident } =
-        Team::choose(node.dtype, products, hidden, lowering.target);
+    let [steps, batch, layers] = [1, 2, 3].map(|axis| node.shape[axis]);
+    let team @ Team { blocks, threads, rounds, held } = Team::choose(node.dtype, products, hidden, target);
+    // Sequences share a team only when there are too few multiprocessors to give each its own.
+    let blocks_for = |sequences: usize| batch.div_ceil(sequences) * layers * blocks;
+    let is_enough = |&sequences: &usize| {
+        2 * sequences * team.shared_bytes(node.dtype) > MOST_SHARED_BYTES
+            || graph.sizes.at_most(blocks_for(sequences), target.multiprocessors as usize)
+    };
+    let sequences = (0..SPLIT.ilog2()).map(|power| 1 << power).find(is_enough).unwrap_or(SPLIT);
+
     let mut writer = Writer::new(lowering, group);
     writer.include(if blocks == 1 { "cell.cuh" } else { "cell_hopper.cuh" });
-    writer.flops = node.shape[1] * node.shape[2] * node.shape[3] * (2 * products * hidden * hidden);
-
-    let mut fetch = String::new();
+    writer.flops = steps * batch * layers * (2 * products * hidden * hidden);
+    let (element, mut fetch) = (stored_type(node.dtype), String::new());
     for (&operand, number) in operands.iter().zip(states + products..) {
-        let (view, element) = (Strided::of(graph, operand), stored_type(graph[operand].dtype));
+        let view = Strided::of(graph, operand);
         let strides: Vec<String> = view.strides.iter().map(|&stride| writer.long(stride)).collect();
         let (data, strides) = (writer.operand(&view), strides.join(", "));
         fetch += &format!("  values[{number}] = CellOperand<{element}>{{{data}, {{{strides}}}}}(at);\n");
     }
-    let team = if blocks == 1 { "OneBlock".into() } else { format!("ClusterTeam<{blocks}>") };
+    let kind = if blocks == 1 { "OneBlock".into() } else { format!("ClusterTeam<{blocks}>") };
     let pointers = [anchor, node.inputs[0], node.inputs[1]].map(|value| writer.pointer(value)).join(", ");
-    let sizes = [1, 2, 3].map(|axis| writer.long(node.shape[axis])).join(", ");
+    let sizes = [steps, batch, layers].map(|size| writer.long(size)).join(", ");
+    let backwards = cell.backwards.iter().rfold(0, |bits, &is_backwards| 2 * bits + u32::from(is_backwards));
     let body = format!(
-        "const Cell<{}, {team}, {states}, {products}, {}, {hidden}, {threads}, {SPLIT}, {lanes}, {is_resident}> \
-         cell{{{pointers}, {sizes}}};\n\
+        "const Cell<{element}, {kind}, {states}, {products}, {}, {hidden}, {threads}, {rounds}, {sequences}, {held}> \
+         cell{{{pointers}, {sizes}, {backwards}, {}}};\n\
          cell.run([=](auto& values, const auto& at) {{\n{fetch}}}, [](auto& values) {{\n{}}});",
-        stored_type(node.dtype),
         operands.len(),
+        writer.is_weight(node.inputs[1]),
         statements(&cell.formula)?
     );
     let geometry = Geometry {
-        shared_bytes: node.dtype.bytes(2 * hidden + columns) as u32,
+        shared_bytes: (sequences * team.shared_bytes(node.dtype)) as u32,
         cluster: blocks as u32,
         resident_blocks: 1,
-        ..Geometry::new(node.shape[1] * node.shape[3] * blocks, threads as u32)
+        ..Geometry::new(blocks_for(sequences), threads as u32)
     };
     writer.launch("cell", geometry, &body);
     Ok(())
@@ -94,6 +110,8 @@ fn statements(formula: &Graph) -> Result<String> {
             Op::Constant(tensor) => literal(node.dtype, tensor.floats()[0]),
             Op::Reindex(_) => operands[0].clone(),
             Op::Select => format!("{} ? {} : {}", operands[0], operands[1], operands[2]),
+            // A division would branch, and so keep the gates from overlapping. The absolute error is the same.
+            Op::Unary(Unary::Sigmoid) if node.dtype == DType::F32 => format!("quick::sigmoid({})", operands[0]),
             Op::Unary(_) | Op::Binary(_) => format!("{}({})", function(&node.op), operands.join(", ")),
             op => bail!(Internal, "a cell's formula holds {op:?}"),
         };

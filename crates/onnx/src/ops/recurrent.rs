@@ -2,11 +2,10 @@
 
 use sardonyx_ir::{DType, Dim, Expr, Result, ensure};
 
-use super::arguments::{at, flip, on_axis, plus, positions, regroup};
+use super::arguments::{at, merge, on_axis, plus, positions, regroup};
 use super::named_activation::Activation;
 use super::quantize::dequantize;
 use super::shape::repeat;
-use super::slice::reverse_prefixes;
 use super::{MICROSOFT, Table};
 use crate::node::Node;
 use crate::node::Operator::Many;
@@ -65,13 +64,16 @@ struct Formula<'a> {
     kind: Kind,
     activations: &'a [Activation],
     clip: Option<f64>,
+    backwards: &'a [bool],
+    /// Whether sequences may end early.
+    has_lengths: bool,
 }
 
 impl Formula<'_> {
-    /// The next states. The operands are whether the sequence is still running, each gate's projected input, and then
-    /// GRU's last recurrent bias or LSTM's peepholes.
+    /// The next states. The operands are 0 past a sequence's end if there are lengths, each gate's projected input, and
+    /// then GRU's last recurrent bias or LSTM's peepholes.
     fn step<'g>(&self, states: &[Expr<'g>], products: &[Expr<'g>], operands: &[Expr<'g>]) -> Vec<Expr<'g>> {
-        let (running, (inputs, extras)) = (operands[0], operands[1..].split_at(products.len()));
+        let (inputs, extras) = operands[usize::from(self.has_lengths)..].split_at(products.len());
         let activate = |number: usize, x: Expr<'g>| {
             self.activations[number].apply(self.clip.map_or(x, |clip| x.max(-clip).min(clip)))
         };
@@ -103,21 +105,28 @@ impl Formula<'_> {
                 vec![opening(1, cell) * self.activations[2].apply(cell), cell]
             }
         };
-        next.iter().zip(states).map(|(&next, &state)| running.select(next, state)).collect()
+        if !self.has_lengths {
+            return next;
+        }
+        next.iter().zip(states).map(|(&next, &state)| operands[0].equal(0.0).select(state, next)).collect()
     }
 
     /// What [`sardonyx_ir::Builder::recur`] gives. A step with two products in a row is taken in two halves.
     fn run<'g>(&self, initial: Expr<'g>, weights: Expr<'g>, operands: &[Expr<'g>]) -> Result<Expr<'g>> {
         let recur = |initial: Expr<'g>, operands: &[Expr<'g>]| {
-            initial
-                .builder
-                .recur(initial, weights, operands, &|states, products, operands| self.step(states, products, operands))
+            initial.builder.recur(initial, weights, operands, self.backwards, &|states, products, operands| {
+                self.step(states, products, operands)
+            })
         };
         if self.kind != (Kind::Gru { linear_before_reset: false }) {
             return recur(initial, operands);
         }
-        let doubled: Vec<Expr> = operands.iter().map(|&operand| repeat(operand, 1, 2.into(), 2)).collect();
-        Ok(recur(initial.pad(0, 0, 3, 0.0), &doubled)?.slice(0, 0, 1).slice_by(2, 1, operands[0].dim(1), 2))
+        let doubled: Vec<Expr> = operands.iter().map(|&operand| repeat(operand, 0, 2.into(), 1)).collect();
+        let halves = recur(initial.pad(0, 0, 3, 0.0), &doubled)?.slice(0, 0, 1);
+        let second_halves = |(layer, &is_backwards): (usize, &bool)| {
+            halves.slice(3, layer, 1).slice_by(1, i64::from(!is_backwards), operands[0].dim(0), 2)
+        };
+        Ok(initial.builder.concat(&Vec::from_iter(self.backwards.iter().enumerate().map(second_halves)), 3))
     }
 }
 
@@ -146,50 +155,52 @@ fn layer<'g>(node: &Node<'g>, kind: Kind, weights: Weights<'_, 'g>) -> Result<Ve
     let (directions, width) = (Dim::from(backwards.len()), size * gates);
     let recurrent = regroup(node.shaped("R", recurrent, &[directions, width, size])?, 1..2, &[gates.into(), size]);
     let lengths =
-        node.optional_shaped("sequence_lens", 4, &[batch])?.map(|lengths| on_axis(lengths.cast(DType::I64), 1, 3));
+        node.optional_shaped("sequence_lens", 4, &[batch])?.map(|lengths| on_axis(lengths.cast(DType::I64), 1, 4));
     let zeros = node.builder.full(x.dtype(), &[directions, batch, size], 0.0);
     let initial = |state: usize| {
         node.shaped("an initial state", node.optional(5 + state).map_or(zeros, relayout), &zeros.shape())
     };
     let initial = stack(&(0..states).map(initial).collect::<Result<Vec<_>>>()?).widen();
 
-    // From here on values are `[directions, steps, batch, ..]`, with each direction's steps in the order it takes them.
-    let reverse = |x: Expr<'g>| lengths.map_or(flip(x, 0), |lengths| reverse_prefixes(x, 0, lengths));
-    let orient = |own: &dyn Fn(usize) -> Expr<'g>| {
-        stack(&Vec::from_iter((0..backwards.len()).map(|i| if backwards[i] { reverse(own(i)) } else { own(i) })))
-    };
-    let projection = node.shaped("W", weights(node, 1)?, &[directions, width, features])?.transposed();
-    let projected = orient(&|_| x.widen()).reshape(&[directions, steps * batch, features]).matmul(projection);
-    let running = lengths.map_or(node.builder.scalar(DType::Bool, 1.0), |lengths| positions(x, 0).less(lengths));
-    let operands = step_operands(node, kind, regroup(projected, 1..2, &[steps, batch]), running, size)?;
+    // From here on values are `[steps, batch, directions, ..]`. A direction that runs backwards keeps its initial state
+    // until it reaches the end of a sequence.
+    let projection = merge(node.shaped("W", weights(node, 1)?, &[directions, width, features])?, 0..2).transposed();
+    let projected = merge(x.widen(), 0..2).matmul(projection).reshape(&[steps, batch, directions, width]);
+    let running = lengths.map(|lengths| positions(projected, 0).less(lengths));
+    let operands = step_operands(node, kind, projected, running, size)?;
 
     let (activations, clip) = (activations(node, kind, backwards.len())?, node.optional_attribute("clip")?);
     let together = if activations.ends_with(&activations[..defaults.len()]) { backwards.len() } else { 1 };
     let run = |first: usize| {
-        let formula = Formula { kind, activations: &activations[first * defaults.len()..], clip };
-        let operands: Vec<Expr> = operands.iter().map(|operand| operand.slice(0, first, together)).collect();
+        let (activations, backwards) = (&activations[first * defaults.len()..], &backwards[first..first + together]);
+        let formula = Formula { kind, activations, clip, backwards, has_lengths: lengths.is_some() };
+        let operands: Vec<Expr> = operands.iter().map(|operand| operand.slice(2, first, together)).collect();
         formula.run(initial.slice(1, first, together), recurrent.slice(0, first, together), &operands)
     };
-    let history = node.builder.concat(&(0..backwards.len()).step_by(together).map(run).collect::<Result<Vec<_>>>()?, 1);
+    let history = node.builder.concat(&(0..backwards.len()).step_by(together).map(run).collect::<Result<Vec<_>>>()?, 3);
 
-    let y = orient(&|direction| running.select(at(at(history, 0, 0), 0, direction), 0.0));
-    let last = if steps == Dim::ZERO { initial } else { at(history, 2, steps - 1) };
-    let outputs = [y.transpose(if batch_first { &[2, 1, 0, 3] } else { &[1, 0, 2, 3] })].into_iter();
-    Ok(outputs.chain((0..states).map(|state| relayout(at(last, 0, state)))).map(|y| y.cast(x.dtype())).collect())
+    let y = running.map_or(at(history, 0, 0), |running| running.select(at(history, 0, 0), 0.0));
+    let last = |state: usize| {
+        let end = |direction: usize| if backwards[direction] { Dim::ZERO } else { steps - 1 };
+        let own = |direction: usize| at(at(at(history, 0, state), 2, direction), 0, end(direction));
+        if steps == Dim::ZERO { at(initial, 0, state) } else { stack(&Vec::from_iter((0..backwards.len()).map(own))) }
+    };
+    let outputs = [y.transpose(if batch_first { &[1, 0, 2, 3] } else { &[0, 2, 1, 3] })].into_iter();
+    Ok(outputs.chain((0..states).map(|state| relayout(last(state)))).map(|y| y.cast(x.dtype())).collect())
 }
 
-/// The operands of [`Formula::step`] for every step, from the projected inputs `[directions, steps, batch, gates * size]`.
+/// The operands of [`Formula::step`] for every step, from the projected inputs `[steps, batch, directions, gates * size]`.
 fn step_operands<'g>(
     node: &Node<'g>,
     kind: Kind,
     projected: Expr<'g>,
-    running: Expr<'g>,
+    running: Option<Expr<'g>>,
     size: Dim,
 ) -> Result<Vec<Expr<'g>>> {
-    let (gates, directions) = (kind.parts().0, projected.dim(0));
+    let (gates, directions) = (kind.parts().0, projected.dim(2));
     let parameter = |name: &str, input: usize, parts: usize| {
         let values = node.optional_shaped(name, input, &[directions, size * parts])?;
-        Ok::<_, sardonyx_ir::Error>(values.map(|values| values.cast(projected.dtype()).unsqueeze(1).unsqueeze(1)))
+        Ok::<_, sardonyx_ir::Error>(values.map(|values| values.cast(projected.dtype()).unsqueeze(0).unsqueeze(0)))
     };
     let part = |values: Expr<'g>, first: usize, count: usize| values.slice(3, size * first, size * count);
     let (mut inputs, mut extras) = (projected, Vec::new());
@@ -202,6 +213,7 @@ fn step_operands<'g>(
     }
     extras
         .extend(parameter("P", 7, 3)?.into_iter().flat_map(|peepholes| [0, 1, 2].map(|gate| part(peepholes, gate, 1))));
-    let operands = [running].into_iter().chain((0..gates).map(|gate| part(inputs, gate, 1))).chain(extras);
+    let running = running.map(|running| running.cast(projected.dtype()));
+    let operands = running.into_iter().chain((0..gates).map(|gate| part(inputs, gate, 1))).chain(extras);
     Ok(operands.map(|operand| operand.broadcast_to(&part(projected, 0, 1).shape())).collect())
 }

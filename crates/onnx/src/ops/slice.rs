@@ -193,7 +193,7 @@ fn reverse_sequence<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
 }
 
 /// `x` with the first `lengths` elements along `axis` reversed. The int64 lengths broadcast against `x`.
-pub(super) fn reverse_prefixes<'g>(x: Expr<'g>, axis: usize, lengths: Expr<'g>) -> Expr<'g> {
+fn reverse_prefixes<'g>(x: Expr<'g>, axis: usize, lengths: Expr<'g>) -> Expr<'g> {
     let steps = positions(x, axis);
     x.gather_elements(axis, steps.less(lengths).select(lengths - steps - 1.0, steps).broadcast_to(&x.shape()))
 }
