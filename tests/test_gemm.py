@@ -8,7 +8,7 @@ import pytest
 
 from harness import F16, F32, Backend, assert_close, assert_rounds_to, each_float, model, normal, spell
 
-SIZES = [(1, 67, 136), (5, 7, 3), (33, 40, 72), (130, 72, 65), (0, 4, 3), (3, 4, 0)]
+SIZES = [(1, 67, 136), (37, 1, 50), (5, 7, 3), (33, 40, 72), (130, 72, 65), (0, 4, 3), (3, 4, 0)]
 
 
 def gemm(dtype: np.dtype, attributes: str, feeds: dict[str, np.ndarray], weights: dict[str, Any]) -> onnx.ModelProto:

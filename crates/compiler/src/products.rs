@@ -1,10 +1,15 @@
 //! Rewrites of matrix products: fewer, larger ones, with weights laid out as the kernels read them.
 
 use rustc_hash::FxHashMap;
-use sardonyx_ir::{Binary, Dim, Expr, Graph, Op, Result, Value};
+use sardonyx_ir::{Binary, Dim, Expr, Graph, Node, Op, Result, Value};
 
-use crate::Folder;
 use crate::fold::constant_bytes;
+use crate::{Folder, VECTOR_BYTES};
+
+/// Whether a product is better spelled out as sums: tiles take no integers, and would be empty but for one column.
+pub(crate) fn is_for_sums(node: &Node) -> bool {
+    node.op == Op::MatMul && (!node.dtype.is_float() || node.columns() == Dim::ONE)
+}
 
 /// Turns a batch of products by one matrix into a single product with more rows.
 pub(crate) fn flatten_batches(graph: &Graph) -> Result<Graph> {
@@ -95,7 +100,8 @@ fn is_stored_constant(graph: &Graph, value: Value) -> bool {
     matches!(base.op, Op::Constant(_)) && counts.is_some_and(|(view, stored)| view <= stored)
 }
 
-/// Stores each constant right-hand matrix as `[n, k]`, so that both operands run along the summed axis.
+/// Stores each constant right-hand matrix as `[n, k]`, so that both operands run along the summed axis. Zeros fill
+/// that axis up to whole vectors, which the tiled kernels need.
 pub(crate) fn pack_weights(graph: &Graph, folder: &Folder) -> Result<Graph> {
     let graph = &folder.fold(graph)?;
     let readers = graph.readers();
@@ -112,10 +118,15 @@ pub(crate) fn pack_weights(graph: &Graph, folder: &Folder) -> Result<Graph> {
         if node.op != Op::MatMul || node.shape.len() != 2 || !is_stored_constant(graph, node.inputs[1]) {
             return Ok(None);
         }
-        let packed = builder.graph(&[new[node.inputs[1].0].transposed()]);
+        let (mut input, mut weights) = (new[node.inputs[0].0], new[node.inputs[1].0].transposed());
+        if input.dim(0) != Dim::ONE {
+            let spare = (-input.dim(1)).mod_floor(VECTOR_BYTES / node.dtype.bytes(1));
+            [input, weights] = [input, weights].map(|operand| operand.pad(1, 0, spare, 0.0));
+        }
+        let packed = builder.graph(&[weights]);
         if matches!(packed[packed.storage(packed.outputs[0])].op, Op::Constant(_)) {
             return Ok(None);
         }
-        Ok(Some(new[node.inputs[0].0].matmul(builder.constant(folder.evaluate(&packed)?).transposed())))
+        Ok(Some(input.matmul(builder.constant(folder.evaluate(&packed)?).transposed())))
     })
 }

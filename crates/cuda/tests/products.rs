@@ -126,7 +126,7 @@ fn few_rows() -> Vec<Case> {
 }
 
 fn odd_layouts() -> Vec<Case> {
-    [cases(Right::Weight, &[[9, 7, 13]]), cases(Right::Columns, &[[70, 72, 40]])].concat()
+    [cases(Right::Rows, &[[9, 7, 13]]), cases(Right::Columns, &[[70, 72, 40]])].concat()
 }
 
 fn many_rows() -> Vec<Case> {
