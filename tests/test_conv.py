@@ -36,6 +36,11 @@ class Case:
         assert np.abs(want).max() < 256, "bfloat16 must hold the sums"
         assert_close(got, want.astype(dtype))
 
+        # A few inputs that are not finite, which must reach their own windows and no others.
+        x.flat[random.integers(0, x.size, 3)] = np.inf, -np.inf, np.nan
+        [got] = session.run(None, {name: array.astype(dtype) for name, array in feeds.items()})
+        assert_close(got, reference(self.model(w, b), feeds)[0].astype(dtype))
+
 
 def integers(random: np.random.Generator, *shape: int) -> np.ndarray:
     return random.integers(-1, 2, shape).astype(F32)
@@ -58,6 +63,7 @@ CASES = {
     "odd channels": Case((1, 13, 6, 6), (7, 13, 3, 3), {"auto_pad": "SAME_LOWER", "strides": [2, 1]}),
     "stem": Case((2, 3, 21, 18), (16, 3, 7, 7), {"pads": [3, 3, 3, 3], "strides": [2, 2]}),
     "unstrided stem": Case((1, 3, 9, 10), (8, 3, 5, 5), {"pads": [2, 1, 0, 2]}),
+    "long stem": Case((1, 1, 24, 20), (8, 1, 11, 9), {"pads": [1, 0, 2, 3], "strides": [2, 4]}),
     "small stem": Case((2, 3, 11, 12), (16, 3, 3, 3), {"pads": [1, 1, 1, 1], "strides": [2, 2]}),
     "patches": Case((2, 3, 16, 25), (16, 3, 8, 8), {"strides": [8, 8]}),
     "sparse patches": Case((1, 2, 30, 20), (4, 2, 5, 6), {"strides": [9, 7]}),
@@ -77,6 +83,7 @@ CASES = {
     "given depthwise weights": Case((1, 8, 6, 6), (8, 1, 3, 3), {"group": 8}, weights_vary=True),
     "upsampled line": transposed((2, 16, 9), (16, 8, 16), strides=[8], pads=[4, 4]),
     "upsampled": transposed((1, 16, 4, 5), (16, 8, 2, 2), strides=[2, 2]),
+    "doubled": transposed((1, 16, 4, 5), (16, 8, 3, 3), strides=[2, 2], pads=[1, 1, 1, 1], output_padding=[1, 1]),
     "uneven": transposed((2, 6, 4, 5), (6, 5, 3, 4), strides=[2, 3], pads=[1, 0, 4, 5], output_padding=[1, 2]),
     "spread": transposed((1, 8, 5, 4), (8, 3, 3, 2), strides=[1, 2], dilations=[2, 3], pads=[1, 0, 3, 1], group=2),
     "gaps": transposed((1, 4, 2, 3, 2), (4, 2, 1, 2, 3), strides=[3, 2, 1]),

@@ -17,6 +17,9 @@ const NARROW: usize = 4;
 /// Sums of at most this many terms over narrow channels are not worth a tensor core.
 const SHORT_SUM: usize = 32;
 
+/// How often a narrow input may be repeated along one axis, to give it more channels.
+const MOST_COPIES: i64 = 4;
+
 /// Groups run on tensor cores if their channels and their filters are multiples of this.
 const WIDE_GROUP: i64 = 16;
 
@@ -118,34 +121,41 @@ fn for_tensor_cores<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> (Conv, E
     {
         return (conv.clone(), whole_vectors(x), whole_vectors(weights));
     }
-    let (x, weights) = strides_to_channels(conv, x, weights);
+    let (mut slides, x, weights) = taps_to_channels(conv, x, weights);
     let (x, weights) = (whole_vectors(x), whole_vectors(weights));
 
     // The taps along the last axis are neighbours in memory, and become one tap over more channels.
-    let (row, taps, depth) = (last - 1, weights.dim(last - 1), weights.dim(last));
+    let (row, depth) = (last - 1, x.builder.sizes().fix(weights.dim(last)));
+    let slide = std::mem::replace(&mut slides[row - 1], Slide::plain(Dim::ONE));
     let line = |x: Expr<'g>| x.reshape(&[&x.shape()[..row], &[x.dim(row) * depth]].concat());
-    let windows = line(x).sliding(row, x.dim(row) - taps + 1, x.builder.sizes().fix(depth), taps * depth, 1);
-    let weights = line(weights).unsqueeze(row);
-    let slides = weights.shape()[1..last].iter().map(|&taps| Slide::plain(taps)).collect();
-    (Conv { slides, groups: Dim::ONE }, windows, weights)
+    let windows = line(x).sliding(row, slide.count(x.dim(row)), slide.stride * depth, slide.taps * depth, 1);
+    (Conv { slides, groups: Dim::ONE }, windows, line(weights).unsqueeze(row))
 }
 
-/// The operands of an equal convolution with no strides or padding: each block of one stride's pixels becomes a pixel.
-fn strides_to_channels<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> (Expr<'g>, Expr<'g>) {
-    let (mut blocks, mut filters) = (x, weights);
+/// An equal convolution with no padding, in which blocks of neighbouring pixels have become one pixel's channels. A
+/// window is always whole blocks: weights of 0 over the rest of one would spread an infinite input.
+fn taps_to_channels<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> (Vec<Slide>, Expr<'g>, Expr<'g>) {
+    let (mut slides, mut blocks, mut filters) = (Vec::new(), x, weights);
     for (slide, axis) in conv.slides.iter().zip(1..) {
-        let (turns, block) = (slide.taps.div_ceil(slide.stride), x.builder.sizes().min(slide.stride, slide.taps));
-        let surplus = turns * block - slide.taps;
-        let padded = blocks.pad(axis, slide.before, slide.after + surplus, 0.0);
-        blocks = padded.sliding(axis, slide.count(x.dim(axis)) + turns - 1, slide.stride, block, 1);
-        filters = filters.pad(axis, 0, surplus, 0.0).sliding(axis, turns, slide.stride, block, 1);
+        let (taps, stride) = (x.builder.sizes().fix(slide.taps), slide.stride);
+        // The pixels of a block, and the distance between blocks.
+        let (block, step) = match taps {
+            _ if taps % stride == 0 => (stride, stride),
+            _ if taps < stride || axis < conv.slides.len() && taps <= MOST_COPIES * stride => (taps, stride),
+            _ => (1, 1),
+        };
+        let over_blocks = Slide { stride: stride / step, ..Slide::plain((taps / block).into()) };
+        let count = over_blocks.reach(slide.count(x.dim(axis)));
+        blocks = blocks.pad(axis, slide.before, slide.after, 0.0).sliding(axis, count, step, block.into(), 1);
+        filters = filters.sliding(axis, over_blocks.taps, step, block.into(), 1);
+        slides.push(over_blocks);
     }
     let merged = |blocks: Expr<'g>| {
         let shape = blocks.shape();
         let (pixels, channels) = shape.split_at(x.rank() - 1);
         blocks.reshape(&[pixels, &[Dim::product(channels)]].concat())
     };
-    (merged(blocks), merged(filters))
+    (slides, merged(blocks), merged(filters))
 }
 
 /// `x` with channels of zeros that fill its last vector.

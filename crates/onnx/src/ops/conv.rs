@@ -5,7 +5,7 @@ use sardonyx_ir::{Conv, Dim, Expr, Result, Slide, ensure};
 use super::arguments::{flip, merge, plus, regroup};
 use super::named_activation::Activation;
 use super::slice::resize_ends;
-use super::window::{AutoPad, Windows, overlap_add, per_axis, slides};
+use super::window::{AutoPad, Windows, overlap_add, per_axis, slides, spread};
 use super::{MICROSOFT, Table};
 use crate::node::Node;
 use crate::node::Operator::One;
@@ -17,6 +17,9 @@ pub(super) const OPERATORS: Table = &[
     (MICROSOFT, "FusedConv", One(fused_conv)),
     (MICROSOFT, "NhwcConv", One(channels_last_conv)),
 ];
+
+/// The graph of a transposed convolution may double in size with each spatial axis.
+const MOST_AXES: usize = 8;
 
 /// The kernel's shape and the number of groups, once `x` and `weight` are found to have the same spatial axes.
 pub(super) fn kernel_and_groups<'g>(node: &Node<'g>, x: Expr<'g>, weight: Expr<'g>) -> Result<(Vec<Dim>, Dim)> {
@@ -80,6 +83,12 @@ fn conv_transpose<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let (x, weight) = (node.float_input(0)?, node.input(1)?);
     let (kernel, groups) = kernel_and_groups(node, x, weight)?;
     check_channels(node, x, weight, weight.dim(0))?;
+    ensure!(
+        kernel.len() <= MOST_AXES,
+        Unsupported,
+        "X has {} spatial axes, but at most {MOST_AXES} can run",
+        kernel.len()
+    );
     let (depth, rank, input) =
         (node.divided("the number of channels", x.dim(1), groups)?, kernel.len(), x.shape().split_off(2));
     let ((mut slides, mode), extras) = (slides(node, &kernel)?, per_axis(node, "output_padding", rank, 0)?);
@@ -96,35 +105,29 @@ fn conv_transpose<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
         }
         slide.after = slide.after - extras[i];
     }
-    add_bias(node, by_phases(x, regroup(weight, 0..1, &[groups, depth]), &slides), 2)
+    add_bias(node, by_phases(x, regroup(weight, 0..1, &[groups, depth]), slides), 2)
 }
 
-/// The transposed convolution with the weights `[groups, channels, filters, taps..]`, as a plain one that has a filter
+/// The transposed convolution with the weights `[groups, channels, filters, taps..]`, as plain ones that have a filter
 /// for each position within a stride: the tap `turn * stride + phase` of pixel `i` lands on `(i + turn) * stride + phase`.
-fn by_phases<'g>(x: Expr<'g>, mut weight: Expr<'g>, slides: &[Slide]) -> Expr<'g> {
-    let (rank, sizes, groups, filters) = (slides.len(), x.builder.sizes(), weight.dim(0), weight.dim(2));
+/// No weights of 0 fill the gaps, since those would spread an infinite input.
+fn by_phases<'g>(mut x: Expr<'g>, weight: Expr<'g>, mut slides: Vec<Slide>) -> Expr<'g> {
+    let (rank, sizes) = (slides.len(), x.builder.sizes());
     let (mut plain, mut skipped) = (Vec::new(), Vec::new());
-    for (slide, axis) in slides.iter().zip(3..) {
-        let dilation = if slide.stride == 1 { slide.dilation } else { 1 };
-        let spread = weight.unsqueeze(axis + 1).pad(axis + 1, 0, slide.dilation / dilation - 1, 0.0);
-        let span = (slide.taps - 1) * (slide.dilation / dilation) + 1;
-        let turns = span.div_ceil(slide.stride);
-        let whole = merge(spread, axis..axis + 2).slice(axis, 0, span).pad(axis, 0, turns * slide.stride - span, 0.0);
-        weight = flip(whole.sliding(axis, turns, slide.stride, slide.stride.into(), 1), axis);
-
+    for (slide, axis) in slides.iter_mut().zip(2..) {
+        if slide.stride > 1 && slide.dilation > 1 {
+            x = spread(x, axis, std::mem::replace(&mut slide.stride, 1));
+        }
         // Strides that lie wholly in the padding are left out, for as long as one is left.
-        let margin = (turns - 1) * dilation;
+        let turns = slide.taps.div_ceil(slide.stride);
+        let (margin, is_uneven) = ((turns - 1) * slide.dilation, !sizes.divisible(slide.taps, slide.stride));
         let skip = |padding: Dim, most: Dim| sizes.max(sizes.min(padding.div_floor(slide.stride), most), 0);
-        let before = skip(slide.before, margin);
-        let after = skip(slide.after, sizes.min(margin, x.dim(axis - 1) + margin - before - 1));
-        plain.push(Slide { dilation, before: margin - before, after: margin - after, ..Slide::plain(turns) });
+        let before = skip(slide.before, margin - i64::from(is_uneven));
+        let after = skip(slide.after, sizes.min(margin, x.dim(axis) + margin - before - 1));
+        plain.push(Slide { taps: turns, stride: 1, before: margin - before, after: margin - after, ..*slide });
         skipped.push(before * slide.stride);
     }
-    let phases = weight.shape().split_off(3 + rank);
-    let order: Vec<usize> = [0].into_iter().chain(3 + rank..3 + 2 * rank).chain(2..3 + rank).chain([1]).collect();
-    let y = Conv { slides: plain, groups }.apply(x.channels_last(), merge(weight.transpose(&order), 0..rank + 2));
-
-    let y = regroup(y, rank + 1..rank + 2, &[&[groups], &phases[..], &[filters]].concat());
+    let y = convolve_phases(x.channels_last(), weight, &slides, plain);
     let pairs = (1..=rank).flat_map(|axis| [axis, rank + 1 + axis]);
     let y = y.transpose(&[0].into_iter().chain(pairs).chain([rank + 1, 2 * rank + 2]).collect::<Vec<_>>());
     let y = (1..=rank + 1).fold(y, |y, axis| merge(y, axis..axis + 2)).channels_first();
@@ -132,6 +135,32 @@ fn by_phases<'g>(x: Expr<'g>, mut weight: Expr<'g>, slides: &[Slide]) -> Expr<'g
         let (start, end) = (slide.before - skipped, slide.reach(x.dim(axis)) - slide.after - skipped);
         resize_ends(y, axis, -start, end - y.dim(axis), x.builder.scalar(x.dtype(), 0.0))
     })
+}
+
+/// `[batch, windows.., groups, phases.., filters]`. The last of the weights' axes of taps, for which there are `slides`,
+/// are yet to be cut into turns and phases. Later phases that have one turn fewer get a convolution of their own.
+fn convolve_phases<'g>(x: Expr<'g>, weight: Expr<'g>, slides: &[Slide], plain: Vec<Slide>) -> Expr<'g> {
+    let (rank, sizes) = (plain.len(), x.builder.sizes());
+    let Some((&Slide { taps, stride, .. }, later)) = slides.split_first() else {
+        let order: Vec<usize> = [0].into_iter().chain(3 + rank..3 + 2 * rank).chain(2..3 + rank).chain([1]).collect();
+        let weight = weight.transpose(&order);
+        let y = Conv { slides: plain, groups: weight.dim(0) }.apply(x, merge(weight, 0..rank + 2));
+        return regroup(y, rank + 1..rank + 2, &weight.shape()[..rank + 2]);
+    };
+    let done = rank - slides.len();
+    let run = |first: Dim, phases: Dim, slide: Slide| {
+        let (axis, mut plain) = (3 + done, plain.clone());
+        plain[done] = slide;
+        let turns = weight.slice(axis, first, taps - first).sliding(axis, slide.taps, stride, phases, 1);
+        convolve_phases(x, flip(turns, axis), later, plain)
+    };
+    let (slide, axis) = (plain[done], rank + 2 + done);
+    let early = taps - (slide.taps - 1) * stride;
+    let (y, late) = (run(Dim::ZERO, early, slide), Dim::from(stride) - early);
+    if sizes.equal(late, 0) || sizes.equal(slide.taps, 1) {
+        return y.pad(axis, 0, late, 0.0);
+    }
+    x.builder.concat(&[y, run(early, late, Slide { taps: slide.taps - 1, before: slide.before - 1, ..slide })], axis)
 }
 
 /// The elements `[batch, channels, taps.., windows..]` as the view `[batch, channels, windows.., taps..]`.
@@ -145,9 +174,9 @@ fn col_to_im<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let [x, image, block] = node.inputs()?;
     let ([batch, rows, _], image, block) = (node.sizes_of("the input", x)?, node.counts(image)?, node.counts(block)?);
     ensure!(
-        image.len() == block.len() && (1..=8).contains(&image.len()),
+        image.len() == block.len() && (1..=MOST_AXES).contains(&image.len()),
         Input,
-        "the image {} and the block {} must have the same 1 to 8 axes",
+        "the image {} and the block {} must have the same 1 to {MOST_AXES} axes",
         node.show(&image),
         node.show(&block)
     );

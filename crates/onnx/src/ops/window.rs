@@ -135,15 +135,20 @@ pub(super) fn combine_taps<'g>(
     fold(op, &(0..taps).map(tap).collect::<Vec<_>>())
 }
 
+/// `x` with zeros between its elements along `axis`, which then lie `step` apart.
+pub(super) fn spread(x: Expr, axis: usize, step: i64) -> Expr {
+    let spaced = merge(x.unsqueeze(axis + 1).pad(axis + 1, 0, step - 1, 0.0), axis..axis + 2);
+    spaced.slice(axis, 0, x.builder.sizes().max((x.dim(axis) - 1) * step + 1, 0))
+}
+
 /// The opposite of a sliding window: adds each tap of `[batch, channels, windows.., taps..]` to the position that it
 /// stands for, and cuts the padding off. Negative padding adds zeros.
 pub(super) fn overlap_add<'g>(columns: Expr<'g>, slides: &[Slide]) -> Expr<'g> {
     let fill = columns.builder.scalar(columns.dtype().widened(), 0.0);
     slides.iter().enumerate().rfold(columns, |x, (i, &slide)| {
         let (axis, last, stride) = (i + 2, x.rank() - 1, Dim::from(slide.stride));
-        let dilated = merge(x.unsqueeze(last + 1).pad(last + 1, 0, slide.dilation - 1, 0.0), last..last + 2);
         // The tap `turn * stride + phase` of window `w` lands on `(w + turn) * stride + phase`.
-        let phases = dilated.slice(last, 0, slide.span()).split_padded(stride, 0.0);
+        let phases = spread(x, last, slide.dilation).split_padded(stride, 0.0);
         let (turns, count) = (phases.dim(last), x.dim(axis));
         let padded = phases.pad(axis, turns - 1, turns - 1, 0.0);
         let mut shape = x.shape();
