@@ -12,7 +12,7 @@ import onnxruntime
 import pytest
 
 import sardonyx.ep
-from harness import CPU, DIGITS, F32, assert_close, model, normal, take_counters
+from harness import CPU, DIGITS, F32, Backend, assert_close, model, normal, take_counters
 from test_cases import CASES, read_tensors
 
 pytestmark = pytest.mark.on("emulator", "gpu")
@@ -38,11 +38,15 @@ def plugin() -> Iterator[None]:
     onnxruntime.unregister_execution_provider_library("sardonyx")
 
 
-def with_plugin(source: onnx.ModelProto | Path, *, whole: bool, profile: Path | None = None, **options: str) -> Any:
+def with_plugin(
+    source: onnx.ModelProto | Path, *, whole: bool, parallel: bool = False, profile: Path | None = None, **options: str
+) -> Any:
     """With `whole`, ONNX Runtime refuses to run any node itself."""
     settings = onnxruntime.SessionOptions()
     settings.add_provider_for_devices([next(d for d in onnxruntime.get_ep_devices() if d.ep_name == NAME)], options)
     settings.add_session_config_entry("session.disable_cpu_ep_fallback", str(int(whole)))
+    if parallel:
+        settings.execution_mode = onnxruntime.ExecutionMode.ORT_PARALLEL
     settings.enable_profiling, settings.profile_file_prefix = profile is not None, str(profile)
     loadable = source if isinstance(source, Path) else source.SerializeToString()
     return onnxruntime.InferenceSession(loadable, settings, enable_fallback=False)
@@ -121,6 +125,44 @@ def test_a_bound_run_copies_and_allocates_nothing(random: np.random.Generator, m
         take_counters()
         session.run_with_iobinding(binding)
     assert take_counters("copies", "allocations", "synchronizations") == {"synchronizations": 1}
+
+
+@pytest.mark.on("emulator")
+def test_a_run_from_and_to_the_host_waits_once(random: np.random.Generator, monkeypatch: pytest.MonkeyPatch) -> None:
+    monkeypatch.delenv("SARDONYX_ISOLATE_BUFFERS", raising=False)
+    session = with_plugin(CHAIN, whole=True)
+    for _ in range(4):
+        x = normal(random, F32, 8, 8)
+        take_counters()
+        assert_close(session.run(None, {"x": x})[0], np.maximum(x @ x, 0), atol=1e-5)
+    assert take_counters("allocations", "synchronizations") == {"synchronizations": 1}
+
+
+@pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.parametrize("size", [5, 300_000])
+def test_host_inputs_with_outputs_on_either_side(
+    backend: Backend, random: np.random.Generator, size: int, parallel: bool
+) -> None:
+    """A binding uploads what is on the host when it is bound; a vector of values leaves that to the run."""
+    graph = model("(float[n] x, float[n] z) => (float[n] y, float[n] minus)", "y = Add(x, z)", "minus = Neg(x)")
+    session, state = with_plugin(graph, whole=True, parallel=parallel), onnxruntime.capi._pybind_state
+    # Another library must find the output in the GPU's memory.
+    reader = backend.open(model("(float[n] x) => (float[n] y)", "y = Identity(x)"))
+    places = [onnxruntime.OrtDevice.make(name, 0)._get_c_device() for name in ("cuda", "cpu")]
+    for _ in range(3):
+        x, z = normal(random, F32, size), normal(random, F32, size)
+        feeds, results = state.OrtValueVector(), state.OrtValueVector()
+        feeds.push_back(onnxruntime.OrtValue.ortvalue_from_numpy(x)._ortvalue)
+        feeds.push_back(onnxruntime.OrtValue.ortvalue_from_numpy(z, "cuda", 0)._ortvalue)
+        session.run_with_ortvaluevector(onnxruntime.RunOptions(), ["x", "z"], feeds, ["y", "minus"], results, places)
+        y, minus = (onnxruntime.OrtValue(results[number]) for number in range(2))
+        assert (y.device_name(), minus.device_name()) == ("cuda", "cpu")
+        assert_close(minus.numpy(), -x)
+        binding = reader.io_binding()
+        binding.bind_input("x", "cuda", 0, F32, [size], y.data_ptr())
+        binding.bind_output("y")
+        reader.run_with_iobinding(binding)
+        assert_close(binding.copy_outputs_to_cpu()[0], x + z)
 
 
 def test_threads(random: np.random.Generator) -> None:

@@ -117,7 +117,10 @@ pub struct Ep<T, Info> {
         context_nodes: *mut *mut OrtNode,
     ) -> Status,
     pub ReleaseNodeComputeInfos: unsafe extern "C" fn(*mut T, *const *mut Info, usize),
-    pub _layout_options_runs_allocator_stream_and_compatibility: [Unused; 8],
+    pub _layout_and_options: [Unused; 3],
+    pub OnRunStart: unsafe extern "C" fn(*mut T, *const OrtRunOptions) -> Status,
+    pub OnRunEnd: unsafe extern "C" fn(*mut T, *const OrtRunOptions, bool) -> Status,
+    pub _allocator_stream_and_compatibility: [Unused; 3],
     pub GetKernelRegistry: unsafe extern "C" fn(*mut T, *mut *const Opaque) -> Status,
     pub _is_concurrent_run_supported: Unused,
 }

@@ -6,6 +6,7 @@
 
 mod abi;
 mod api;
+mod blocks;
 mod factory;
 mod graph;
 mod memcpy;

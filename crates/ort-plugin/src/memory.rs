@@ -1,17 +1,15 @@
 //! GPU memory for ONNX Runtime's own tensors, and copies to and from it.
 
-use std::collections::HashMap;
 use std::ffi::c_void;
 use std::slice::from_raw_parts_mut;
 use std::sync::{Arc, OnceLock};
 
 use ort_sys::*;
-use parking_lot::Mutex;
-use sardonyx::{DType, DeviceTensor, Error, Gpu, GpuOptions, Result};
+use sardonyx::{DType, DeviceTensor, Error, Gpu, GpuOptions, Result, Tensor};
 use sardonyx_cuda::Transfer;
 
 use crate::api::{self, Owned, ep, extent, get, guard, ort, slice};
-use crate::{NAME, abi};
+use crate::{NAME, abi, blocks};
 
 /// A GPU, and ONNX Runtime's name for its memory.
 pub struct Card {
@@ -60,14 +58,25 @@ impl Cards {
                 return Err(Error::Input(format!("{bytes} bytes cannot be copied to a tensor of {room}")));
             }
             let [source, target] = [source, target].map(|value| self.find((ep().Value_GetMemoryDevice)(value)));
+            let stand_in = source.and_then(|_| blocks::stand_in(from as u64));
+            // Its block keeps a stand-in, and the caller keeps that block.
+            let (source, from) = stand_in.map_or((source, from), |tensor| (None, tensor.bytes().as_ptr().cast_mut()));
             let (card, copy) = match (source, target) {
                 _ if bytes == 0 || from == to => continue,
+                (None, Some(_)) if blocks::can_wait(to as u64) => {
+                    let input: &'static [u8] = slice(from, bytes);
+                    blocks::hold_input(to as u64, Tensor::from_storage(DType::U8, &[bytes], input)?);
+                    continue;
+                }
                 (None, Some(card)) => (card, Transfer::Upload { to: to as u64, from: slice(from, bytes) }),
                 (Some(card), None) => {
                     (card, Transfer::Download { to: from_raw_parts_mut(to, bytes), from: from as u64 })
                 }
                 (Some(_), Some(card)) => (card, Transfer::OnDevice { to: to as u64, from: from as u64, bytes }),
-                (None, None) => return Err(Error::Input("a copy involves none of Sardonyx's GPUs".into())),
+                (None, None) => {
+                    to.copy_from(from, bytes);
+                    continue;
+                }
             };
             match batches.last_mut().filter(|batch| batch.0.ordinal == card.ordinal) {
                 Some(batch) => batch.1.push(copy),
@@ -86,7 +95,6 @@ pub struct Allocator {
     gpu: OnceLock<Gpu>,
     logger: *const OrtLogger,
     memory: *const OrtMemoryInfo,
-    blocks: Mutex<HashMap<u64, DeviceTensor>>,
 }
 
 impl Allocator {
@@ -100,14 +108,7 @@ impl Allocator {
             GetStats: None,
             AllocOnStream: None,
         };
-        Self {
-            callbacks,
-            ordinal: card.ordinal,
-            gpu: OnceLock::new(),
-            logger,
-            memory: card.memory.0,
-            blocks: Mutex::default(),
-        }
+        Self { callbacks, ordinal: card.ordinal, gpu: OnceLock::new(), logger, memory: card.memory.0 }
     }
 }
 
@@ -123,7 +124,7 @@ unsafe extern "system" fn allocate(this: *mut OrtAllocator, bytes: usize) -> *mu
             }
         };
     let address = block.address();
-    this.blocks.lock().insert(address, block);
+    blocks::lend(block);
     address as *mut c_void
 }
 
@@ -131,9 +132,8 @@ unsafe extern "system" fn reserve(this: *const OrtAllocator, bytes: usize) -> *m
     allocate(this.cast_mut(), bytes)
 }
 
-unsafe extern "system" fn free(this: *mut OrtAllocator, address: *mut c_void) {
-    let block = (*this.cast::<Allocator>()).blocks.lock().remove(&(address as u64));
-    drop(block);
+unsafe extern "system" fn free(_: *mut OrtAllocator, address: *mut c_void) {
+    blocks::free(address as u64);
 }
 
 unsafe extern "system" fn describe(this: *const OrtAllocator) -> *const OrtMemoryInfo {

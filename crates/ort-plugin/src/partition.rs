@@ -1,6 +1,6 @@
 //! Groups the supported nodes of a graph into as few parts as possible that can each run in one go.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 pub struct Node {
     pub supported: bool,
@@ -25,6 +25,12 @@ pub fn parts(nodes: &[Node]) -> Vec<Vec<usize>> {
         }
     }
     parts
+}
+
+/// Whether the nodes form one part, and that part makes each of the graph's `outputs`.
+pub fn is_whole(nodes: &[Node], outputs: &[String]) -> bool {
+    let made: HashSet<_> = nodes.iter().flat_map(|node| &node.outputs).collect();
+    nodes.iter().all(|node| node.supported) && outputs.iter().all(|name| made.contains(name))
 }
 
 #[cfg(test)]

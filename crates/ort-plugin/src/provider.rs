@@ -2,13 +2,17 @@
 
 use std::ffi::c_void;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use ort_sys::*;
 use sardonyx::{Binding, DType, Data, Destination, Device, DeviceTensor, Error, Gpu, Item, Options, Result, Session};
 
 use crate::api::{self, call, extent, get, guard, list, slice, text};
 use crate::graph::{self, Weights};
-use crate::{abi, partition};
+use crate::{abi, blocks, partition};
+
+/// A larger output is downloaded in chunks, so that its copy on the host overlaps that from the GPU.
+const MOST_HELD_BYTES: usize = 1 << 20;
 
 #[repr(C)]
 pub struct Provider {
@@ -16,6 +20,8 @@ pub struct Provider {
     options: Options,
     kernels: *const c_void,
     logger: *const OrtLogger,
+    /// Whether one part takes all of the model's inputs and makes all of its outputs.
+    is_whole: AtomicBool,
 }
 
 impl Provider {
@@ -26,17 +32,31 @@ impl Provider {
             GetCapability: claim,
             Compile: compile,
             ReleaseNodeComputeInfos: release_parts,
-            _layout_options_runs_allocator_stream_and_compatibility: [0; 8],
+            _layout_and_options: [0; 3],
+            OnRunStart: start_run,
+            OnRunEnd: end_run,
+            _allocator_stream_and_compatibility: [0; 3],
             GetKernelRegistry: kernel_registry,
             _is_concurrent_run_supported: 0,
         };
-        Self { callbacks, options, kernels, logger }
+        Self { callbacks, options, kernels, logger, is_whole: false.into() }
     }
 }
 
 unsafe extern "C" fn kernel_registry(this: *mut Provider, out: *mut *const c_void) -> OrtStatusPtr {
     *out = (*this).kernels;
     OrtStatusPtr::default()
+}
+
+unsafe extern "C" fn start_run(this: *mut Provider, _: *const OrtRunOptions) -> OrtStatusPtr {
+    if (*this).is_whole.load(Ordering::Relaxed) {
+        blocks::start_run();
+    }
+    OrtStatusPtr::default()
+}
+
+unsafe extern "C" fn end_run(_: *mut Provider, _: *const OrtRunOptions, _synchronize: bool) -> OrtStatusPtr {
+    guard(blocks::end_run)
 }
 
 unsafe extern "C" fn claim(this: *mut Provider, graph: *const OrtGraph, claims: *mut c_void) -> OrtStatusPtr {
@@ -59,6 +79,8 @@ unsafe extern "C" fn claim(this: *mut Provider, graph: *const OrtGraph, claims: 
             let (inputs, outputs) = (graph::names(&graph::reads(node)?)?, graph::names(&graph::writes(node)?)?);
             described.push(partition::Node { supported: is_free && verdict.is_ok(), inputs, outputs });
         }
+        let outputs = graph::names(&list!(graph, Graph_GetNumOutputs, Graph_GetOutputs)?)?;
+        (*this).is_whole.store(partition::is_whole(&described, &outputs), Ordering::Relaxed);
         let options = abi::FusionOptions { version: abi::VERSION, drop_constant_initializers: true };
         for part in partition::parts(&described) {
             let members: Vec<_> = part.into_iter().map(|position| nodes[position]).collect();
@@ -132,18 +154,36 @@ unsafe extern "C" fn run(this: *mut Part, _: *mut c_void, context: *mut OrtKerne
     guard(|| {
         let session = &(*this).session;
         let gpu = session.gpu().ok_or_else(|| Error::Internal("a part has no GPU".into()))?;
-        let input =
-            |index| Ok(Item::Tensor(Data::Device(view(gpu, get!(ort.KernelContext_GetInput(context, index))?)?)));
+        let input = |index| {
+            let buffer = view(gpu, get!(ort.KernelContext_GetInput(context, index))?)?;
+            Ok(Item::Tensor(match blocks::stand_in(buffer.address()) {
+                Some(bytes) => Data::Host(bytes.reinterpret(buffer.dtype(), buffer.shape())?),
+                None => Data::Device(buffer),
+            }))
+        };
+        let inputs: Vec<_> = (0..session.inputs().len()).map(input).collect::<Result<_>>()?;
+        // A caller whose inputs are on the host nearly always wants the outputs there.
+        let from_host = inputs.iter().any(|input| matches!(input, Item::Tensor(Data::Host(_))));
         // The run that calls this ends before the context does, and stays on this thread.
         let (address, own_gpu) = (context.expose_provenance(), gpu.clone());
         let supply = move |index: usize, _: DType, shape: &[usize]| {
-            let (context, sizes) = (std::ptr::with_exposed_provenance_mut(address), shape.as_ptr().cast());
-            view(&own_gpu, get!(ort.KernelContext_GetOutput(context, index, sizes, shape.len()))?)
+            let buffer = output(&own_gpu, std::ptr::with_exposed_provenance_mut(address), index, shape)?;
+            let is_held = from_host && buffer.bytes() <= MOST_HELD_BYTES && blocks::can_wait(buffer.address());
+            Ok(if is_held { Destination::Host } else { Destination::Into(buffer) })
         };
-        let inputs = (0..session.inputs().len()).map(input).collect::<Result<_>>()?;
         let outputs = vec![Destination::Supplied(sardonyx::Supplier(Arc::new(supply))); session.outputs().len()];
-        session.run_bound(&Binding { inputs, outputs }).map(drop)
+        for (index, result) in session.run_bound(&Binding { inputs, outputs })?.into_iter().enumerate() {
+            if let Item::Tensor(Data::Host(tensor)) = result {
+                blocks::hold_output(output(gpu, context, index, tensor.shape())?, tensor);
+            }
+        }
+        Ok(())
     })
+}
+
+/// The buffer of a part's output, which ONNX Runtime allocates when it is first asked for.
+unsafe fn output(gpu: &Gpu, context: *mut OrtKernelContext, index: usize, shape: &[usize]) -> Result<DeviceTensor> {
+    view(gpu, get!(ort.KernelContext_GetOutput(context, index, shape.as_ptr().cast(), shape.len()))?)
 }
 
 /// One of ONNX Runtime's tensors, which it has put on the provider's GPU.

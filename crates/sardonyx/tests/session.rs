@@ -48,7 +48,7 @@ fn outputs_go_where_the_binding_says() {
     let address = supplied.address();
     let supplier = Supplier(Arc::new(move |position, dtype, shape| {
         assert_eq!((position, dtype, shape), (0, DType::I64, &[3][..]));
-        Ok(supplied.clone())
+        Ok(Destination::Into(supplied.clone()))
     }));
     for destination in
         [Destination::Host, Destination::Device, Destination::Into(bound.clone()), Destination::Supplied(supplier)]

@@ -184,7 +184,10 @@ impl Engine {
                 bail!(Input, "output {name:?} is no tensor, so it has no buffer")
             };
             let (dtype, shape) = choice.output(*number);
-            supplier.0(position, dtype, shape).map(Destination::Into)
+            let chosen = supplier.0(position, dtype, shape)?;
+            let is_place = !matches!(chosen, Destination::Skip | Destination::Supplied(_));
+            ensure!(is_place, Input, "the supplier of output {name:?} chose {chosen:?}, which is no place");
+            Ok(chosen)
         };
         let supplied: Vec<_>;
         let outputs = if outputs.iter().any(|destination| matches!(destination, Destination::Supplied(_))) {

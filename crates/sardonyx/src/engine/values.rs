@@ -27,14 +27,14 @@ pub enum Destination {
     Device,
     /// Into this buffer, which must have the output's type and shape. It may be that of an input.
     Into(DeviceTensor),
-    /// Into a buffer that is asked for once the output's sizes are known.
+    /// To one of the other destinations, which is asked for once the output's sizes are known.
     Supplied(Supplier),
 }
 
-/// Gives a buffer for the output of this position, type and shape.
+/// Chooses `Host`, `Device` or `Into` for the output of this position, type and shape.
 #[derive(Clone)]
 #[allow(clippy::type_complexity, reason = "this is its name")]
-pub struct Supplier(pub std::sync::Arc<dyn Fn(usize, DType, &[usize]) -> Result<DeviceTensor> + Send + Sync>);
+pub struct Supplier(pub std::sync::Arc<dyn Fn(usize, DType, &[usize]) -> Result<Destination> + Send + Sync>);
 
 impl std::fmt::Debug for Supplier {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
