@@ -1,0 +1,41 @@
+"""NVIDIA's compute-sanitizer finds no fault in any family of kernels."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import onnx
+import pytest
+
+import families
+import sardonyx
+from harness import ROOT
+
+KERNELS = ROOT / "crates" / "cuda" / "kernels"
+
+
+def headers(source: str) -> set[str]:
+    included = set(re.findall(r'#include "(.+)"', source))
+    return included.union(*(headers((KERNELS / name).read_text()) for name in included))
+
+
+@pytest.mark.on("cpu")
+def test_the_cases_reach_every_kernel_file(tmp_path: Path, capfd: pytest.CaptureFixture[str]) -> None:
+    for case in families.CASES.values():
+        onnx.save(case.model(), tmp_path / "model.onnx")
+        arguments = ["inspect", str(tmp_path / "model.onnx"), "--source", *["--tf32"] * case.tf32]
+        assert sardonyx._native.command(["sardonyx", *arguments]) == 0
+    assert {path.name for path in KERNELS.iterdir()} - headers(capfd.readouterr().out) == set()
+
+
+@pytest.mark.on("gpu")
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer comes with the CUDA toolkit")
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck"])
+def test_the_sanitizer_finds_nothing(tool: str) -> None:
+    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, families.__file__]
+    child = subprocess.run(command, env=os.environ | {"SARDONYX_ISOLATE_BUFFERS": "1"}, capture_output=True, text=True)
+    assert child.returncode == 0, child.stdout + child.stderr
+    assert child.stdout.count("ran ") == len(families.CASES)
