@@ -202,6 +202,14 @@ def test_fourier_transforms_agree_with_numpy(backend: Backend, random: np.random
     assert_close(y, np.stack([want.real, want.imag], -1).astype(F32), rtol=1e-6, atol=1e-9)
 
 
+@pytest.mark.parametrize("length", [16, 20, 400])
+def test_the_real_bins_of_a_real_signal(backend: Backend, random: np.random.Generator, length: int) -> None:
+    x = normal(random, F32, 9, length, 1)
+    (y,) = backend.open(build("float x[b,n,1]", ("y = DFT(x)",), 22, {})).run(None, {"x": x})
+    real, imaginary = y[:, :: length // 2].T
+    assert np.all(imaginary == 0 if length == 16 else (imaginary > 0) & (imaginary < 1e-16 * abs(real)))
+
+
 @pytest.mark.grid
 @pytest.mark.parametrize("shape", [(4, 70_001), (200, 701)], ids=str)
 @pytest.mark.parametrize("largest", [0, 1])

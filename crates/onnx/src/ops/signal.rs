@@ -20,6 +20,9 @@ pub(super) const OPERATORS: Table = &[
     ("", "STFT", One(stft)),
 ];
 
+/// Less than any relative rounding error.
+const NOISE: f64 = f64::EPSILON / 4.0;
+
 /// The numbers of `x`, whose last axis holds a real part and perhaps an imaginary one.
 fn complex<'g>(node: &Node<'g>, x: Expr<'g>) -> Result<Complex<'g>> {
     let (last, x) = (x.rank() - 1, x.cast(DType::F64));
@@ -35,6 +38,21 @@ fn complex<'g>(node: &Node<'g>, x: Expr<'g>) -> Result<Complex<'g>> {
         real,
         imaginary: if parts == 2 { at(x, last, 1) } else { node.builder.full(DType::F64, &real.shape(), 0.0) },
     })
+}
+
+/// The forward transform along the last axis.
+///
+/// The first and middle bin of a real signal are real, and a negative one lies on the branch cut of its phase. Unless
+/// the length is a power of two, other engines leave rounding noise of either sign there. Ours is always positive, since
+/// exports spell `atan2(y, x)` with `y > 0`, and so get the phase `+pi` that NumPy and PyTorch give such a bin.
+fn spectrum<'g>(x: Complex<'g>, is_real: bool, length: i64) -> Complex<'g> {
+    let y = x.transform(length);
+    if !is_real {
+        return y;
+    }
+    let noise = if length.count_ones() == 1 { y.real.builder.scalar(DType::F64, 0.0) } else { y.real.abs() * NOISE };
+    let is_real_bin = (y.real.builder.iota(length) * 2.0 % Dim::from(length)).equal(0.0);
+    Complex { imaginary: is_real_bin.select(noise, y.imaginary), ..y }
 }
 
 fn interleaved(x: Complex) -> Expr {
@@ -66,7 +84,10 @@ fn dft<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     };
     let signal = complex(node, move_axis(x, axis, last))?;
     let y = match (inverse, onesided) {
-        (false, _) => interleaved(fit(fit(signal, count).transform(count), if onesided { half } else { count })),
+        (false, _) => {
+            let bins = spectrum(fit(signal, count), x.dim(last + 1) == Dim::ONE, count);
+            interleaved(fit(bins, if onesided { half } else { count }))
+        }
         (true, false) => interleaved(fit(signal, count).inverse_transform(count)),
         (true, true) => {
             let lower = fit(signal, half);
@@ -99,7 +120,7 @@ fn stft<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
         window.map_or(frames, |window| frames * window.cast(DType::F64))
     });
     let bins = if node.attribute("onesided", true)? { size / 2 + 1 } else { size };
-    Ok(interleaved(frames.transform(size)).slice(2, 0, bins).cast(x.dtype()))
+    Ok(interleaved(spectrum(frames, x.dim(2) == Dim::ONE, size)).slice(2, 0, bins).cast(x.dtype()))
 }
 
 fn cosine_window<'g>(node: &Node<'g>, [constant, first, second]: [f64; 3]) -> Result<Expr<'g>> {
