@@ -1,5 +1,6 @@
 //! Makes a program ready to run: compiles its kernels while its weights are uploaded.
 
+use std::cmp::Reverse;
 use std::sync::{Arc, LazyLock, Weak};
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -16,6 +17,8 @@ use crate::program::{self, Program, Role, Work};
 pub struct Executable {
     pub(super) gpu: Gpu,
     pub(super) loaded: Arc<Loaded>,
+    /// Kept loaded for the programs that are expected to follow.
+    _foreseen: Arc<[Arc<Kernel>]>,
 }
 
 /// The block that holds a weight, and its address.
@@ -53,19 +56,23 @@ enum Done {
 impl Gpu {
     /// Kernels and weights that an earlier program of this session still holds are shared with it.
     pub fn compile(&self, program: Program) -> Result<Executable> {
-        Ok(self.compile_all(vec![program])?.remove(0))
+        Ok(self.compile_all(vec![program], &[])?.remove(0))
     }
 
-    /// As [`Self::compile`], with the kernels of all programs compiled side by side, each once.
-    pub fn compile_all(&self, programs: Vec<Program>) -> Result<Vec<Executable>> {
+    /// As [`Self::compile`], with the kernels of all programs compiled side by side, each once. So are those
+    /// of the `foreseen` programs, which then compile quickly if they come to be needed.
+    pub fn compile_all(&self, programs: Vec<Program>, foreseen: &[Program]) -> Result<Vec<Executable>> {
         let mut launches = programs.iter().flat_map(|program| &program.launches);
         let mut tasks: Vec<Task> = programs.iter().map(Task::UploadWeights).collect();
         if launches.any(|launch| matches!(launch.work, Work::Blas(_))) {
             tasks.push(Task::LoadBlas);
         }
         let (waiting, mut sources) = (tasks.len(), FxHashSet::default());
-        let kernels = programs.iter().flat_map(Program::kernels);
-        tasks.extend(kernels.filter(|kernel| sources.insert(&kernel.source)).map(Task::Compile));
+        let kernels = programs.iter().chain(foreseen).flat_map(Program::kernels);
+        let mut kernels: Vec<_> = kernels.filter(|kernel| sources.insert(&kernel.source)).collect();
+        // Tuned kernels include the most and take the longest, so they must not be left for last.
+        kernels.sort_by_key(|kernel| Reverse(kernel.source.matches("#include").count()));
+        tasks.extend(kernels.into_iter().map(Task::Compile));
 
         let threads = waiting + std::thread::available_parallelism().map_or(1, usize::from);
         let outcomes = in_parallel(&tasks, threads, |task| {
@@ -84,10 +91,13 @@ impl Gpu {
                 Done::Kernel(source, kernel) => drop(compiled.insert(source, kernel)),
             }
         }
+        let foreseen = foreseen.iter().flat_map(Program::kernels).map(|kernel| compiled[&kernel.source].clone());
+        let foreseen: Arc<[_]> = foreseen.collect();
         let finish = |(program, weights): (Program, _)| {
             let kernel = |launch: &program::Launch| Some(compiled[&launch.work.as_kernel()?.source].clone());
             let (kernels, uses) = (program.launches.iter().map(kernel).collect(), Uses::new(&program));
-            Executable { gpu: self.clone(), loaded: Arc::new(Loaded { program, uses, kernels, weights }) }
+            let loaded = Arc::new(Loaded { program, uses, kernels, weights });
+            Executable { gpu: self.clone(), loaded, _foreseen: foreseen.clone() }
         };
         Ok(programs.into_iter().zip(weights).map(finish).collect())
     }

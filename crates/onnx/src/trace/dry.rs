@@ -21,6 +21,9 @@ struct Guess {
 
 const GUESSES: [Guess; 2] = [Guess { size: 64, element: 1.0 }, Guess { size: 1, element: 0.0 }];
 
+/// As a size, this is the least that stays a symbol, and so stands for most others.
+const LIKELY_ELEMENT: f64 = 2.0;
+
 /// Makes up the values that an instruction reads.
 struct Guesser<'a> {
     evaluate: Evaluate<'a>,
@@ -131,7 +134,7 @@ impl Model {
     /// The segments that a run with such inputs goes through, with at most two trips of each loop. Values that only a
     /// run can give are guessed, so the last entry may be an error that a real run would not meet.
     pub fn outline(&self, inputs: &[Item<Layout>], evaluate: Evaluate) -> Vec<Result<Segment>> {
-        let guesser = Guesser::new(evaluate, 2.0);
+        let guesser = Guesser::new(evaluate, LIKELY_ELEMENT);
         let evaluate = |graph: &Graph| guesser.evaluate(graph);
         let mut start = self.enter(inputs, vec![true; self.outputs.len()].into());
         let (mut segments, mut repeated) = (Vec::new(), FxHashSet::default());
@@ -152,6 +155,19 @@ impl Model {
             start = Ok((entry, graph.sizes.hint_shape(&next.symbols)));
             segments.push(segment);
         }
+    }
+
+    /// The segments that follow `segment` up to the next branch or failure, with guesses for the values that they read.
+    pub fn foresee(&self, segment: &Segment, evaluate: Evaluate) -> impl Iterator<Item = Segment> {
+        let guesser = Guesser::new(evaluate, LIKELY_ELEMENT);
+        let follow = move |segment: &Segment| {
+            let End::Next(next) = &segment.end else { return None };
+            let Step::Call(_) = self.code.instructions[next.entry.position].step else { return None };
+            guesser.move_to(next.entry.position);
+            let symbols = segment.graph.sizes.hint_shape(&next.symbols);
+            self.trace(&next.entry, &symbols, &|graph| guesser.evaluate(graph)).ok()
+        };
+        std::iter::successors(follow(segment), follow)
     }
 }
 

@@ -1,6 +1,6 @@
 //! Compiles and runs one segment, on the CPU or on a GPU.
 
-use sardonyx_compiler::Folder;
+use sardonyx_compiler::{Folder, optimize_for_cpu};
 use sardonyx_cuda::program::{Program, Target};
 use sardonyx_cuda::{DeviceTensor, Executable, Gpu, Input, Output};
 use sardonyx_ir::{Error, Graph, Result, bail};
@@ -30,11 +30,12 @@ impl Backend {
         Self { gpu: gpu.zip(target), folder: Folder::default() }
     }
 
-    pub fn compile(&self, graph: &Graph) -> Result<Compiled> {
+    /// The kernels of the `foreseen` programs are compiled meanwhile.
+    pub fn compile(&self, graph: &Graph, foreseen: &[Program]) -> Result<Compiled> {
         Ok(match self.lower(graph) {
-            Some(program) => self.load_all(vec![program?])?.remove(0),
+            Some(program) => self.load_all(vec![program?], foreseen)?.remove(0),
             None if graph.outputs.is_empty() => Compiled::Nothing,
-            None => Compiled::Cpu(sardonyx_cpu::Plan::new(&self.folder.fold(graph)?)?),
+            None => Compiled::Cpu(sardonyx_cpu::Plan::new(&optimize_for_cpu(graph, &self.folder)?)?),
         })
     }
 
@@ -50,10 +51,10 @@ impl Backend {
     }
 
     /// The second half, for several programs at once.
-    pub fn load_all(&self, programs: Vec<Program>) -> Result<Vec<Compiled>> {
+    pub fn load_all(&self, programs: Vec<Program>, foreseen: &[Program]) -> Result<Vec<Compiled>> {
         let Some((gpu, _)) = &self.gpu else { bail!(Internal, "a GPU program has no GPU") };
         let _span = sardonyx_cuda::probe::span("load_all");
-        Ok(gpu.compile_all(programs)?.into_iter().map(Compiled::Gpu).collect())
+        Ok(gpu.compile_all(programs, foreseen)?.into_iter().map(Compiled::Gpu).collect())
     }
 
     /// Where values stay between segments.

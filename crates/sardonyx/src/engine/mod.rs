@@ -8,7 +8,7 @@ mod values;
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use sardonyx_cuda::Gpu;
 use sardonyx_ir::{Error, Graph, Result, Tensor, bail, ensure};
@@ -33,6 +33,8 @@ pub(crate) struct Engine {
     cache: Cache,
     /// How many segments have been run.
     draws: AtomicU64,
+    /// Whether the kernels of later segments have been compiled ahead.
+    has_foreseen: AtomicBool,
 }
 
 /// Fails for a model that can't run, with every cause that can be found.
@@ -70,7 +72,13 @@ impl Engine {
         let _span = sardonyx_cuda::probe::span("refusals");
         refuse_if_unable(&model)?;
         let draws = AtomicU64::new(if model.is_seeded() { 0 } else { RandomState::new().hash_one(()) });
-        Ok(Self { model, backend: Backend::new(gpu, use_tf32), cache: Cache::default(), draws })
+        Ok(Self {
+            model,
+            backend: Backend::new(gpu, use_tf32),
+            cache: Cache::default(),
+            draws,
+            has_foreseen: false.into(),
+        })
     }
 
     pub fn model(&self) -> &Model {
@@ -149,7 +157,7 @@ impl Engine {
         drop(span);
         tracing::debug!(nodes = segment.graph.nodes.len(), ?symbols, "compiling a plan");
         let sizes = segment.graph.sizes.clone();
-        let compiled = self.backend.compile(&segment.graph)?;
+        let compiled = self.backend.compile(&segment.graph, &self.foresee(&segment))?;
         let plan = Arc::new(Plan::new(segment, compiled, &self.backend)?);
         self.cache.insert(link.entry, plan.clone());
         Ok(Choice::with_symbols(plan, sizes.hints()))

@@ -109,6 +109,11 @@ impl Plan {
         self.probes.is_empty()
     }
 
+    pub fn kernel_sources(&self) -> Vec<Arc<str>> {
+        let Compiled::Gpu(executable) = &self.compiled else { return Vec::new() };
+        executable.program().kernels().map(|kernel| kernel.source.clone()).collect()
+    }
+
     /// Readies it for sizes that it has not run yet. That only saves time, so a failure is left for a run to report.
     pub fn rehearse(&self) {
         if let Compiled::Gpu(executable) = &self.compiled {

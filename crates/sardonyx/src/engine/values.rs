@@ -74,7 +74,7 @@ pub(super) type Registers<'a> = super::List<Register<'a>>;
 pub(super) enum Register<'a> {
     Given(&'a Data),
     Made(Data),
-    /// A scan output of each trip of a loop so far. They are joined when a segment reads them.
+    /// A tensor from each trip of a loop so far. They are joined along their first axis when a segment reads them.
     Pile(Vec<Tensor>),
     /// What random operators start from. Most segments never read it, so it is no tensor until one does.
     Draw(u64),
@@ -104,15 +104,16 @@ impl Register<'_> {
         match self {
             Self::Given(data) => data.to_host(),
             Self::Made(data) => data.to_host(),
-            Self::Pile(layers) => stack(layers),
+            Self::Pile(layers) => join(layers),
             Self::Draw(number) => Ok(Tensor::scalar(*number)),
         }
     }
 }
 
-fn stack(layers: &[Tensor]) -> Result<Tensor> {
+fn join(layers: &[Tensor]) -> Result<Tensor> {
     let Some(first) = layers.first() else { bail!(Internal, "a value is read after it was handed on") };
-    let (dtype, shape) = (first.dtype(), [&[layers.len()], first.shape()].concat());
+    let (dtype, mut shape) = (first.dtype(), first.shape().to_vec());
+    shape[0] = layers.iter().map(|layer| layer.shape()[0]).sum();
     if dtype.bits() < 8 {
         let elements: Vec<i64> = layers.iter().filter_map(Tensor::integers).flatten().collect();
         return Tensor::from_integers(dtype, &shape, &elements);
