@@ -218,6 +218,12 @@ LARGE_PRODUCTS = [
     (600, 640, 8194, 4, 32, None, F16),
     (40, 1024, 16384, 4, 128, "packed", BF16),
     (300, 512, 8192, 8, 16, "packed", F16),
+    (2, 256, 4, 4, 32, None, F16),
+    (7, 2048, 200, 4, 32, "packed", F16),
+    (33, 1152, 132, 4, 16, None, BF16),
+    (64, 3072, 68, 8, 128, None, F16),
+    (129, 1536, 2052, 4, 64, None, F16),
+    (777, 768, 9004, 4, 32, None, F16),
 ]
 
 
@@ -238,6 +244,41 @@ def test_matmul_n_bits(backend: Backend, random: Random, case: tuple[Any, ...]) 
     inputs = 'a, b, s, {}, "", bias'.format("z" if zeros else '""')
     operator = f"com.microsoft.MatMulNBits<K={k}, N={n}, bits={bits}, block_size={block}>({inputs})"
     assert_near(*compare(backend, operator, 1, {"a": normal(random, dtype, 1, rows, k)}, weights)[0], 2)
+
+
+GATES = [
+    # rows, k, n, bits
+    (1, 256, 48, 16),
+    (5, 72, 48, 16),
+    (5, 256, 36, 4),
+    (70, 64, 34, 4),
+]
+LARGE_GATES = [(8, 2048, 8208, 16), (100, 576, 1536, 16), (500, 520, 8208, 16), (2100, 256, 4096, 16)]
+LARGE_GATES += [(3, 2048, 8196, 4), (50, 1024, 100, 8), (500, 512, 8196, 4)]
+
+
+@pytest.mark.parametrize(
+    ("rows", "k", "n", "bits"), [*GATES, *(pytest.param(*case, marks=pytest.mark.on("gpu")) for case in LARGE_GATES)]
+)
+def test_a_gated_pair_of_products(backend: Backend, random: Random, rows: int, k: int, n: int, bits: int) -> None:
+    weights: Feeds = {}
+    products = []
+    for name in ("gate", "up"):
+        if bits == 16:
+            weights[name] = normal(random, F16, k, n, scale=k**-0.5)
+            products.append(f"MatMul(x, {name})")
+        else:
+            weights[name] = random.integers(0, 256, (n, k // 32, 4 * bits), np.uint8)
+            weights[f"{name}_scales"] = normal(random, F16, n, k // 32, scale=2.0 ** (2 - bits) * k**-0.5)
+            products.append(
+                f"com.microsoft.MatMulNBits<K={k}, N={n}, bits={bits}, block_size=32>(x, {name}, {name}_scales)"
+            )
+    nodes = "g = {} u = {} s = Sigmoid(g) a = Mul(g, s) y = Mul(a, u)".format(*products)
+    x = normal(random, F16, 1, rows, k)
+    wide = {name: w.astype(F32) if w.dtype == F16 else w for name, w in weights.items()}
+    (want,) = expected(model(f"(float[1,?,{k}] x) => (float[] y)", nodes, **wide), {"x": x.astype(F32)})
+    (got,) = backend.open(model(f"(float16[1,?,{k}] x) => (float16[] y)", nodes, **weights)).run(None, {"x": x})
+    assert_near(got, want, 3)
 
 
 @pytest.mark.parametrize(("bits", "has_zeros"), [(4, False), (4, True), (8, True)])

@@ -23,12 +23,12 @@ use sardonyx_ir::{Graph, Op, Result};
 pub const VECTOR_BYTES: usize = 16;
 
 /// The graph as a GPU should run it, ready for [`fuse`].
-pub fn optimize(graph: &Graph, folder: &Folder) -> Result<Graph> {
+pub fn optimize(graph: &Graph, folder: &Folder, is_hopper: bool) -> Result<Graph> {
     let graph = attention::recognize(&caches::decompose_unsuited(&folder.fold(graph)?)?)?;
     let graph = convolution::prepare(products::flatten_batches(&graph)?, folder)?;
-    let graph = graph.decompose(|node| node.op == Op::Softmax || node.op == Op::MatMul && !node.dtype.is_float())?;
+    let graph = graph.decompose(|node| node.op == Op::Softmax || products::is_for_sums(node))?;
     let graph = products::merge_siblings(&graph, folder)?;
     let graph = recurrences::absorb_norms(&graph)?;
-    let graph = projections::recognize(&products::pack_weights(&graph, folder)?, folder)?;
+    let graph = projections::recognize(&products::pack_weights(&graph, folder)?, folder, is_hopper)?;
     folder.fold(&split::split_wide_nodes(&graph)?)
 }

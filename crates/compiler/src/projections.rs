@@ -18,33 +18,46 @@ const WIDE: i64 = 8192;
 /// Runs that are shorter than the whole row are summed within a warp.
 const SHORT_RUNS: [i64; 6] = [8, 16, 32, 64, 128, 256];
 
-pub(crate) fn recognize(graph: &Graph, folder: &Folder) -> Result<Graph> {
+pub(crate) fn recognize(graph: &Graph, folder: &Folder, is_hopper: bool) -> Result<Graph> {
     graph.rewrite(|_, value, new| {
         let node = &graph[value];
         let inputs = node.operands(new);
         match node.op {
-            Op::MatMul if node.shape.len() == 2 && node.dtype.is_half() => project(inputs[0], inputs[1], folder),
-            Op::Binary(Binary::Mul) if node.dtype.is_half() => Ok(gate(inputs[0] * inputs[1])),
+            Op::MatMul if node.shape.len() == 2 && node.dtype.is_half() => {
+                project(inputs[0], inputs[1], folder, is_hopper)
+            }
+            Op::Binary(Binary::Mul) if node.dtype.is_half() => Ok(gate(inputs[0] * inputs[1], is_hopper)),
             _ => Ok(None),
         }
     })
 }
 
-fn project<'g>(input: Expr<'g>, matrix: Expr<'g>, folder: &Folder) -> Result<Option<Expr<'g>>> {
+fn is_within_limits(matrix: Expr) -> bool {
     let within = |size: Dim, most: i64| size.as_constant().is_some_and(|size| size <= most);
-    if !within(matrix.dim(0), MOST_DEPTH) || !within(matrix.dim(1), MOST_COLUMNS) {
-        return Ok(None);
-    }
+    within(matrix.dim(0), MOST_DEPTH) && within(matrix.dim(1), MOST_COLUMNS)
+}
+
+/// Whether the kernels can count their blocks in 32 bits.
+fn is_countable(input: Expr, matrix: Expr) -> bool {
     let (rows, sizes) = (input.dim(0), input.builder.sizes());
-    let Some(weights) = weights(matrix.transposed(), rows, folder)? else { return Ok(None) };
-    if sizes.less(matrix.dim(1), WIDE) && sizes.less(FEW_ROWS, rows) {
+    sizes.less(rows, MOST_COLUMNS) && sizes.less(rows * matrix.dim(1), 1i64 << 36)
+}
+
+fn project<'g>(input: Expr<'g>, matrix: Expr<'g>, folder: &Folder, is_hopper: bool) -> Result<Option<Expr<'g>>> {
+    let (rows, sizes) = (input.dim(0), input.builder.sizes());
+    if !is_within_limits(matrix) {
         return Ok(None);
     }
-    // The kernel for many rows copies pairs of scales, and counts its blocks in 32 bits.
-    let is_whole = || sizes.divisible(matrix.dim(0), 64) && sizes.divisible(matrix.dim(1), 2);
-    if rows != Dim::ONE
-        && !(is_whole() && sizes.less(rows, MOST_COLUMNS) && sizes.less(rows * matrix.dim(1), 1i64 << 36))
-    {
+    let Some(weights) = weights(matrix.transposed(), rows, folder)? else { return Ok(None) };
+    if !is_countable(input, matrix) {
+        return Ok(None);
+    }
+    let is_streamed = is_hopper && weights.blocks.is_some_and(|[scales, _]| is_stored(scales, 16));
+    if !is_streamed && sizes.less(matrix.dim(1), WIDE) && sizes.less(FEW_ROWS, rows) {
+        return Ok(None);
+    }
+    // The kernel for many rows copies pairs of scales.
+    if rows != Dim::ONE && !(sizes.divisible(matrix.dim(0), 64) && sizes.divisible(matrix.dim(1), 2)) {
         return Ok(None);
     }
     let (norm, input, factors) = Some(input)
@@ -144,10 +157,11 @@ fn is_sum_of(x: Expr, dtype: DType, depth: usize) -> bool {
 }
 
 /// `silu(gate) * other` as one projection, if both are projections of one input.
-fn gate(product: Expr<'_>) -> Option<Expr<'_>> {
+fn gate(product: Expr<'_>, is_hopper: bool) -> Option<Expr<'_>> {
     let sigmoid = Pattern::Node(Op::Unary(Unary::Sigmoid), vec![any("gate")]);
     let found = (any("gate") * sigmoid * any("other")).matches(product).ok()?.remove(0);
-    let ((op, mut first), (other_op, second)) = (projected(found["gate"])?, projected(found["other"])?);
+    let (op, mut first) = projected(found["gate"], is_hopper)?;
+    let (other_op, second) = projected(found["other"], is_hopper)?;
     let identity = |operands: &ProjectionOperands<Expr>| {
         let Weights { values, blocks } = operands.matrices[0];
         let format = (values.dtype(), blocks.map(|[scales, zeros]| (scales.dim(1), zeros.as_scalar())));
@@ -159,20 +173,38 @@ fn gate(product: Expr<'_>) -> Option<Expr<'_>> {
     })
 }
 
+/// The operands of a product of many rows by halves, if Hopper's kernel can gate `columns` of it. With further columns
+/// besides the gate's pair, the whole would be computed too.
+fn gateable<'g>(product: Expr<'g>, columns: Dim) -> Option<ProjectionOperands<Expr<'g>>> {
+    let (input, matrix) = (product.operand(0), product.operand(1));
+    let fits = product.rank() == 2
+        && is_within_limits(matrix)
+        && [columns, columns * 2].contains(&matrix.dim(1))
+        && columns.mod_floor(16) == Dim::ZERO
+        && is_stored(matrix.transposed(), 16)
+        && is_countable(input, matrix);
+    let matrices = || vec![Weights { values: matrix.transposed(), blocks: None }];
+    fits.then(|| ProjectionOperands { input, factors: None, matrices: matrices() })
+}
+
 /// The projection that gives just `x`, if `x` is neighbouring columns of a plain one.
-fn projected<'g>(x: Expr<'g>) -> Option<(Projection, ProjectionOperands<Expr<'g>>)> {
+fn projected<'g>(x: Expr<'g>, is_hopper: bool) -> Option<(Projection, ProjectionOperands<Expr<'g>>)> {
     let (columns, part) = (x.node().columns(), before_reshapes(x));
     let (whole, start) = match &part.node().op {
         Op::Reindex(map) => (part.operand(0), map.last()?.offset),
         _ => (part, Dim::ZERO),
     };
-    let Op::Projection(op @ Projection { is_gated: false, .. }) = whole.node().op else { return None };
+    let (op, mut operands) = match whole.node().op {
+        Op::Projection(op @ Projection { is_gated: false, .. }) => (op, op.operands(&whole.operands())),
+        Op::MatMul if is_hopper => (Projection { norm: None, is_gated: false }, gateable(whole, columns)?),
+        _ => return None,
+    };
     let is_paired = x.builder.sizes().divisible(start, 2);
     let fits = is_paired
         && (start + columns).as_constant()? <= whole.dim(1).as_constant()?
         && x.count() == whole.dim(0) * columns;
     (fits && whole.slice(1, start, columns).reshape(&x.shape()).value == x.value).then_some(())?;
-    let (mut operands, rows) = (op.operands(&whole.operands()), |part: Expr<'g>| part.slice(0, start, columns));
+    let rows = |part: Expr<'g>| part.slice(0, start, columns);
     let Weights { values, blocks } = operands.matrices[0];
     operands.matrices[0] = Weights { values: rows(values), blocks: blocks.map(|blocks| blocks.map(rows)) };
     Some((op, operands))

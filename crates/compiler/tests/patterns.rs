@@ -53,7 +53,7 @@ fn lookalikes_of_attention_stay_unfused_and_say_why() {
         let (builder, folder) = (Builder::new(Arc::default()), Folder::default());
         let graph =
             builder.graph(&[weights(square(&builder, 0).matmul(square(&builder, 1))).matmul(square(&builder, 2))]);
-        let optimized = optimize(&graph, &folder).unwrap();
+        let optimized = optimize(&graph, &folder, true).unwrap();
         assert!(!optimized.nodes.iter().any(|node| matches!(node.op, Op::Attention(_))), "{optimized}");
         let reasons = unfused_attention(&graph, &folder).unwrap();
         assert!(reasons.len() == 1 && reasons[0].contains(reason), "{reasons:?}");

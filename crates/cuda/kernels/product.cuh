@@ -4,6 +4,7 @@
 // needs besides the sums, and returns a function that takes the sums, computes and stores. A kernel takes the first
 // step early, to hide the loads. It reads `b` before `wait_for_inputs`: if `b` is no weight, its caller waits first.
 #pragma once
+#include "convert.cuh"
 #include "ptx_mma.cuh"
 
 // What products of T are summed in, and the type of `b`: bytes of either signedness are multiplied by signed ones.
@@ -57,6 +58,15 @@ struct Pending {
     if (inside) finish(sums);
   }
 };
+
+// The SiLU of one product times another.
+__device__ __forceinline__ float gated(float gate, float other) { return gate * quick::sigmoid(gate) * other; }
+
+template <int V>
+__device__ __forceinline__ void apply_gate(float (&gate)[V], const float (&other)[V]) {
+#pragma unroll
+  for (int i = 0; i < V; ++i) gate[i] = gated(gate[i], other[i]);
+}
 
 // Tensor cores see only the TF32 part of a float32. An exact product adds the three products with the operands'
 // remainders as a correction, and sums the main terms of each step outside the tensor cores. Those round towards zero,

@@ -25,10 +25,12 @@ struct DenseTiles {
 // TakeTurns:  two warpgroups work on tiles of their own, so that one's epilogue runs under the other's products.
 // Tall:       a cluster has that many tiles along m, and each block loads its part of `b` for all of them.
 // Splits:     or it divides k among that many blocks. The grid then has a cluster for each tile.
+// Gated:      the two halves of the columns are the same rows of two matrices, which give one result.
 template <class T, bool Exact, int GroupRows, int Groups, bool TakeTurns, int Columns, int Stages, int V, int Tall,
-          int Splits>
+          int Splits, bool Gated>
 struct HopperProduct {
   static constexpr int rows = TakeTurns ? GroupRows : GroupRows * Groups;
+  static constexpr int matrices = Gated ? 2 : 1, width = Columns / matrices;
   static constexpr int depth = 128 / sizeof(T);
   static constexpr int slabs = GroupRows / 64;
   static constexpr int readers = TakeTurns ? 128 : 128 * Groups;
@@ -39,9 +41,9 @@ struct HopperProduct {
   static constexpr int loader_registers = Exact || sum_registers <= 128 ? 40 : 24;
   static constexpr int threads = 128 * Groups + (Exact || moves_registers ? 128 : 32);
   // A thread's share of a tile is `pieces` runs of V columns, of which it finishes `owned`.
-  static constexpr int pieces = slabs * Columns / (2 * V), owned = pieces / Splits;
-  static_assert(Columns % (4 * V * Tall) == 0 && pieces % Splits == 0);
-  static_assert(Splits == 1 || (V == 4 && Tall == 1 && !TakeTurns));
+  static constexpr int pieces = slabs * Columns / (2 * V), owned = pieces / Splits / matrices;
+  static_assert(width % (4 * V * Tall) == 0 && pieces % Splits == 0);
+  static_assert(Splits == 1 || (V == 4 && Tall == 1 && !TakeTurns && !Gated));
 
   using Sum = typename ProductTypes<T>::Sum;
 
@@ -55,26 +57,10 @@ struct HopperProduct {
     alignas(16) Sum partial[Splits > 1 ? owned : 1][Splits][Splits > 1 ? readers : 1][4];
   };
 
-  struct Cursor {
-    int stage = 0;
-    u32 parity = 0;
-
-    __device__ __forceinline__ void next() {
-      if (++stage == Stages) stage = 0, parity ^= 1;
-    }
-
-    __device__ __forceinline__ void skip(u32 steps) {
-      parity ^= (stage + steps) / Stages & 1;
-      stage = (stage + steps) % Stages;
-    }
-  };
-
   const int m, n, k;
-  // The shuffle keeps the assembler from working the address out again, from a slow special register, at each step.
-  Shared& shared =
-      *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(dynamic_shared()), 0)));
+  Shared& shared = block_memory<Shared>();
   const u32 rank = blockIdx.x % cluster, first_tile = blockIdx.x / cluster, tile_stride = gridDim.x / cluster;
-  const u32 tiles_down = (m - 1u) / (rows * Tall) + 1, tiles_across = (n - 1u) / Columns + 1;
+  const u32 tiles_down = (m - 1u) / (rows * Tall) + 1, tiles_across = (n - 1u) / width + 1;
   const u32 tiles = tiles_down * tiles_across;
   const u32 all_steps = (k - 1u) / depth + 1;
   const int first_step = all_steps * (rank % Splits) / Splits;
@@ -82,7 +68,7 @@ struct HopperProduct {
 
   __device__ __forceinline__ Corner corner(u32 tile) const {
     const Corner at = tile_corner(tile, tiles_down, tiles_across);
-    return {int(at.row * Tall + rank % Tall) * rows, at.column * Columns};
+    return {int(at.row * Tall + rank % Tall) * rows, at.column * width};
   }
 
   template <class A>
@@ -90,29 +76,33 @@ struct HopperProduct {
     a.load(shared.stages[stage][0].a, shared.loaded[stage], at, first_step + step);
   }
 
-  __device__ __forceinline__ void load_b(const TensorMap& map, int stage, int column, int x) const {
-    const int offset = rank % Tall * (Columns / Tall), band = u32(column + offset) / (4 * V);
-    u8* to = shared.stages[stage][0].b + offset * 128;
+  __device__ __forceinline__ void load_b(const TensorMap* const (&maps)[2], int stage, int column, int x) const {
+    const int offset = rank % Tall * (width / Tall), band = u32(column + offset) / (4 * V);
     shared.loaded[stage].arrive_expecting(sizeof(Operands));
-    if constexpr (Tall == 1) {
-      load_tile(to, map, shared.loaded[stage], x, 0, 0, 0, band);
-    } else {
-      multicast_tile(to, map, shared.loaded[stage], (1 << Tall) - 1, x, 0, 0, 0, band);
+#pragma unroll
+    for (int i = 0; i < matrices; ++i) {
+      u8* to = shared.stages[stage][0].b + (i * width + offset) * 128;
+      if constexpr (Tall == 1) {
+        load_tile(to, *maps[i], shared.loaded[stage], x, 0, 0, 0, band);
+      } else {
+        multicast_tile(to, *maps[i], shared.loaded[stage], (1 << Tall) - 1, x, 0, 0, 0, band);
+      }
     }
   }
 
   template <class A>
-  __device__ __forceinline__ void load(const A& a, const TensorMap& b) const {
+  __device__ __forceinline__ void load(const A& a, const TensorMap* const (&b)[2]) const {
     Corner at = corner(first_tile);
     int step = 0;
-    Cursor cursor;
+    Cursor<Stages> cursor;
     const int early = min(Stages, steps);
 #pragma unroll 1
     for (int i = 0; i < early; ++i) load_b(b, i, at.column, a.start(first_step + i));
-    if (Tall == 1 && tiles <= tile_stride && m <= 256 && steps <= 24) {
+    if (Tall == 1 && !Gated && tiles <= tile_stride && m <= 256 && steps <= 24) {
       // A short kernel can't hide the wait for memory. In a longer one, these would hold up the loads behind them.
 #pragma unroll 1
-      for (int i = early; i < steps; ++i) prefetch_tile(b, a.start(first_step + i), 0, 0, 0, u32(at.column) / (4 * V));
+      for (int i = early; i < steps; ++i)
+        prefetch_tile(*b[0], a.start(first_step + i), 0, 0, 0, u32(at.column) / (4 * V));
     }
     wait_for_inputs();
 #pragma unroll 1
@@ -129,7 +119,7 @@ struct HopperProduct {
 
   // The three warps beside the loading one write the remainders of each stage.
   __device__ __forceinline__ void split(int thread) const {
-    Cursor cursor;
+    Cursor<Stages> cursor;
     for (u32 tile = first_tile; tile < tiles; tile += tile_stride) {
       for (int step = 0; step < steps; ++step, cursor.next()) {
         const uint4* __restrict__ from = reinterpret_cast<const uint4*>(&shared.stages[cursor.stage][0]);
@@ -186,7 +176,7 @@ struct HopperProduct {
 
   // Calls `issued` once the last product is under way.
   template <class Issued>
-  __device__ __forceinline__ void multiply_tile(Sums& sums, Cursor& cursor, int top, Issued issued) const {
+  __device__ __forceinline__ void multiply_tile(Sums& sums, Cursor<Stages>& cursor, int top, Issued issued) const {
     Sums terms, corrections;
     constexpr int count = slabs * Columns / 2;
     if constexpr (Exact) {
@@ -265,7 +255,7 @@ struct HopperProduct {
     constexpr int ahead = owned < room ? owned : room;
     const int group = warp / 4, lane = threadIdx.x % 32, top = TakeTurns ? 0 : group * GroupRows;
     const u32 stride = TakeTurns ? 2 * tile_stride : tile_stride;
-    Cursor cursor;
+    Cursor<Stages> cursor;
     if (TakeTurns && group == 1) cursor.skip(steps);
     for (u32 tile = first_tile + (TakeTurns ? group * tile_stride : 0); tile < tiles; tile += stride) {
       const Corner at = corner(tile);
@@ -298,6 +288,11 @@ struct HopperProduct {
         } else {
           read_piece(values, sums, i);
         }
+        if constexpr (Gated) {
+          Sum others[V];
+          read_piece(others, sums, owned + i);
+          apply_gate(values, others);
+        }
         pending[i].end(values);
       }
       if constexpr (Splits > 1) break;
@@ -305,7 +300,7 @@ struct HopperProduct {
   }
 
   template <class A, class Epilogue>
-  __device__ __forceinline__ void run(const A& a, const TensorMap& b, Epilogue epilogue) const {
+  __device__ __forceinline__ void run(const A& a, const TensorMap& b, const TensorMap& other, Epilogue epilogue) const {
     release_dependents();
     if (first_tile >= tiles) return;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
@@ -329,7 +324,7 @@ struct HopperProduct {
     if (warp >= 4 * Groups) {
       if constexpr (moves_registers) shrink_registers<loader_registers>();
       if (warp == 4 * Groups) {
-        if (elect_lane()) load(a, b);
+        if (elect_lane()) load(a, {&b, &other});
       } else if constexpr (Exact) {
         split(threadIdx.x - 128 * Groups - 32);
       }

@@ -142,7 +142,7 @@ struct RowProjection {
     __syncthreads();
     if (threadIdx.x >= columns) return;
     float result[1] = {row_sum(Gated ? 2 * threadIdx.x : threadIdx.x)};
-    if constexpr (Gated) result[0] *= quick::sigmoid(result[0]) * row_sum(2 * threadIdx.x + 1);
+    if constexpr (Gated) result[0] = gated(result[0], row_sum(2 * threadIdx.x + 1));
     pending.end(result);
   }
 };

@@ -6,39 +6,15 @@
 #include "product.cuh"
 #include "weights.cuh"
 
-// The products of single warps. `tile` has a row of 64 swizzled elements for each token.
-struct WarpProducts {
-  // How many more steps read a stage after the one that it is for.
-  static constexpr int lag = 0;
-
-  static INLINE void publish() {}
-
-  template <class T, int N>
-  static INLINE void multiply(float (&sums)[N], const u32 (&weights)[2][4], const uint4 (*tile)[8], int half) {
-    const int lane = threadIdx.x % 32;
-#pragma unroll
-    for (int j = 0; j < N / 4; ++j) {
-      u32 x[4];
-      load_matrices(x, &tile[8 * j + lane % 8][(4 * half + lane / 8) ^ lane % 8]);
-#pragma unroll
-      for (int i = 0; i < 2; ++i)
-        mma<T>(reinterpret_cast<float (&)[4]>(sums[4 * j]), weights[i], x[2 * i], x[2 * i + 1]);
-    }
-  }
-
-  template <int N>
-  static INLINE void finish(float (&)[N]) {}
-};
-
 // Wide:  how many warps have rows of their own.
 // Deep:  how many warps share those rows, each for a panel of 64 elements in every step.
 // Gated: a warp has the same 8 rows of two matrices, which give 8 results.
-template <class Matrix, class Products, int Wide, int Deep, int Tokens, int Stages, bool Gated>
+template <class Matrix, int Wide, int Deep, int Tokens, int Stages, bool Gated>
 struct TileProjection {
   using T = typename Matrix::Element;
   static constexpr int k = Matrix::k, block = Matrix::block, threads = 32 * Wide * Deep, rows = 16 * Wide;
   static constexpr int V = Gated ? 1 : 2, columns = 8 * V * Wide, steps = (k - 1) / (64 * Deep) + 1;
-  static constexpr int chunks = 64 / Matrix::width, words = block == 16 ? 2 : 1, ahead = Stages - 1 - Products::lag;
+  static constexpr int chunks = 64 / Matrix::width, words = block == 16 ? 2 : 1, ahead = Stages - 1;
 
   struct alignas(1024) Stage {
     uint4 input[Deep][Tokens][8];
@@ -119,12 +95,21 @@ struct TileProjection {
             Matrix::zero < 0 ? pick(stage.zeros[Matrix::zero < 0 ? word : 0][row]) : Matrix::zero * 0x10001u};
         const auto values = load<4>(stage.values[panel * chunks + x / Matrix::width][row].at);
 #pragma unroll
-        for (int j = 0; j < 2; ++j) {
-          weights[i][2 * j + lower] = Matrix::bits == 4
-                                          ? by.byte(values.at[2 * i + j], lane % 4)
-                                          : by.bytes(lane % 4 < 2 ? values.at[2 * j] : values.at[2 * j + 1], lane % 2);
-        }
+        for (int j = 0; j < 2; ++j) weights[i][2 * j + lower] = Matrix::operand(by, values, i, j);
       }
+    }
+  }
+
+  INLINE void multiply(float (&sums)[Tokens / 2], int step, int half) const {
+    u32 weights[2][4];
+    dequantize(weights, step, half);
+#pragma unroll
+    for (int j = 0; j < Tokens / 8; ++j) {
+      u32 x[4];
+      load_matrices(x, &shared.stages[step % Stages].input[panel][8 * j + lane % 8][(4 * half + lane / 8) ^ lane % 8]);
+#pragma unroll
+      for (int i = 0; i < 2; ++i)
+        mma<T>(reinterpret_cast<float (&)[4]>(sums[4 * j]), weights[i], x[2 * i], x[2 * i + 1]);
     }
   }
 
@@ -145,7 +130,7 @@ struct TileProjection {
         const Vector<float, 4> four = sums(first + i / 2);
         const float upper = four.at[i % 2], lower = four.at[2 + i % 2];
         if constexpr (Gated) {
-          pending[i].end({upper * quick::sigmoid(upper) * lower});
+          pending[i].end({gated(upper, lower)});
         } else {
           pending[i].end({upper, lower});
         }
@@ -166,22 +151,18 @@ struct TileProjection {
     }
 
     float sums[Tokens / 2] = {};
-    u32 weights[2][2][4];
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       wait_for_copies<ahead - 1>();
-      Products::publish();
       __syncthreads();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {
-        dequantize(weights[half], step, half);
-        Products::template multiply<T>(sums, weights[half], shared.stages[step % Stages].input[panel], half);
+        multiply(sums, step, half);
         if (half == 0 && step + ahead < steps)
           copy_input(input, step + ahead), copy_weights(first, second, step + ahead);
       }
       commit_copies();
     }
-    Products::finish(sums);
 
     const auto own = [&](int j) {
       return Vector<float, 4>{{sums[4 * j], sums[4 * j + 1], sums[4 * j + 2], sums[4 * j + 3]}};

@@ -41,6 +41,29 @@ struct Barrier {
   }
 };
 
+// A place in a ring of stages, with the parity of its barriers there.
+template <int Stages>
+struct Cursor {
+  int stage = 0;
+  u32 parity = 0;
+
+  __device__ __forceinline__ void next() {
+    if (++stage == Stages) stage = 0, parity ^= 1;
+  }
+
+  __device__ __forceinline__ void skip(u32 steps) {
+    parity ^= (stage + steps) / Stages & 1;
+    stage = (stage + steps) % Stages;
+  }
+};
+
+// The block's dynamic shared memory. The shuffle keeps the assembler from working the address out again, from a slow
+// special register, at each use.
+template <class Shared>
+__device__ __forceinline__ Shared& block_memory() {
+  return *static_cast<Shared*>(__cvta_shared_to_generic(__shfl_sync(~0u, shared_address(dynamic_shared()), 0)));
+}
+
 __device__ __forceinline__ void fence_barrier_init() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
 }

@@ -85,6 +85,13 @@ struct Weights {
     return fragment;
   }
 
+  // A lane's word of a tensor-core operand: half `j` of the 16 elements from `16 * i` on, which lie in `words`.
+  static INLINE u32 operand(Dequantizer<T> by, const Vector<u32, 4>& words, int i, int j) {
+    const int lane = threadIdx.x % 4;
+    return Bits == 4 ? by.byte(words.at[2 * i + j], lane)
+                     : by.bytes(lane < 2 ? words.at[2 * j] : words.at[2 * j + 1], lane % 2);
+  }
+
   // Eight neighbours of the other operand, in the order that is cheapest to dequantize in.
   static INLINE Vector<u32, 4> reorder(Vector<u32, 4> x) {
     if constexpr (Bits != 4) return x;

@@ -11,7 +11,7 @@ use crate::program::{Buffer, BufferId, Pointer, Program, Role, Target};
 /// The program that computes `graph` on `target`. It holds while the graph's guards do, to which this adds.
 pub fn lower(graph: &Graph, target: Target, folder: &Folder) -> Result<Program> {
     let span = crate::probe::span("optimize");
-    let mut graph = optimize(graph, folder)?;
+    let mut graph = optimize(graph, folder, target.is_hopper())?;
     drop(span);
     let groups = fuse(&mut graph, families::opaque);
     let (program, buffers, uses) = Default::default();

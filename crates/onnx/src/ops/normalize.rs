@@ -78,7 +78,9 @@ fn skip_norm<'g>(node: &Node<'g>, centre: bool) -> Result<Vec<Expr<'g>>> {
     let ([_, skip, scale], x) = (node.inputs()?, node.with_axes("the input", node.float_input(0)?, 1)?);
     let (shift, bias) = if centre { (node.optional(3), node.optional(4)) } else { (None, node.optional(3)) };
     let sum = plus(x.widen() + skip.widen().broadcast_to(&x.shape()), bias);
-    let norm = normalize(sum, &[x.rank() - 1], epsilon(node, 1e-12)?, centre);
+    // A sum that is passed on is rounded first, as in ONNX Runtime's kernel, so that only its narrow form is stored.
+    let sum = if node.wants(3) { sum.cast(x.dtype()) } else { sum };
+    let norm = normalize(sum.widen(), &[x.rank() - 1], epsilon(node, 1e-12)?, centre);
     let y = affine(norm.value, scale, shift).cast(x.dtype());
     Ok(vec![y, norm.mean.cast(DType::F32), norm.inverse_deviation.cast(DType::F32), sum.cast(x.dtype())])
 }

@@ -68,7 +68,7 @@ pub(super) fn main(arguments: &Arguments, text: &mut String) -> Result<()> {
             segment => segment?,
         };
         if arguments.graph {
-            say!(text, "graph\n{}", optimize(&segment.graph, &folder)?);
+            say!(text, "graph\n{}", optimize(&segment.graph, &folder, target.is_hopper())?);
         }
         let program = sardonyx_cuda::lower(&segment.graph, target, &folder)?;
         if arguments.graph {

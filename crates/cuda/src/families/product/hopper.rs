@@ -23,6 +23,11 @@ pub(super) struct Tile {
 impl Tile {
     /// The tile that should finish first, if the number of columns allows any.
     pub fn choose(work: Workload, target: Target) -> Option<Self> {
+        if let Ok(spec) = std::env::var(format!("SX_H{}x{}", work.n, work.panels * 64)) {
+            let v: Vec<usize> = spec.split('-').map(|x| x.parse().unwrap()).collect();
+            let [group_rows, groups, turns, columns, tall, splits] = v[..] else { panic!() };
+            return Some(Self { group_rows, groups, take_turns: turns > 0, columns, tall, splits });
+        }
         let mut tiles = Vec::new();
         for (group_rows, groups, take_turns) in [(64, 1, false), (64, 2, false), (128, 2, true), (64, 2, true)] {
             for columns in (16..=256).step_by(16) {
@@ -51,6 +56,7 @@ impl Tile {
             && self.waves(work, target) == 1;
         work.has_bands(4)
             && work.allows(self.columns)
+            && (!work.is_gated || self.splits == 1 && self.columns.is_multiple_of(32))
             && self.columns <= most_columns
             && (self.splits == 1 || can_split)
             && (!self.take_turns || is_persistent && !work.is_exact)
@@ -86,6 +92,11 @@ impl Tile {
         if self.take_turns { self.group_rows } else { self.group_rows * self.groups }
     }
 
+    /// The columns of the result.
+    fn width(self, work: Workload) -> usize {
+        self.columns >> usize::from(work.is_gated)
+    }
+
     /// Whether each block goes on to further tiles, loading for the next while it finishes one.
     fn is_persistent(self, work: Workload, target: Target) -> bool {
         self.splits == 1 && work.tiles(self.rows(), self.columns) > target.multiprocessors as usize
@@ -112,7 +123,7 @@ impl Tile {
     /// How many neighbouring columns the epilogue gets.
     fn lanes(self, product: &Product, work: Workload) -> usize {
         let lanes = VECTOR_BYTES / product.element_bytes().max(2);
-        let fits = work.has_bands(lanes) && self.columns.is_multiple_of(4 * lanes * self.tall);
+        let fits = work.has_bands(lanes) && self.width(work).is_multiple_of(4 * lanes * self.tall);
         if fits && self.splits == 1 { lanes } else { 4 }
     }
 
@@ -140,30 +151,32 @@ impl Tile {
         };
         let (whole, band) = (|size: usize, stride| (size.into(), stride, size), 4 * lanes);
         let a = map(a, &[(m, 1, self.rows())]);
-        let bands = (n.div_ceil(band), band, columns / tall / band);
-        let b = map(b, &[whole(2, 1), whole(4, lanes), whole(lanes / 2, 2), bands]);
+        let bands = (n.div_ceil(band), band, self.width(work) / tall / band);
+        let matrices = [b, product.gated.as_ref().unwrap_or(b)]
+            .map(|b| map(b, &[whole(2, 1), whole(4, lanes), whole(lanes / 2, 2), bands]));
         let (a, k) = match &product.windows {
             Some(windows) => {
                 (windows.tensor_map(writer.graph, a), (work.panels * PANEL_BYTES / product.element_bytes()).into())
             }
             None => (a, k),
         };
-        let (a, b) = (writer.tensor_map(a), writer.tensor_map(b));
+        let (a, [b, other]) = (writer.tensor_map(a), matrices.map(|map| writer.tensor_map(map)));
         let tiles = product.tiles(&mut writer, &a);
 
         let body = format!(
             "{prelude}{tiles}using Product = HopperProduct<{}, {}, {group_rows}, {groups}, {take_turns}, {columns}, {stages}, \
-             {lanes}, {tall}, {splits}>;\n\
+             {lanes}, {tall}, {splits}, {}>;\n\
              static_assert(sizeof(Product::Shared) <= {shared_bytes} && Product::threads == {});\n\
-             Product{{{}, {}, {}}}.run(a, {b}, epilogue);",
+             Product{{{}, {}, {}}}.run(a, {b}, {other}, epilogue);",
             product.element(),
             work.is_exact,
+            work.is_gated,
             self.threads(work),
             writer.int(m),
             writer.int(n),
             writer.int(k),
         );
-        let tiles = m.div_ceil(self.rows() * tall) * n.div_ceil(columns);
+        let tiles = m.div_ceil(self.rows() * tall) * n.div_ceil(self.width(work));
         let clusters =
             if self.is_persistent(work, target) { (target.multiprocessors as usize / tall).into() } else { tiles };
         let geometry = Geometry {

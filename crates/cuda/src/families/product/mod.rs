@@ -84,6 +84,8 @@ struct Product {
     b: Operand,
     /// If set, these are the rows of `a`.
     windows: Option<Windows>,
+    /// If set, the result is the SiLU of the product by `b`, times the product by this.
+    gated: Option<Operand>,
 }
 
 impl Product {
@@ -92,11 +94,11 @@ impl Product {
         let (batch, matrix) = node.shape.split_at(node.shape.len() - 2);
         let [a, b] = [0, 1].map(|number| Operand::of(graph, node.inputs[number]));
         let (m, n, k) = (matrix[0], matrix[1], graph[node.inputs[0]].columns());
-        Self { value, dtype: node.dtype, batch: Dim::product(batch), m, n, k, a, b, windows: None }
+        Self { value, dtype: node.dtype, batch: Dim::product(batch), m, n, k, a, b, windows: None, gated: None }
     }
 
     fn flops(&self) -> Dim {
-        self.batch * self.m * self.n * self.k * 2
+        self.batch * self.m * self.n * self.k * if self.gated.is_some() { 4 } else { 2 }
     }
 
     fn element(&self) -> String {
@@ -142,13 +144,16 @@ struct Workload {
     panels: usize,
     /// Whether the operands are float32 and may not be rounded to TF32.
     is_exact: bool,
+    /// Whether the columns are those of two matrices, which a tile takes in equal parts.
+    is_gated: bool,
 }
 
 impl Workload {
     /// Only for a product whose operands the tiled kernels can read.
     fn of(graph: &Graph, product: &Product, target: Target) -> Option<Self> {
         let Product { m, n, k, ref a, ref b, .. } = *product;
-        let (columns, depth) = (n.as_constant()? as usize, k.as_constant()? as usize);
+        let is_gated = product.gated.is_some();
+        let (columns, depth) = ((n.as_constant()? as usize) << usize::from(is_gated), k.as_constant()? as usize);
         let distances = [k, a.view.offset, a.leading, b.view.offset, b.leading];
         (a.row_major && !b.row_major && product.are_aligned(graph, &distances)).then(|| Self {
             m: usual_rows(graph, m),
@@ -158,11 +163,13 @@ impl Workload {
             widest: usize::MAX,
             panels: product.dtype.bytes(depth).div_ceil(PANEL_BYTES),
             is_exact: product.dtype == DType::F32 && !target.use_tf32,
+            is_gated,
         })
     }
 
     /// Whether the columns are whole runs of `lanes`, and can be read in bands of four runs.
     fn has_bands(self, lanes: usize) -> bool {
+        let lanes = lanes << usize::from(self.is_gated);
         self.n.is_multiple_of(lanes) && self.n.next_multiple_of(4 * lanes) <= self.readable
     }
 
@@ -207,6 +214,18 @@ impl Choice {
             None => (work.m <= MOST_MMA_ROWS).then(|| Self::Mma(mma::Tile::choose(work, target), work)),
         }
     }
+}
+
+/// Adds the kernel for a gated projection by halves on Hopper, whose dense `matrices` have whole bands of rows.
+pub(super) fn launch_gated(writer: Writer, value: Value, input: Value, matrices: [Value; 2]) {
+    let (graph, target, node) = (writer.graph, writer.lowering.target, &writer.graph[value]);
+    let (m, n, k) = (node.shape[0], node.shape[1], graph[input].columns());
+    let operand = |view, row_major| Operand { view, row_major, leading: k, batch_stride: Dim::ZERO };
+    let [b, other] = matrices.map(|matrix| operand(Strided::of(graph, matrix), false));
+    let (a, gated) = (operand(Strided::dense(graph, input), true), Some(other));
+    let product = Product { value, dtype: node.dtype, batch: Dim::ONE, m, n, k, a, b, windows: None, gated };
+    let work = Workload::of(graph, &product, target).expect("a projection's rows are whole vectors");
+    hopper::Tile::choose(work, target).expect("whole bands fit a tile").launch(writer, &product, work);
 }
 
 pub(super) fn opaque(graph: &Graph, value: Value) -> Opaque {

@@ -33,6 +33,7 @@ pub(in crate::families) fn lower_windows(
         widest: if residuals(graph, group, anchor) > 1 { BUSY_COLUMNS } else { usize::MAX },
         panels: dtype.bytes(taps * channels).div_ceil(PANEL_BYTES),
         is_exact: dtype == DType::F32 && !target.use_tf32,
+        is_gated: false,
     };
     let by_taps = Workload { panels: taps * dtype.bytes(channels).div_ceil(PANEL_BYTES), ..work };
     let has_whole_steps = work.group.is_none() || dtype.bytes(channels).is_multiple_of(PANEL_BYTES);
@@ -41,7 +42,7 @@ pub(in crate::families) fn lower_windows(
     let (m, a, b) =
         (windows.count(), operand(windows.view.clone(), true, leading.unwrap_or(k)), operand(weights, false, k));
     let windows = leading.is_none().then_some(windows);
-    let product = &Product { value: anchor, dtype, batch: Dim::ONE, m, n, k, a, b, windows };
+    let product = &Product { value: anchor, dtype, batch: Dim::ONE, m, n, k, a, b, windows, gated: None };
 
     let writer = Writer::new(lowering, group);
     if dtype.is_float() && product.windows.is_none() && gemv::suits(product) {

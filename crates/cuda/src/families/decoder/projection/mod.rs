@@ -1,5 +1,6 @@
 //! Products by weights that are read as the model stores them: what the kernels for one row and for many share.
 
+mod hopper;
 mod row;
 mod tiles;
 
@@ -7,7 +8,11 @@ use sardonyx_compiler::{Group, Opaque, Strided};
 use sardonyx_ir::{Dim, Graph, Projection, ProjectionOperands, Value, Weights};
 
 use crate::codegen::{Writer, stored_type};
+use crate::families::product;
 use crate::lower::Lowering;
+
+/// A number of rows gets the tile that suits the first of these not below it, or else the last.
+const ROW_CLASSES: [usize; 7] = [8, 16, 32, 64, 128, 512, 4096];
 
 /// `[m, k]` times one or two matrices `[n, k]`, whose elements have this many `bits`.
 struct Problem {
@@ -42,6 +47,11 @@ impl Problem {
         }
     }
 
+    fn usual_rows(&self, graph: &Graph) -> usize {
+        let [classes @ .., last] = ROW_CLASSES;
+        classes.into_iter().find(|&rows| graph.sizes.at_most(self.m, rows)).unwrap_or(last)
+    }
+
     /// The rows of all matrices.
     fn matrix_rows(&self) -> usize {
         self.n * self.operands.matrices.len()
@@ -60,10 +70,16 @@ impl Problem {
         )
     }
 
-    /// The input and two matrices, which are the same if there is no gate.
+    /// Two matrices, which are the same if there is no gate.
+    fn pair(&self) -> [Weights<Value>; 2] {
+        let matrices = &self.operands.matrices;
+        [matrices[0], matrices[matrices.len() - 1]]
+    }
+
+    /// The input and the pair of matrices.
     fn arguments(&self, writer: &mut Writer) -> String {
-        let (graph, matrices) = (writer.graph, &self.operands.matrices);
-        let [first, second] = [matrices[0], matrices[matrices.len() - 1]].map(|Weights { values, blocks }| {
+        let graph = writer.graph;
+        let [first, second] = self.pair().map(|Weights { values, blocks }| {
             let parts = [
                 Some(values),
                 blocks.map(|[scales, _]| scales),
@@ -82,6 +98,15 @@ pub(in crate::families) fn opaque(graph: &Graph, value: Value, op: Projection) -
 
 pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: Projection) {
     let problem = Problem::of(lowering.graph, anchor, op);
-    let launch = if problem.m == Dim::ONE { row::launch } else { tiles::launch };
-    launch(Writer::new(lowering, group), &problem);
+    let writer = Writer::new(lowering, group);
+    let few: usize = std::env::var("SX_FEW").map_or(0, |few| few.parse().unwrap());
+    if problem.m == Dim::ONE {
+        row::launch(writer, &problem);
+    } else if problem.bits == 16 && op.is_gated && problem.usual_rows(writer.graph) > few {
+        product::launch_gated(writer, anchor, problem.operands.input, problem.pair().map(|matrix| matrix.values));
+    } else if hopper::suits(&writer, &problem) {
+        hopper::launch(writer, &problem);
+    } else {
+        tiles::launch(writer, &problem);
+    }
 }

@@ -6,27 +6,19 @@ use crate::program::Target;
 
 const WARPS: usize = 8;
 
-/// A number of rows gets the tile that suits the first of these not below it, or else the last.
-const ROW_CLASSES: [usize; 7] = [8, 16, 32, 64, 128, 512, 4096];
-
 /// As `TileProjection` names them.
 #[derive(Clone, Copy)]
 struct Tile {
     wide: usize,
     tokens: usize,
-    by_warpgroups: bool,
 }
 
 impl Tile {
     /// The tile that should finish first.
     fn choose(problem: &Problem, rows: usize, target: Target) -> Self {
-        let by_warps = [1, 2, 4, 8]
-            .into_iter()
-            .flat_map(|wide| [8, 16, 32, 64].map(|tokens| Self { wide, tokens, by_warpgroups: false }));
-        let by_warpgroups = [32, 64, 128].map(|tokens| Self { wide: WARPS, tokens, by_warpgroups: true });
-        let tiles = by_warps.chain(by_warpgroups.into_iter().filter(|_| target.is_hopper()));
+        let tiles = [1, 2, 4, 8].into_iter().flat_map(|wide| [8, 16, 32, 64].map(|tokens| Self { wide, tokens }));
         let fitting = tiles.filter(|tile| tile.stages(problem, target) >= 4);
-        let smallest = Self { wide: WARPS, tokens: 8, by_warpgroups: false };
+        let smallest = Self { wide: WARPS, tokens: 8 };
         fitting.min_by_key(|tile| tile.cycles(problem, rows, target)).unwrap_or(smallest)
     }
 
@@ -37,9 +29,7 @@ impl Tile {
     /// A rough model: a step takes as long as its loads or its arithmetic.
     fn cycles(self, problem: &Problem, rows: usize, target: Target) -> usize {
         let blocks = rows.div_ceil(self.tokens) * problem.matrix_rows().div_ceil(16 * self.wide);
-        let dequantizing = 200;
-        let computing =
-            if self.by_warpgroups { (4 * self.tokens).max(dequantizing) + 60 } else { 7 * self.tokens + dequantizing };
+        let computing = 7 * self.tokens + 200;
         let step = (self.stage_bytes(problem) / 40).max(computing);
         blocks.div_ceil(target.multiprocessors as usize) * (problem.k.div_ceil(64 * self.deep()) * step + 500)
     }
@@ -59,22 +49,16 @@ impl Tile {
 }
 
 pub(super) fn launch(mut writer: Writer, problem: &Problem) {
-    let (target, sizes, [classes @ .., last]) = (writer.lowering.target, &writer.graph.sizes, ROW_CLASSES);
-    let rows = classes.into_iter().find(|&rows| sizes.at_most(problem.m, rows)).unwrap_or(last);
-    let tile @ Tile { wide, tokens, by_warpgroups } = Tile::choose(problem, rows, target);
+    let (target, rows) = (writer.lowering.target, problem.usual_rows(writer.graph));
+    let tile @ Tile { wide, tokens } = Tile::choose(problem, rows, target);
     let (deep, is_gated) = (tile.deep(), problem.op.is_gated);
-    let stages = tile.stages(problem, target).min(problem.k.div_ceil(64 * deep) + 1 + usize::from(by_warpgroups));
+    let stages = tile.stages(problem, target).min(problem.k.div_ceil(64 * deep) + 1);
     let shared_bytes = (stages * tile.stage_bytes(problem)).max(WARPS * tokens * 64);
-    let (header, products) = if by_warpgroups {
-        ("projection_hopper.cuh", "WarpgroupProducts")
-    } else {
-        ("projection_tiles.cuh", "WarpProducts")
-    };
     let body = format!(
-        "{}using Kernel = TileProjection<Matrix, {products}, {wide}, {deep}, {tokens}, {stages}, {is_gated}>;\n\
+        "{}using Kernel = TileProjection<Matrix, {wide}, {deep}, {tokens}, {stages}, {is_gated}>;\n\
          static_assert(sizeof(Kernel::Shared) <= {shared_bytes});\n\
          Kernel{{{}, {}}}.run({}, epilogue);",
-        problem.prelude(&mut writer, header, if is_gated { 1 } else { 2 }),
+        problem.prelude(&mut writer, "projection_tiles.cuh", if is_gated { 1 } else { 2 }),
         writer.int(problem.m),
         problem.n,
         problem.arguments(&mut writer),
