@@ -76,6 +76,14 @@ pub fn keeps_order(map: &[Affine], source_shape: &[Dim], shape: &[Dim]) -> bool 
     offset == Dim::ZERO && dense && Dim::product(shape) == Dim::product(source_shape)
 }
 
+/// Whether a view only changes the order of its source's axes.
+pub fn is_transpose(map: &[Affine], source_shape: &[Dim], shape: &[Dim]) -> bool {
+    let follows = |source: &Affine, axis: usize| *source == Affine::along(axis, shape.len());
+    let is_whole = |axis: usize| map.iter().zip(source_shape).any(|(a, &size)| follows(a, axis) && size == shape[axis]);
+    Dim::product(shape) == Dim::product(source_shape)
+        && (0..shape.len()).all(|axis| shape[axis] == Dim::ONE || is_whole(axis))
+}
+
 /// The coordinates in `to` of the element at `coordinates` in `from`. Axes that the reshape leaves alone keep theirs.
 pub fn reshape(coordinates: &[Dim], from: &[Dim], to: &[Dim], divide: impl Fn(Dim, Dim) -> Dim) -> Vec<Dim> {
     let mut result = Vec::with_capacity(to.len());
