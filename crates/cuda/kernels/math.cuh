@@ -153,24 +153,24 @@ INLINE bool lessorequal(T a, T b) {
   return a <= b;
 }
 
-// erf to an absolute error of float32's rounding near 1, which is all that survives in GELU's 1 + erf(x). The
-// polynomial is a minimax fit of log2(erfc(t)) on [0, 4].
-INLINE f32 erf_beside_one(f32 x) {
-  const f32 t = min_or_nan(fabsf(x), 4.0f);
-  f32 p = fmaf(1.00209332e-4f, t, -4.61506429e-4f);
-  p = fmaf(fmaf(fmaf(p, t, -2.30237963e-3f), t, 2.94526566e-2f), t, -0.148963737f);
-  p = fmaf(fmaf(p, t, -0.91832863f), t, -1.62791373f);
-  return copysignf(1.0f - quick_exp2(p * t), x);
-}
-
-// As exact as `erf_beside_one` would make it. The polynomial is a minimax fit of log2 of the normal distribution's tail
-// on [0, 6], and falls until the tail is flushed to zero.
+// Has the absolute error that float32 gives to `1 + erf(x)`. The polynomial is a minimax fit of log2 of the normal
+// distribution's tail on [0, 6], and falls until the tail is flushed to zero.
 INLINE f32 gelu(f32 x) {
   const f32 t = fminf(fabsf(x), 14.0f);
   f32 p = fmaf(fmaf(fmaf(2.7e-5f, t, -7.14247417e-4f), t, 7.89395728e-3f), t, -5.3112696e-2f);
   p = fmaf(fmaf(fmaf(p, t, -0.459002191f), t, -1.15112473f), t, -1.00000062f);
   const f32 tail = quick_exp2(p);
   return x * (x < 0 ? tail : 1.0f - tail);
+}
+
+// `round(x / scale) + zero`, saturated to `T`; 0 for NaN. With the nearest float to 1 / scale, one correction gives the
+// quotient of a true division. A sum with 1.5 * 2^23 then has the nearest integer in its low bits.
+template <class T>
+INLINE T quantize(f32 x, f32 scale, f32 inverse, i32 zero) {
+  constexpr i32 span = 1 << 8 * sizeof(T), least = is_signed<T> ? -span / 2 : 0;
+  const f32 bounded = fminf(fmaxf(x, f32(least - zero) * scale), f32(least + span - 1 - zero) * scale);
+  const f32 estimate = bounded * inverse, quotient = fmaf(fmaf(-estimate, scale, bounded), inverse, estimate);
+  return is_signed<T> && x != x ? T(0) : T(__float_as_uint(quotient + 0x1.8p23f) + zero);
 }
 
 }  // namespace op

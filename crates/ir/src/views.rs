@@ -39,6 +39,23 @@ impl<'g> Expr<'g> {
         self.builder.add(Op::Reindex(map), &[self], self.dtype(), shape)
     }
 
+    /// The value that this one is made from by views alone.
+    pub fn before_views(self) -> Self {
+        self.views().last().map_or(self, |first| first.operand(0))
+    }
+
+    /// This value through the views that `other` is made by. It must have the shape of their source.
+    pub fn viewed_as(self, other: Self) -> Self {
+        let view = |x: Self, view: &Self| x.builder.add(view.node().op.clone(), &[x], x.dtype(), &view.shape());
+        other.views().iter().rfold(self, view)
+    }
+
+    /// The views that this value is made by, last to first.
+    fn views(self) -> Vec<Self> {
+        let steps = std::iter::successors(Some(self), |step| step.node().op.is_view().then(|| step.operand(0)));
+        steps.filter(|step| step.node().op.is_view()).collect()
+    }
+
     /// Whether this is a broadcast along `axis`.
     pub fn repeats_along(self, axis: usize) -> bool {
         matches!(&self.node().op, Op::Reindex(map) if map.iter().all(|source| source.steps[axis] == 0))
