@@ -4,12 +4,10 @@
 //! computed inside those kernels if that wastes little, and is otherwise stored: by the first kernel that reads it, if
 //! that one visits each of its elements anyway, or by a new kernel.
 
-use std::hash::{BuildHasher, BuildHasherDefault};
-
-use rustc_hash::FxHasher;
-use sardonyx_ir::{Binary, Dim, Graph, Node, Op, Unary, Value, index};
+use sardonyx_ir::{Binary, Dim, Graph, Node, Op, Unary, Value};
 
 use crate::Strided;
+use crate::route::{Middle, Route, reduced_lengths};
 
 /// Bounds on one kernel, which keep its source short and its parameters within CUDA's limit.
 const MOST_MEMBERS: usize = 160;
@@ -22,6 +20,9 @@ const MOST_VIEWED: usize = 16;
 /// A join of more parts is stored, not tested part by part wherever it is read.
 const MOST_INLINE_PARTS: usize = 4;
 
+/// How many sums and casts may lie between a product and the residual that it is added to.
+const RESIDUAL_DEPTH: usize = 4;
+
 /// The longest last axis that one thread computes alone in [`Domain::Tiles`].
 const MOST_TILE: i64 = 8;
 
@@ -33,6 +34,8 @@ pub struct Group {
     pub anchor: Option<Value>,
     /// What the kernel writes to memory.
     pub stores: Vec<Value>,
+    /// Single numbers that it computes for itself, and writes to memory too.
+    pub scalars: Vec<Value>,
     /// What the kernel computes, in the graph's order. It loads every other value that these read.
     pub members: Vec<Value>,
 }
@@ -44,8 +47,9 @@ pub enum Domain {
     Elements(Dim),
     /// Each stored value has this many short rows, each computed by one thread. The rows may differ in length.
     Tiles(Dim),
-    /// The members reduce these rows. A stored value has one element for each row, or all of them.
-    Rows { rows: Dim, columns: Dim },
+    /// The members reduce these rows. A stored value has one element for each row, or else is
+    /// `[rows / inner, columns, inner]`.
+    Rows { rows: Dim, columns: Dim, inner: Dim },
 }
 
 /// What the back end says of a node that it has a tuned kernel for.
@@ -63,14 +67,11 @@ pub struct Opaque {
 #[derive(Clone)]
 struct Access {
     group: usize,
-    /// One entry for each different chain of views on the way; [`IN_STEP`] if the value keeps step with the domain.
-    routes: Vec<u64>,
+    /// One entry for each different chain of views on the way.
+    routes: Vec<Route>,
     /// Whether a view on the way repeats its elements.
     repeated: bool,
 }
-
-/// The route on which a value's position is the domain's position divided by a constant.
-const IN_STEP: u64 = 0;
 
 #[derive(Clone, Default)]
 struct Demand {
@@ -97,7 +98,8 @@ pub fn fuse(graph: &mut Graph, opaque: impl Fn(&Graph, Value) -> Option<Opaque>)
             demands[stored.0].is_output = true;
         }
     }
-    let mut fuser = Fuser { graph, demands, groups: Vec::new(), free: free_values(graph) };
+    let mut fuser =
+        Fuser { graph, demands, groups: Vec::new(), free: free_values(graph), reduced: reduced_lengths(graph) };
     for value in graph.values().rev().filter(|&value| !graph[value].is_leaf()) {
         let demand = std::mem::take(&mut fuser.demands[value.0]);
         if demand.needs_memory() || !demand.accesses.is_empty() {
@@ -141,12 +143,9 @@ impl Demand {
 }
 
 impl Access {
-    fn in_step(group: usize) -> Self {
-        Self { group, routes: vec![IN_STEP], repeated: false }
-    }
-
+    /// Whether a thread of the kernel could compute and store the value.
     fn is_in_step(&self) -> bool {
-        self.routes == [IN_STEP]
+        matches!(self.routes[..], [Route::InStep | Route::Across(_)])
     }
 }
 
@@ -156,6 +155,7 @@ struct Fuser<'a> {
     demands: Vec<Demand>,
     groups: Vec<Group>,
     free: Vec<bool>,
+    reduced: Vec<Option<Dim>>,
 }
 
 impl Fuser<'_> {
@@ -165,26 +165,40 @@ impl Fuser<'_> {
             return demand.accesses.iter().for_each(|access| self.add_member(value, access));
         }
         let domain = match node.op {
-            Op::Reduce(_) => Domain::Rows { rows: node.count(), columns: self.graph[node.inputs[0]].columns() },
+            Op::Reduce(_) => {
+                Domain::Rows { rows: node.count(), columns: self.graph[node.inputs[0]].columns(), inner: Dim::ONE }
+            }
             _ => Domain::Elements(node.count()),
         };
         let first = demand.accesses.iter().max_by_key(|access| access.group);
         let host = first.filter(|first| first.is_in_step() && Some(first.group) > demand.opaque_reader);
-        let host = host.map(|host| host.group).filter(|&host| self.adopt(host, value, domain, opaque.as_ref()));
-        let is_private = host.is_some() && demand.accesses.len() == 1 && !demand.needs_memory();
+        let is_private = demand.accesses.len() == 1 && !demand.needs_memory();
+        // A product hides the load of a residual behind its main loop, and then stores the sum in place of its own result.
+        let is_norm = |host: &&Access| matches!(self.groups[host.group].domain, Domain::Rows { .. });
+        let host = host.filter(|host| is_private || !is_norm(host) || !self.is_residual_sum(value));
+        if let Some(host) = host.filter(|host| self.takes_scalar(host.group, value)) {
+            self.groups[host.group].scalars.extend((!is_private).then_some(value));
+            return self.add_member(value, host);
+        }
+        let host = host.filter(|host| match host.routes[0] {
+            Route::Across(middle) => opaque.is_none() && self.adopt_across(host.group, value, domain, middle),
+            _ => self.adopt(host.group, value, domain, opaque.as_ref()),
+        });
+        let (host, route) = host.map_or((None, Route::InStep), |host| (Some(host.group), host.routes[0]));
         let neighbour = || self.groups.len().checked_sub(1).filter(|_| opaque.is_none());
         let readers = first.map(|first| first.group).max(demand.opaque_reader);
         let neighbour = neighbour().filter(|&last| Some(last) > readers);
         let group = host.or_else(|| neighbour.filter(|&last| self.join(last, value, domain, readers.is_none())));
         let group = group.unwrap_or_else(|| {
-            self.groups.push(Group { domain, anchor: None, stores: Vec::new(), members: Vec::new() });
+            let (stores, scalars, members) = Default::default();
+            self.groups.push(Group { domain, anchor: None, stores, scalars, members });
             self.groups.len() - 1
         });
-        if !is_private {
+        if host.is_none() || !is_private {
             self.groups[group].stores.push(value);
         }
         match opaque {
-            None => self.add_member(value, &Access::in_step(group)),
+            None => self.add_member(value, &Access { group, routes: vec![route], repeated: false }),
             Some(opaque) => {
                 self.groups[group].anchor = Some(value);
                 self.groups[group].members.push(value);
@@ -193,7 +207,7 @@ impl Fuser<'_> {
                     *reader = Some(group).max(*reader);
                 }
                 for (number, operand) in opaque.computes.into_iter().enumerate() {
-                    self.note_access(operand, group, [route(IN_STEP, value, number)].into_iter(), false);
+                    self.note_access(operand, group, [Route::InStep.astray(value, number)].into_iter(), false);
                 }
             }
         }
@@ -203,6 +217,7 @@ impl Fuser<'_> {
         let node = &self.graph[value];
         let routes = accesses.iter().map(|access| access.routes.len()).max().unwrap_or(0);
         let has_room = accesses.iter().all(|access| self.groups[access.group].members.len() < MOST_MEMBERS);
+        let is_repeated = accesses.iter().any(|access| access.repeated && !access.is_in_step());
         let is_centred = || Strided::of(self.graph, node.inputs[1]).repeats(&node.shape);
         // A reshape has no memory of its own to be stored in.
         self.graph.is_reshape(value)
@@ -218,12 +233,14 @@ impl Fuser<'_> {
                     }
                     Op::Cast if node.dtype.bits() >= self.graph[node.inputs[0]].dtype.bits() => routes <= MOST_VIEWED,
                     _ if self.is_quantized_sum(value) => false,
+                    Op::Cast
+                        if self.graph[node.inputs[0]].dtype.is_float() && node.dtype.bits() <= 8 && is_repeated =>
+                    {
+                        false
+                    }
                     // A value less its mean is cheaper to compute again than to store.
                     Op::Binary(Binary::Sub) if accesses.len() == MOST_RECOMPUTED && is_centred() => routes == 1,
-                    op => {
-                        let wasteful = |access: &Access| access.repeated && !access.is_in_step() && is_costly(op);
-                        accesses.len() == 1 && routes <= MOST_RECOMPUTED && !accesses.iter().any(wasteful)
-                    }
+                    op => accesses.len() == 1 && routes <= MOST_RECOMPUTED && !(is_repeated && is_costly(op)),
                 }
     }
 
@@ -239,12 +256,35 @@ impl Fuser<'_> {
             && chain.any(|value| matches!(self.graph[value].op, Op::Conv(_)))
     }
 
+    /// Whether `value` is one number that each thread of a larger group should work out, which saves it a launch.
+    fn takes_scalar(&self, group: usize, value: Value) -> bool {
+        let (host, node) = (&self.groups[group], &self.graph[value]);
+        let is_map = host.anchor.is_none() && matches!(host.domain, Domain::Elements(count) if count != Dim::ONE);
+        is_map && node.op.is_elementwise() && node.count() == Dim::ONE && self.is_open(group, value)
+    }
+
+    /// Whether `value` is a product plus a few other terms.
+    fn is_residual_sum(&self, value: Value) -> bool {
+        if std::env::var("SX_NOHOST").is_ok() {
+            return false;
+        }
+        let mut terms = vec![self.graph.storage(value)];
+        for _ in 0..RESIDUAL_DEPTH {
+            let sums = terms.iter().filter(|&&term| matches!(self.graph[term].op, Op::Cast | Op::Binary(Binary::Add)));
+            terms = sums.flat_map(|&sum| &self.graph[sum].inputs).map(|&term| self.graph.storage(term)).collect();
+            if terms.iter().any(|&term| matches!(self.graph[term].op, Op::MatMul | Op::Projection(_))) {
+                return !matches!(self.graph[value].op, Op::Cast) || self.graph[value].dtype.is_half();
+            }
+        }
+        false
+    }
+
     /// Whether a group can take another member that it stores or that changes its kind.
     fn is_open(&self, group: usize, value: Value) -> bool {
         let group = &self.groups[group];
         // Threads must store whole bytes, which only the plain elementwise kernel sees to.
         let whole_bytes = group.stores.iter().chain([&value]).all(|&stored| self.graph[stored].dtype.bits() >= 8);
-        whole_bytes && group.members.len() < MOST_MEMBERS && group.stores.len() < MOST_STORES
+        whole_bytes && group.members.len() < MOST_MEMBERS && group.stores.len() + group.scalars.len() < MOST_STORES
     }
 
     /// Makes a group that reads `value` in step compute it too, if their domains agree.
@@ -259,18 +299,36 @@ impl Fuser<'_> {
                 let allowed = opaque.is_none_or(|opaque| opaque.takes_epilogue && host.anchor.is_none());
                 (allowed && sizes.equal(a, b)).then_some(host.domain)
             }
-            (Domain::Rows { rows, columns }, Domain::Elements(count), None) => {
-                spans(count, rows, columns).then_some(host.domain)
+            (Domain::Rows { rows, columns, inner }, Domain::Elements(count), None) => {
+                let fits = if inner == Dim::ONE { spans(count, rows, columns) } else { count == rows * columns };
+                fits.then_some(host.domain)
             }
-            (Domain::Elements(count), Domain::Rows { rows, columns }, None) if host.anchor.is_none() => {
+            (Domain::Elements(count), Domain::Rows { rows, columns, .. }, None) if host.anchor.is_none() => {
                 spans(count, rows, columns).then_some(domain)
             }
-            (Domain::Rows { rows: a, columns: b }, Domain::Rows { rows, columns }, None) => {
+            (Domain::Rows { rows: a, columns: b, inner: Dim::ONE }, Domain::Rows { rows, columns, .. }, None) => {
                 sizes.same_shape(&[a, b], &[rows, columns]).then_some(domain)
             }
             _ => None,
         };
         merged.inspect(|&merged| self.groups[group].domain = merged).is_some()
+    }
+
+    /// The same for a value that the group reads broadcast along a middle axis.
+    fn adopt_across(&mut self, group: usize, value: Value, domain: Domain, Middle { columns, inner }: Middle) -> bool {
+        let (host, rows) = (&self.groups[group], self.graph[value].count());
+        let merged = Domain::Rows { rows, columns, inner };
+        let fits = match domain {
+            _ if host.anchor.is_some() || !self.is_open(group, value) => false,
+            Domain::Rows { columns: own, .. } => {
+                own == columns && [merged, Domain::Elements(rows * columns)].contains(&host.domain)
+            }
+            _ => host.domain == merged,
+        };
+        if fits {
+            self.groups[group].domain = merged;
+        }
+        fits
     }
 
     /// Makes a group that doesn't read `value` compute it alongside: twin reductions share their loads, and a short
@@ -298,25 +356,21 @@ impl Fuser<'_> {
         let (graph, node) = (self.graph, &self.graph[value]);
         self.groups[access.group].members.push(value);
         for (number, &input) in node.inputs.iter().enumerate() {
-            let (keeps_step, repeats) = match &node.op {
+            let repeats = match &node.op {
                 Op::Reindex(map) => {
-                    let moves = |axis: &usize| map.iter().any(|source| source.steps[*axis] != 0);
-                    let outer = (0..node.shape.len()).rfind(moves).map_or(0, |axis| axis + 1);
-                    let unrepeated = [&node.shape[..outer], &vec![Dim::ONE; node.shape.len() - outer]].concat();
                     let wide = node.shape.iter().filter(|&&size| size != Dim::ONE).count();
-                    let moving = map.iter().filter(|source| source.steps.iter().any(|&step| step != 0)).count();
-                    (index::keeps_order(map, &graph[input].shape, &unrepeated), wide > moving)
+                    wide > map.iter().filter(|source| source.steps.iter().any(|&step| step != 0)).count()
                 }
-                Op::Concat { .. } => (false, false),
-                Op::Gather { .. } => (number == 1, number == 0),
-                _ => (true, false),
+                Op::Gather { .. } => number == 0,
+                _ => false,
             };
-            let onward = |&so_far: &u64| if keeps_step { so_far } else { route(so_far, value, number) };
+            let reduced = self.reduced[input.0];
+            let onward = |so_far: &Route| so_far.onward(graph, value, number, reduced);
             self.note_access(input, access.group, access.routes.iter().map(onward), access.repeated || repeats);
         }
     }
 
-    fn note_access(&mut self, value: Value, group: usize, routes: impl Iterator<Item = u64>, repeated: bool) {
+    fn note_access(&mut self, value: Value, group: usize, routes: impl Iterator<Item = Route>, repeated: bool) {
         let accesses = &mut self.demands[value.0].accesses;
         let at = accesses.iter().rposition(|known| known.group == group).unwrap_or_else(|| {
             accesses.push(Access { group, routes: Vec::new(), repeated: false });
@@ -328,9 +382,4 @@ impl Fuser<'_> {
         known.routes.sort_unstable();
         known.routes.dedup();
     }
-}
-
-/// The route that goes on from `so_far` to the operand of `value` with this number. It is never in step.
-fn route(so_far: u64, value: Value, number: usize) -> u64 {
-    BuildHasherDefault::<FxHasher>::default().hash_one((so_far, value, number)) | 1
 }

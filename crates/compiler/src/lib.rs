@@ -3,6 +3,7 @@
 mod attention;
 mod caches;
 mod convolution;
+mod cpu;
 mod fold;
 mod fuse;
 mod layout;
@@ -10,10 +11,12 @@ pub mod pattern;
 mod products;
 mod projections;
 mod recurrences;
+mod route;
 mod split;
 
 pub use attention::unfused_attention;
 pub use convolution::is_direct;
+pub use cpu::optimize_for_cpu;
 pub use fold::Folder;
 pub use fuse::{Domain, Group, Opaque, fuse};
 pub use layout::Strided;
@@ -22,7 +25,7 @@ use sardonyx_ir::{Graph, Op, Result};
 /// The widest access of one thread, and the run of bytes that tensor cores read.
 pub const VECTOR_BYTES: usize = 16;
 
-/// The graph as a GPU should run it, ready for [`fuse`].
+/// The graph as a GPU should run it, ready for [`fuse`]. Hopper has kernels that other GPUs lack.
 pub fn optimize(graph: &Graph, folder: &Folder, is_hopper: bool) -> Result<Graph> {
     let graph = attention::recognize(&caches::decompose_unsuited(&folder.fold(graph)?)?)?;
     let graph = convolution::prepare(products::flatten_batches(&graph)?, folder)?;
@@ -30,5 +33,5 @@ pub fn optimize(graph: &Graph, folder: &Folder, is_hopper: bool) -> Result<Graph
     let graph = products::merge_siblings(&graph, folder)?;
     let graph = recurrences::absorb_norms(&graph)?;
     let graph = projections::recognize(&products::pack_weights(&graph, folder)?, folder, is_hopper)?;
-    folder.fold(&split::split_wide_nodes(&graph)?)
+    folder.fold(&split::split_wide_nodes(&graph, is_hopper)?)
 }

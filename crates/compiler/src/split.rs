@@ -3,11 +3,13 @@
 use sardonyx_ir::{Binary, Builder, Dim, Expr, Graph, Op, Result, Value};
 
 use crate::Strided;
-use crate::pattern::before_reshapes;
 
 /// A row longer than this is shared between blocks, unless there are rows enough to fill the GPU.
 const LONG_ROW: i64 = 32 * 1024;
 const ENOUGH_ROWS: i64 = 512;
+
+/// A cluster holds a row of a fixed length up to this in its registers.
+const CLUSTER_ROW: i64 = 128 * 1024;
 
 /// How many elements one block reduces in the first level.
 const PIECE: i64 = 8 * 1024;
@@ -16,33 +18,22 @@ const PIECE: i64 = 8 * 1024;
 const ENOUGH_RESULTS: i64 = 8 * 1024;
 const LAYER: i64 = 256;
 
-/// The lengths of rows that can serve as the pieces.
-const ROW_LENGTHS: std::ops::RangeInclusive<i64> = 128..=PIECE;
-
 /// A kernel tests every part of a join for every element.
 const MOST_PARTS: usize = 12;
 
-pub(crate) fn split_wide_nodes(graph: &Graph) -> Result<Graph> {
+pub(crate) fn split_wide_nodes(graph: &Graph, has_clusters: bool) -> Result<Graph> {
     let sizes = &graph.sizes;
+    let is_long = |columns: Dim| {
+        sizes.less(if has_clusters && columns.as_constant().is_some() { CLUSTER_ROW } else { LONG_ROW }, columns)
+    };
     graph.rewrite(|builder, value, new| {
         let node = &graph[value];
         let inputs = node.operands(new);
         Ok(match node.op {
-            // Row by row, the first level can share a kernel with the norm or the activation that makes the rows.
-            Op::Reduce(op @ (Binary::Min | Binary::Max)) if node.count() == Dim::ONE && has_few_rows(inputs[0]) => {
-                let rows = before_reshapes(inputs[0]);
-                let extremes = rows.reduce(op, &[rows.rank() - 1]);
-                Some(extremes.reshape(&[extremes.count()]).reduce(op, &[0]).reshape(&node.shape))
-            }
             Op::Reduce(op) if is_deep_and_narrow(graph, value) => {
-                let rank = node.shape.len();
-                let order: Vec<usize> = [rank - 1].into_iter().chain(0..rank - 1).chain([rank]).collect();
-                let layers = inputs[0].widen().split_padded(Dim::from(LAYER), op.identity()).transpose(&order);
-                Some(layers.reduce(op, &[rank]).reduce(op, &[0]).reshape(&node.shape).cast(node.dtype))
+                Some(reduce_in_layers(op, inputs[0].widen()).reshape(&node.shape).cast(node.dtype))
             }
-            Op::Reduce(op)
-                if sizes.less(LONG_ROW, inputs[0].node().columns()) && sizes.less(node.count(), ENOUGH_ROWS) =>
-            {
+            Op::Reduce(op) if is_long(inputs[0].node().columns()) && sizes.less(node.count(), ENOUGH_ROWS) => {
                 let rank = node.shape.len();
                 let pieces = inputs[0].widen().split_padded(Dim::from(PIECE), op.identity()).reduce(op, &[rank]);
                 Some(pieces.squeeze(rank).reduce(op, &[rank - 1]).cast(node.dtype))
@@ -62,13 +53,19 @@ fn is_deep_and_narrow(graph: &Graph, reduction: Value) -> bool {
         && sizes.less(results, ENOUGH_RESULTS)
 }
 
-/// Whether `x` was made as rows that each suit a block, and that one block can combine.
-fn has_few_rows(x: Expr) -> bool {
-    let rows = before_reshapes(x).node();
-    let Some(columns) = rows.columns().as_constant().filter(|columns| ROW_LENGTHS.contains(columns)) else {
-        return false;
-    };
-    rows.count() != rows.columns() && x.builder.sizes().at_most(rows.count().div_floor(columns), LONG_ROW)
+/// Reduces rows that run across memory. Each level's results for one row lie side by side in it, as interleaved
+/// pieces, so that neighbouring threads read neighbouring elements however few the rows are.
+fn reduce_in_layers(op: Binary, rows: Expr) -> Expr {
+    let (last, mut shape) = (rows.rank() - 1, rows.shape());
+    if rows.builder.sizes().at_most(shape[last], 4 * LAYER) {
+        return rows.reduce(op, &[last]);
+    }
+    let (length, pieces) = (shape[last], shape[last].div_ceil(LAYER));
+    shape.splice(last.., [LAYER.into(), pieces]);
+    let layers = rows.pad(last, 0, pieces * LAYER - length, op.identity()).reshape(&shape);
+    let order: Vec<usize> = [last + 1].into_iter().chain(0..=last).collect();
+    let partial = layers.transpose(&order).reduce(op, &[last + 1]).squeeze(last + 1);
+    reduce_in_layers(op, partial.transpose(&(1..=last).chain([0]).collect::<Vec<_>>()))
 }
 
 fn join_in_levels<'g>(builder: &'g Builder, parts: &[Expr<'g>], axis: usize) -> Expr<'g> {

@@ -44,7 +44,7 @@ fn lookalikes_of_attention_stay_unfused_and_say_why() {
     type Weights = fn(Expr) -> Expr;
     let cases: [(Weights, &str); 5] = [
         (|scores| (scores.tanh() * 30.0).softmax(1), "expected a product, a scale or a mask"),
-        (|scores| scores.softmax(0), "expected"),
+        (|scores| scores.transposed().softmax(1).transposed(), "expected"),
         (|scores| scores.reshape(&[64.into()]).softmax(0).reshape(&scores.shape()), "a softmax over the columns"),
         (|scores| scores.less(0.0).select(scores, -5.0).softmax(1), "a mask with a lower value"),
         (|scores| scores.cast(DType::F16).cast(DType::F32).softmax(1), "expected a product, a scale or a mask"),

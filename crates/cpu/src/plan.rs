@@ -3,6 +3,7 @@
 use sardonyx_ir::index::Affine;
 use sardonyx_ir::{Dim, Error, Graph, Node, Op, Result, Tensor, bail, ensure};
 
+use crate::buffer::{GRAIN, recycling};
 use crate::cell::run_cell;
 use crate::movement::{self, Indexing};
 use crate::source::Source;
@@ -35,6 +36,17 @@ impl Plan {
 
     /// Computes the outputs. `inputs` are in the order of their [`Op::Input`] numbers.
     pub fn run(&self, symbols: &[i64], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
+        let is_large =
+            |node: &Node| node.shape.iter().map(|size| size.eval(symbols) as f64).product::<f64>() > GRAIN as f64;
+        if self.graph.nodes.iter().any(is_large) {
+            // From inside the pool, sharing a node's work out costs no sleep and no waking.
+            rayon::scope(|_| recycling(|| self.run_here(symbols, inputs)))
+        } else {
+            self.run_here(symbols, inputs)
+        }
+    }
+
+    fn run_here(&self, symbols: &[i64], inputs: &[Tensor]) -> Result<Vec<Tensor>> {
         let mut run = Run { symbols, inputs, uses: self.uses.clone(), values: Vec::new(), shapes: Vec::new() };
         for (node, &uses) in self.graph.nodes.iter().zip(&self.uses) {
             let shape = run.sizes(&node.shape);
@@ -107,7 +119,7 @@ impl Run<'_> {
                 movement::compact(&operands[0].to_tensor()?, &self.sizes(mask), shape[1])?.into()
             }
             Op::Reduce(op) => rows::reduce(*op, operand(0), columns())?,
-            Op::Scan(op) => rows::scan(*op, operand(0), columns())?,
+            Op::Scan { op, axis } => rows::scan(*op, operand(0), shape[*axis], shape[axis + 1..].iter().product())?,
             Op::Sort { descending } => rows::sort(operand(0).rounded(), columns(), *descending)?,
             Op::Cell(cell) => run_cell(cell, operands, shape)?,
             Op::MatMul => matmul::matmul(operand(0), shape_of(0), operand(1), shape_of(1))?,

@@ -1,4 +1,4 @@
-//! Reductions, running totals and sorts along the last axis.
+//! Reductions and sorts along the last axis, and running totals.
 
 use sardonyx_ir::{Binary, DType, Result};
 
@@ -25,22 +25,22 @@ pub(crate) fn reduce(op: Binary, source: Source, columns: usize) -> Result<Sourc
     if pieces > 1 { reduce(op, partial, pieces)? } else { partial }.cast(dtype)
 }
 
-/// The running sum or product of each row. Floats are accumulated in float64.
-pub(crate) fn scan(op: Binary, source: Source, columns: usize) -> Result<Source> {
-    fn accumulate<T: Number>(op: Binary, dtype: DType, values: &mut [T], columns: usize) {
-        for row in values.chunks_mut(columns) {
-            for i in 1..columns {
-                let before = [row[i - 1]];
-                T::binary(op, dtype, &mut row[i..=i], &before);
+/// The running sum or product along the middle axis of `[.., length, inner]`. Floats are accumulated in float64.
+pub(crate) fn scan(op: Binary, source: Source, length: usize, inner: usize) -> Result<Source> {
+    fn accumulate<T: Number>(op: Binary, dtype: DType, values: &mut [T], length: usize, inner: usize) {
+        for plane in values.chunks_mut(length * inner) {
+            for step in 1..length {
+                let (before, own) = plane[(step - 1) * inner..][..2 * inner].split_at_mut(inner);
+                T::binary(op, dtype, own, before);
             }
         }
     }
     let dtype = source.dtype;
     let mut totals = source.cast(if dtype.is_float() { DType::F64 } else { DType::I64 })?.to_buffer()?;
     if dtype.is_float() {
-        accumulate::<f64>(op, dtype, totals.elements(), columns);
+        accumulate::<f64>(op, dtype, totals.elements(), length, inner);
     } else {
-        accumulate::<i64>(op, dtype, totals.elements(), columns);
+        accumulate::<i64>(op, dtype, totals.elements(), length, inner);
     }
     Source::from(totals.finish()?).cast(dtype)
 }

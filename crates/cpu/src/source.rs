@@ -1,6 +1,6 @@
 //! Values whose elements are computed when they are read, so that a chain of operations passes through memory once.
 
-use sardonyx_ir::{Binary, DType, Op, Result, Tensor, Unary, bail};
+use sardonyx_ir::{Binary, DType, Op, Result, Tensor, bail};
 
 use crate::arithmetic::Number;
 use crate::array::{Array, Layout};
@@ -48,7 +48,7 @@ impl Source {
 
     /// The result of a unary or binary function, a select or a cast.
     pub fn elementwise(op: Op, inputs: Vec<Self>, dtype: DType) -> Result<Self> {
-        let prepare = |input: Self| if jumps(&op) { input.rounded() } else { input }.readable();
+        let prepare = |input: Self| if op.rounds_operands() { input.rounded() } else { input }.readable();
         let inputs = inputs.into_iter().map(prepare).collect::<Result<Vec<_>>>()?;
         Ok(Self::computed(op, inputs, dtype))
     }
@@ -168,12 +168,6 @@ impl Source {
 /// The strides of a row-major tensor.
 pub(crate) fn dense_strides(shape: &[usize]) -> Vec<isize> {
     (1..=shape.len()).map(|axis| shape[axis..].iter().product::<usize>() as isize).collect()
-}
-
-/// Whether a small change of an operand can change the result by a large step.
-fn jumps(op: &Op) -> bool {
-    matches!(op, Op::Cast | Op::Unary(Unary::Floor | Unary::Ceil | Unary::Round) | Op::Binary(Binary::Rem))
-        || matches!(op, Op::Binary(op) if op.is_comparison())
 }
 
 fn combine(op: Binary, dtype: DType, mut a: Block, b: &Block) -> Block {

@@ -1,8 +1,6 @@
-// Running sums and products along rows, combined in the same order on every run.
+// Running sums and products along an axis, combined in the same order on every run.
 #pragma once
-#include "math.cuh"
-
-constexpr int kScanItems = 8;
+#include "reduce.cuh"
 
 template <class T>
 INLINE T from_lane_below(T x, int distance, int width) {
@@ -13,61 +11,126 @@ INLINE T from_lane_below(T x, int distance, int width) {
   }
 }
 
-// Combines the `x` of the earlier threads in a group of `Sharing`: a part of a warp, or the whole block.
-template <int Sharing, class T, class Combine>
+// Combines the `x` of the earlier threads among `Sharing` whose numbers lie `Apart`. Both are powers of two, and
+// `Apart` is at most 32.
+template <int Sharing, int Apart = 1, class T, class Combine>
 INLINE T exclusive_prefix(T x, T identity, Combine combine) {
-  constexpr int width = Sharing < 32 ? Sharing : 32;
+  constexpr int span = Sharing * Apart, width = span < 32 ? span : 32;
   const int lane = threadIdx.x % width;
+  T before = identity;
+  if constexpr (Apart < width) {
 #pragma unroll
-  for (int distance = 1; distance < width; distance *= 2) {
-    const T below = from_lane_below(x, distance, width);
-    if (lane >= distance) x = combine(below, x);
+    for (int distance = Apart; distance < width; distance *= 2) {
+      const T below = from_lane_below(x, distance, width);
+      if (lane >= distance) x = combine(below, x);
+    }
+    const T below = from_lane_below(x, Apart, width);
+    if (lane >= Apart) before = below;
   }
-  const T below = from_lane_below(x, 1, width), in_warp = lane == 0 ? identity : below;
-  if constexpr (Sharing > 32) {
-    __shared__ T totals[32];
-    if (lane == 31) totals[threadIdx.x / 32] = x;
+  if constexpr (span > 32) {
+    __shared__ T totals[32][Apart];
+    const int warp = threadIdx.x / 32;
+    if (lane >= 32 - Apart) totals[warp][lane % Apart] = x;
     __syncthreads();
-    const T earlier_warps = exclusive_prefix<32>(lane < Sharing / 32 ? totals[lane] : identity, identity, combine);
-    return combine(T(__shfl_sync(~0u, +earlier_warps, threadIdx.x / 32)), in_warp);
-  } else {
-    return in_warp;
+#pragma unroll
+    for (int back = 1; back < span / 32; ++back) {
+      if (back <= warp % (span / 32)) before = combine(totals[warp - back][lane % Apart], before);
+    }
+  }
+  return before;
+}
+
+INLINE void clear_slots(u64* slots, i64 count) {
+  release_dependents();
+  const i64 slot = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  wait_for_inputs();
+  if (slot < count) slots[slot] = 0;
+}
+
+// Carries one value between blocks. Each word has 32 of its bits and a mark that they have come, so no fence is needed.
+template <class T>
+struct Slot {
+  static constexpr int kWords = (sizeof(T) + 3) / 4;
+  volatile u64 words[kWords];
+
+  INLINE void send(T value) {
+    u32 parts[kWords] = {};
+    memcpy(parts, &value, sizeof(T));
+    for (int i = 0; i < kWords; ++i) words[i] = 1ull << 32 | parts[i];
+  }
+
+  INLINE T receive() const {
+    u32 parts[kWords];
+    for (int i = 0; i < kWords; ++i) {
+      u64 word = words[i];
+      while (word == 0) word = words[i];
+      parts[i] = u32(word);
+    }
+    T value;
+    memcpy(&value, parts, sizeof(T));
+    return value;
+  }
+};
+
+// What the tiles before `tile` come to, given its own `total` in the line's last thread. The tiles are the leaves of a
+// tree with `Sharing` branches at each node. Each sends the total of the largest subtree that it ends, and receives
+// those to the left of its path. They come from blocks that started earlier, so the wait is finite.
+template <int Sharing, int Apart, class Position, class T, class Combine>
+INLINE T earlier_tiles(Slot<T>* slots, Position stride, bool exists, Position tile, T total, T identity,
+                       Combine combine) {
+  const Position part = threadIdx.x / Apart;
+  bool is_due = exists && part == Sharing - 1;
+  T before = identity;
+  for (Position node = tile, leaves = 1;; node /= Sharing, leaves *= Sharing) {
+    const Position branch = node % Sharing;
+    if (is_due && branch != Sharing - 1) {
+      slots[tile * stride].send(total);
+      is_due = false;
+    }
+    if (node == 0) return before;
+    const Position last_leaf = (node - branch + part + 1) * leaves - 1;
+    T left = exists && part < branch ? slots[last_leaf * stride].receive() : identity;
+    left = reduce_row<Sharing * Apart, Sharing, Apart>(left, combine);
+    before = combine(left, before);
+    total = combine(left, total);
   }
 }
 
-// Rows are cut into tiles, each scanned by `Sharing` threads, whose accesses are `Lanes` elements wide. `TotalsOnly`
-// stores just each tile's total. `ends` is null, or else the running totals of the tiles along each row.
-template <int Threads, int Sharing, int Lanes, bool TotalsOnly, class T, class Combine>
-INLINE void scan_tiles(const T* from, T* to, const T* ends, i64 rows, i64 columns, i64 tiles_per_row, T identity,
+// Scans the middle axis of `[lines / inner, length, inner]`. `Sharing` threads take a tile of a line, each `Items`
+// elements in accesses `Lanes` wide. `slots` is null if a line is one tile, and else cleared for `[tiles, lines]`.
+template <int Threads, int Sharing, int Apart, int Items, int Lanes, class Position, class T, class Combine>
+INLINE void scan_tiles(const T* from, T* to, u64* slots, Position lines, Position length, Position inner, T identity,
                        Combine combine) {
   release_dependents();
-  const i64 tile = i64(blockIdx.x) * (Threads / Sharing) + threadIdx.x / Sharing;
-  const i64 row = tile / tiles_per_row, tile_in_row = tile % tiles_per_row;
-  const i64 column = (tile_in_row * Sharing + threadIdx.x % Sharing) * kScanItems, start = row * columns + column;
-  const i64 count = row < rows ? columns - column : 0;
+  constexpr int per_block = Threads / Sharing;
+  const Position blocks = (lines + per_block - 1) / per_block, tile = blockIdx.x / blocks;
+  const Position line = blockIdx.x % blocks * per_block + threadIdx.x / (Sharing * Apart) * Apart + threadIdx.x % Apart;
+  const Position step = (tile * Sharing + threadIdx.x / Apart % Sharing) * Items;
+  const Position start = (line / inner * length + step) * inner + line % inner;
+  const Position count = line < lines && step < length ? length - step : 0;
   wait_for_inputs();
 
-  T running[kScanItems], total = identity;
+  Vector<T, Lanes> items[Items / Lanes] = {};
 #pragma unroll
-  for (int i = 0; i < kScanItems; i += Lanes) {
-    Vector<T, Lanes> items = {};
-    if (i < count) items = load<Lanes>(from + start + i);
-#pragma unroll
-    for (int lane = 0; lane < Lanes; ++lane) {
-      running[i + lane] = total = combine(total, i < count ? items.at[lane] : identity);
-    }
+  for (int i = 0; i < Items; i += Lanes) {
+    if (i < count) items[i / Lanes] = load<Lanes>(from + start + i * inner);
   }
-  T before = exclusive_prefix<Sharing>(total, identity, combine);
-  if constexpr (TotalsOnly) {
-    if (row < rows && threadIdx.x % Sharing == Sharing - 1) to[tile] = combine(before, total);
-  } else {
-    if (ends && row < rows && tile_in_row > 0) before = combine(ends[tile - 1], before);
+  T total = identity;
 #pragma unroll
-    for (int i = 0; i < kScanItems; i += Lanes) {
-      Vector<T, Lanes> items;
+  for (int i = 0; i < Items; ++i) {
+    T& item = items[i / Lanes].at[i % Lanes];
+    item = total = combine(total, i < count ? item : identity);
+  }
+  T before = exclusive_prefix<Sharing, Apart>(total, identity, combine);
+  if (slots) {
+    const T earlier = earlier_tiles<Sharing, Apart>(reinterpret_cast<Slot<T>*>(slots) + line, lines, line < lines, tile,
+                                                    combine(before, total), identity, combine);
+    before = combine(earlier, before);
+  }
 #pragma unroll
-      for (int lane = 0; lane < Lanes; ++lane) items.at[lane] = combine(before, running[i + lane]);
-      if (i < count) store(to + start + i, items);
-    }
+  for (int i = 0; i < Items; i += Lanes) {
+#pragma unroll
+    for (T& item : items[i / Lanes].at) item = combine(before, item);
+    if (i < count) store(to + start + i * inner, items[i / Lanes]);
   }
 }

@@ -9,9 +9,9 @@ mod runtime;
 
 pub use describe::describe;
 pub use lower::lower;
-pub use sardonyx_driver::probe;
 pub use runtime::{DeviceTensor, Executable, Gpu, GpuOptions, Input, LaunchProfile, Output, Transfer};
 pub use sardonyx_driver as driver;
+pub use sardonyx_driver::probe;
 
 macro_rules! headers {
     ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../kernels/", $name)))),*] };
@@ -37,6 +37,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "cell.cuh",
     "cell_hopper.cuh",
     "compact.cuh",
+    "extreme.cuh",
     "scan.cuh",
     "scatter.cuh",
     "sort.cuh",
@@ -44,6 +45,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "convert.cuh",
     "math.cuh",
     "reduce.cuh",
+    "reduce_hopper.cuh",
     "gemv.cuh",
     "product.cuh",
     "product_hopper.cuh",

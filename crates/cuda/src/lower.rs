@@ -14,12 +14,13 @@ pub fn lower(graph: &Graph, target: Target, folder: &Folder) -> Result<Program> 
     let mut graph = optimize(graph, folder, target.is_hopper())?;
     drop(span);
     let groups = fuse(&mut graph, families::opaque);
-    let (program, buffers, uses) = Default::default();
-    let mut lowering = Lowering { graph: &graph, target, program, buffers, uses, step: 0, in_step: Vec::new() };
+    let (program, buffers, uses, sought, in_step) = Default::default();
+    let mut lowering = Lowering { graph: &graph, target, program, buffers, sought, step: 0, uses, in_step };
     for (number, &output) in graph.outputs.iter().enumerate() {
         let buffer = lowering.add_buffer(Role::Output(number), graph[output].bytes());
-        lowering.buffers.insert(graph.storage(output), buffer);
+        lowering.place(graph.storage(output), Pointer { buffer, offset: Dim::ZERO });
     }
+    families::extreme::prepare(&mut lowering, &groups);
     for group in &groups {
         lowering.step += 1;
         match group.anchor {
@@ -36,7 +37,8 @@ pub(crate) struct Lowering<'g> {
     pub graph: &'g Graph,
     pub target: Target,
     pub program: Program,
-    buffers: FxHashMap<Value, BufferId>,
+    pub sought: families::extreme::Sought,
+    buffers: FxHashMap<Value, Pointer>,
     /// The number of the current group, and the first and last group that uses each buffer.
     step: usize,
     uses: FxHashMap<BufferId, (usize, usize)>,
@@ -55,25 +57,31 @@ impl Lowering<'_> {
         Pointer { buffer: self.add_buffer(Role::Scratch, bytes), offset: Dim::ZERO }
     }
 
+    /// Puts `value` in memory that is not its own.
+    pub fn place(&mut self, value: Value, pointer: Pointer) {
+        self.buffers.insert(value, pointer);
+    }
+
     /// The memory of `value`.
     pub fn pointer(&mut self, value: Value) -> Pointer {
         let value = self.graph.storage(value);
-        let buffer = self.buffers.get(&value).copied().unwrap_or_else(|| {
+        let pointer = self.buffers.get(&value).copied().unwrap_or_else(|| {
             let role = match &self.graph[value].op {
                 Op::Input(number) => Role::Input(*number),
                 Op::Constant(tensor) => Role::Weight(tensor.clone()),
                 _ => Role::Scratch,
             };
-            self.add_buffer(role, self.graph[value].bytes())
+            Pointer { buffer: self.add_buffer(role, self.graph[value].bytes()), offset: Dim::ZERO }
         });
-        self.buffers.insert(value, buffer);
-        self.uses.entry(buffer).or_insert((self.step, self.step)).1 = self.step;
-        Pointer { buffer, offset: Dim::ZERO }
+        self.place(value, pointer);
+        self.uses.entry(pointer.buffer).or_insert((self.step, self.step)).1 = self.step;
+        pointer
     }
 
     /// The address of a view's first element.
     pub fn start(&mut self, view: &Strided) -> Pointer {
-        Pointer { offset: (view.offset * self.graph[view.base].dtype.bits()).div_floor(8), ..self.pointer(view.base) }
+        let base = self.pointer(view.base);
+        Pointer { offset: base.offset + (view.offset * self.graph[view.base].dtype.bits()).div_floor(8), ..base }
     }
 
     /// The code with which a kernel reports `message`.
@@ -90,7 +98,7 @@ impl Lowering<'_> {
         match group.domain {
             Domain::Elements(count) => elementwise(writer, count, false),
             Domain::Tiles(count) => elementwise(writer, count, true),
-            Domain::Rows { rows: count, columns } => rows(writer, count, columns),
+            Domain::Rows { rows: count, columns, inner } => rows(writer, count, columns, inner),
         }
     }
 

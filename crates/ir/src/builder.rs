@@ -197,8 +197,9 @@ impl Builder {
             }
             (Op::Scatter { .. }, &[data, indices, _]) if indices.node().is_empty() => Some(data),
             (Op::Reduce(op), &[x]) if x.node().is_empty() => Some(self.full(dtype, shape, op.identity())),
-            (Op::Reduce(_) | Op::Scan(_), &[x]) if x.node().columns() == Dim::ONE => Some(x),
-            (Op::Conv(_), &[x, _]) if x.node().is_empty() => Some(self.full(dtype, shape, 0.0)),
+            (Op::Reduce(_), &[x]) if x.node().columns() == Dim::ONE => Some(x),
+            (Op::Scan { axis, .. }, &[x]) if shape[*axis] == Dim::ONE => Some(x),
+            (Op::Conv(_) | Op::Extreme(_), &[x, ..]) if x.node().is_empty() => Some(self.full(dtype, shape, 0.0)),
             (Op::MatMul, &[a, _]) if a.node().is_empty() => Some(self.full(dtype, shape, 0.0)),
             (Op::Attention(attention), _) if inputs.iter().any(|x| x.node().is_empty()) => {
                 Some(attention.decompose(inputs))
@@ -230,10 +231,9 @@ impl Builder {
     /// A structured operation spelled out in simpler ones: its definition, and its fallback on any back end.
     pub fn decompose<'g>(&'g self, op: &Op, inputs: &[Expr<'g>]) -> Option<Expr<'g>> {
         Some(match (op, inputs) {
-            (Op::Softmax, &[x]) => {
-                let (wide, last) = (x.widen(), [x.rank() - 1]);
-                let powers = (wide - wide.reduce(Binary::Max, &last)).exp();
-                (powers * powers.sum(&last).reciprocal()).cast(x.dtype())
+            (Op::Softmax, &[x]) => x.spelled_softmax(x.rank() - 1),
+            (&Op::Extreme(op), &[x]) => {
+                x.reshape(&[x.count()]).reduce(op, &[0]).squeeze(0).binary(op, self.scalar(x.dtype(), 0.0))
             }
             (Op::MatMul, &[a, b]) => {
                 let rank = a.rank();

@@ -173,7 +173,9 @@ impl<'g> Expr<'g> {
 
     /// The inclusive running sum or product along `axis`.
     pub fn scan(self, op: Binary, axis: usize) -> Self {
-        self.widen().along(axis, Op::Scan(op), self.dtype().widened()).cast(self.dtype())
+        self.builder
+            .add(Op::Scan { op, axis }, &[self.widen()], self.dtype().widened(), &self.shape())
+            .cast(self.dtype())
     }
 
     /// The int64 positions that put `axis` in order.
@@ -183,7 +185,14 @@ impl<'g> Expr<'g> {
     }
 
     pub fn softmax(self, axis: usize) -> Self {
-        self.along(axis, Op::Softmax, self.dtype())
+        let is_last = self.shape()[axis + 1..].iter().all(|&size| size == Dim::ONE);
+        if is_last { self.along(axis, Op::Softmax, self.dtype()) } else { self.spelled_softmax(axis) }
+    }
+
+    /// A softmax made of primitives.
+    pub(crate) fn spelled_softmax(self, axis: usize) -> Self {
+        let powers = (self.widen() - self.widen().reduce(Binary::Max, &[axis])).exp();
+        (powers * powers.sum(&[axis]).reciprocal()).cast(self.dtype())
     }
 
     /// The matrix product, with NumPy's rules for vectors and leading axes.

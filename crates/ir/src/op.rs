@@ -52,8 +52,11 @@ pub enum Op {
 
     /// Combines the last axis into one element with `Add`, `Mul`, `Min` or `Max`, in any order.
     Reduce(Binary),
-    /// The inclusive running `Add` or `Mul` along the last axis.
-    Scan(Binary),
+    /// The inclusive running `Add` or `Mul` along `axis`.
+    Scan {
+        op: Binary,
+        axis: usize,
+    },
     /// The int64 positions that put the last axis in order. The sort is stable and NaN is the greatest value.
     Sort {
         descending: bool,
@@ -67,10 +70,13 @@ pub enum Op {
     /// See [`crate::Builder::recur`].
     Cell(crate::Cell),
 
-    /// `[.., m, k]` times `[.., k, n]`, with equal leading axes and one type. Floats are summed in at least float32.
+    /// `[.., m, k]` times `[.., k, n]`, with equal leading axes and one type. Floats are summed in at least float32,
+    /// which the result of a half type may keep.
     MatMul,
     /// Along the last axis.
     Softmax,
+    /// The `Min` or `Max` of 0 and all elements of a float32 tensor, with no axes. It is never a graph's output.
+    Extreme(Binary),
     Attention(Attention),
     /// See [`crate::Expr::append`].
     Append {
@@ -90,6 +96,16 @@ impl Op {
         matches!(self, Self::Unary(_) | Self::Binary(_) | Self::Select | Self::Cast | Self::Bitcast)
     }
 
+    /// Whether an elementwise operation sees a narrow float rounded to its type, even where that is kept in float32.
+    /// These are the ones whose result can jump, so they agree with any other kernel that loads the same operand.
+    pub fn rounds_operands(&self) -> bool {
+        match self {
+            Self::Unary(op) => matches!(op, Unary::Floor | Unary::Ceil | Unary::Round),
+            Self::Binary(op) => op.is_comparison() || *op == Binary::Rem,
+            _ => matches!(self, Self::Cast | Self::Bitcast),
+        }
+    }
+
     /// Whether the result is one source's elements, rearranged.
     pub fn is_view(&self) -> bool {
         matches!(self, Self::Reshape | Self::Reindex(_))
@@ -97,7 +113,7 @@ impl Op {
 
     /// Whether this is made of primitives, which [`crate::Builder::decompose`] spells out.
     pub fn is_structured(&self) -> bool {
-        matches!(self, Self::MatMul | Self::Softmax | Self::Attention(_) | Self::Conv(_))
+        matches!(self, Self::MatMul | Self::Softmax | Self::Extreme(_) | Self::Attention(_) | Self::Conv(_))
             || matches!(self, Self::Append { .. } | Self::Step(_) | Self::Projection(_) | Self::Choose)
     }
 }

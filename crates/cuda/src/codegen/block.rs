@@ -119,6 +119,9 @@ impl<'w, 'l, 'g> Block<'w, 'l, 'g> {
             };
             let (at, values) = (self.index(at).0, chunk.iter().map(Element::to_store).collect::<Vec<_>>().join(", "));
             self.line(Stage::Arithmetic, format!("{guard}{function}({pointer} + ({at}), {{{values}}});"));
+            for extreme in self.writer.extremes(value) {
+                self.line(Stage::Arithmetic, format!("{guard}{extreme}->see({{{values}}});"));
+            }
         }
         self.stored.extend((0..elements.len()).map(|lane| (value, position + lane)));
     }
@@ -161,8 +164,13 @@ impl<'w, 'l, 'g> Block<'w, 'l, 'g> {
             let mut widths = [16, 8, 4, 2].into_iter().filter(|&width| width as usize * element_bytes <= VECTOR_BYTES);
             let width = widths.find(suits).unwrap_or(1);
             let (start, count) = (first - first.rem_euclid(width), within(width));
-            let at = if start == 0 { base.clone() } else { format!("{base} + Index({start})") };
-            let load = format!("load<{width}>({pointer} + ({at}))");
+            let address = match start {
+                0 => format!("{pointer} + ({base})"),
+                // A distance that can't wrap around becomes part of the instruction.
+                1.. if loads.base.is_nonnegative() => format!("{pointer} + ({base}) + {start}"),
+                _ => format!("{pointer} + ({base} + Index({start}))"),
+            };
+            let load = format!("load<{width}>({address})");
             let load = if loads.condition.is_empty() {
                 load
             } else {

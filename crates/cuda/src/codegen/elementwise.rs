@@ -6,6 +6,7 @@ use sardonyx_ir::{Dim, Value};
 
 use super::block::Block;
 use super::evaluate::{Element, Position};
+use super::gathering::{gathering, shared_axis};
 use super::transposing::{read_axis, transposing};
 use super::writer::indented;
 use super::{Geometry, Writer};
@@ -22,6 +23,9 @@ const WAIT: &str = "wait_for_inputs();\n";
 
 /// A kernel over `count` elements, or with `tiles` over `count` short rows of each stored value.
 pub(crate) fn elementwise(mut writer: Writer, count: Dim, tiles: bool) {
+    if !tiles && let Some((axis, depth)) = shared_axis(&mut writer) {
+        return gathering(writer, axis, depth);
+    }
     if !tiles && let Some(axis) = read_axis(&mut writer) {
         return transposing(writer, axis);
     }

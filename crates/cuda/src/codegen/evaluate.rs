@@ -6,6 +6,7 @@ use super::block::{Block, Stage};
 use super::formulas::{computed_type, converted, element, function, literal, narrowed, stored_type};
 use super::gelu::gelu_operand;
 use super::indices::Condition;
+use super::quantize::quantized_operand;
 
 /// A C++ expression for one element, of its computed type.
 #[derive(Debug, Clone)]
@@ -96,10 +97,14 @@ impl Block<'_, '_, '_> {
             }
             Op::Concat { axis } => self.concat(node, *axis, position, condition),
             Op::Gather { axis } => self.gather(node, *axis, position, condition),
+            Op::Cast if let Some((x, rest)) = quantized_operand(graph, group, value) => {
+                let (x, kind) = (self.evaluate(x, position, condition).text, computed_type(node.dtype));
+                Element::exact(self.variable(node.dtype, &format!("op::quantize<{kind}>({x}, {rest})")))
+            }
             _ => match gelu_operand(graph, group, value) {
                 Some(x) => {
                     let x = self.evaluate(x, position, condition).text;
-                    Element::exact(self.variable(node.dtype, &format!("op::gelu({x})")))
+                    Element::computed(self.variable(node.dtype, &format!("op::gelu({x})")), node.dtype)
                 }
                 None => {
                     let operands: Vec<_> =
@@ -110,6 +115,16 @@ impl Block<'_, '_, '_> {
         };
         self.evaluated.insert(key, result.clone());
         result
+    }
+
+    /// Each value that the kernel stores, with the first of these neighbouring positions and its elements there.
+    pub fn evaluate_run(&mut self, positions: &[Position]) -> Vec<(Value, Dim, Vec<Element>)> {
+        let group = self.writer.group;
+        let run = |&stored: &Value| {
+            let elements = positions.iter().map(|position| self.evaluate(stored, position, &Vec::new()));
+            (stored, positions[0].flat, elements.collect())
+        };
+        group.stores.iter().map(run).collect()
     }
 
     fn variable(&mut self, dtype: DType, expression: &str) -> String {
@@ -187,14 +202,12 @@ impl Block<'_, '_, '_> {
         self.evaluate(node.inputs[0], &Position::at(at, &data.shape), condition)
     }
 
-    /// An elementwise node. One whose result can jump sees its operands rounded to their type, so that it agrees with
-    /// any kernel that loads them.
+    /// An elementwise node.
     fn compute(&mut self, value: Value, operands: &[Element]) -> Element {
         let graph = self.writer.graph;
         let (node, dtype) = (&graph[value], graph[value].dtype);
         let from = graph[node.inputs[0]].dtype;
-        let is_smooth = !jumps(node) && node.op != Op::Cast;
-        let text = |operand: &Element| match operand.is_unrounded && !is_smooth {
+        let text = |operand: &Element| match operand.is_unrounded && node.op.rounds_operands() {
             true => narrowed(from, &operand.text),
             false => operand.text.clone(),
         };
@@ -222,42 +235,23 @@ impl Block<'_, '_, '_> {
     fn shortcut(&self, value: Value, x: &str) -> Option<String> {
         let (graph, group) = (self.writer.graph, self.writer.group);
         let node = &graph[value];
-        let only_feeds = |is_reader: &dyn Fn(&Node) -> bool| {
-            let readers =
-                group.members.iter().map(|&member| &graph[member]).filter(|other| other.inputs.contains(&value));
-            !group.stores.contains(&value) && readers.into_iter().all(is_reader)
-        };
         let ends_in_half = || {
-            let steps = |other: &Node| jumps(other) && other.dtype != DType::Bool;
+            let is_smooth = |other: &Node| other.op == Op::Cast && other.dtype.is_float();
+            let steps = |other: &Node| other.op.rounds_operands() && !is_smooth(other) && other.dtype != DType::Bool;
             group.stores.iter().all(|&stored| graph[stored].dtype.is_half())
                 && !group.members.iter().any(|&member| member > value && steps(&graph[member]))
         };
-        let adds_one = |other: &Node| {
-            other.op == Op::Binary(Binary::Add) && other.inputs.iter().any(|&input| graph.scalar(input) == Some(1.0))
-        };
         match node.op {
             _ if node.dtype.widened() != DType::F32 => None,
-            Op::Unary(Unary::Erf) if only_feeds(&adds_one) => Some(format!("op::erf_beside_one({x})")),
             Op::Unary(Unary::Exp | Unary::Expm1 | Unary::Sigmoid) if ends_in_half() => {
                 Some(format!("{}({x})", function(&node.op).replace("op::", "quick::")))
             }
             Op::Binary(Binary::Div) => {
                 let inverse =
                     graph.scalar(node.inputs[1]).map(f64::recip).filter(|&inverse| (inverse as f32).is_normal())?;
-                let is_loose = ends_in_half() || only_feeds(&|other| other.op == Op::Unary(Unary::Erf));
-                is_loose.then(|| format!("{x} * {}", literal(DType::F32, inverse)))
+                ends_in_half().then(|| format!("{x} * {}", literal(DType::F32, inverse)))
             }
             _ => None,
         }
-    }
-}
-
-/// Whether a small change in an operand can make a large one in the node's result.
-fn jumps(node: &Node) -> bool {
-    match node.op {
-        Op::Unary(op) => matches!(op, Unary::Floor | Unary::Ceil | Unary::Round),
-        Op::Binary(op) => op.is_comparison() || op == Binary::Rem,
-        Op::Cast => !node.dtype.is_float(),
-        _ => node.op == Op::Bitcast,
     }
 }

@@ -64,6 +64,11 @@ pub(crate) fn function(op: &Op) -> String {
     format!("op::{}{}", if is_keyword { "bit_" } else { "" }, name_of(op).unwrap_or_default())
 }
 
+/// A C++ lambda for `op`.
+pub(crate) fn combiner(op: Binary) -> String {
+    format!("[](auto a, auto b) {{ return {}(a, b); }}", function(&Op::Binary(op)))
+}
+
 /// A value of the computed type, brought to one that `dtype` itself has.
 pub(super) fn narrowed(dtype: DType, value: &str) -> String {
     match dtype.bits() {

@@ -18,7 +18,7 @@ impl Writer<'_, '_> {
     pub(super) fn is_bulky(&self) -> bool {
         let count = match self.group.domain {
             Domain::Elements(count) | Domain::Tiles(count) => count,
-            Domain::Rows { rows, columns } => rows * columns,
+            Domain::Rows { rows, columns, .. } => rows * columns,
         };
         self.graph.sizes.usually_reaches(count, BULKY)
     }

@@ -2,37 +2,15 @@
 //! that needs an earlier one. A row that fits stays in registers, so a norm or a softmax reads its input once.
 
 use rustc_hash::FxHashMap;
-use sardonyx_ir::{Binary, Dim, Op, Term, Value};
+use sardonyx_ir::{Binary, Dim, Op, Value, index};
 
 use super::block::{Block, Stage};
 use super::evaluate::{Element, Position};
-use super::formulas::{computed_type, function, literal};
+use super::formulas::{combiner, computed_type, function, literal};
 use super::indices::Condition;
+use super::row_layout::Layout;
 use super::writer::indented;
 use super::{Geometry, Writer};
-
-/// A row of at most this many elements belongs to one thread.
-const SHORT_ROW: i64 = 16;
-
-/// How many vectors of a row a thread holds by choice, and at most.
-const HELD: usize = 4;
-const MOST_HELD: usize = 8;
-
-const MOST_SHARING: usize = 512;
-
-/// How a block's threads divide rows between them.
-#[derive(Clone, Copy)]
-struct Layout {
-    rows: Dim,
-    columns: Dim,
-    lanes: usize,
-    /// The threads of one row, and how far apart their numbers lie.
-    sharing: usize,
-    apart: usize,
-    threads: usize,
-    /// How many vectors each thread holds in registers, or `None` if it loops over the row in every pass.
-    held: Option<usize>,
-}
 
 /// One pass over the row: reductions that don't need each other, or at last the stores of whole rows.
 enum Pass {
@@ -40,12 +18,13 @@ enum Pass {
     Store(Vec<Value>),
 }
 
-pub(crate) fn rows(mut writer: Writer, rows: Dim, columns: Dim) {
+pub(crate) fn rows(mut writer: Writer, rows: Dim, columns: Dim, inner: Dim) {
     let (graph, group) = (writer.graph, writer.group);
     let (per_row, whole): (Vec<Value>, Vec<Value>) =
         group.stores.iter().partition(|&&stored| graph.sizes.equal(graph[stored].count(), rows));
     let levels = levels(&writer);
-    let layout = Layout::choose(&mut writer, rows, columns, &levels[0]);
+    let first_read: Vec<Value> = levels[0].iter().map(|&(reduction, _)| graph[reduction].inputs[0]).collect();
+    let layout = Layout::choose(&mut writer, rows, columns, inner, &first_read);
     let passes = levels.into_iter().map(Pass::Reduce).chain((!whole.is_empty()).then_some(Pass::Store(whole)));
 
     let mut block = Block::new(&mut writer, layout.lanes);
@@ -57,18 +36,19 @@ pub(crate) fn rows(mut writer: Writer, rows: Dim, columns: Dim) {
         let element = block.evaluate(stored, &Position::flat(layout.row()), &Vec::new());
         block.store(stored, layout.row(), &[element], &vec![-layout.part()]);
     }
+    let Layout { sharing, apart, threads, cluster, .. } = layout;
+    let per_cluster = threads * cluster / sharing;
     // Threads past the last row repeat it, and so take part in every barrier.
-    let Layout { sharing, apart, threads, .. } = layout;
     let body = format!(
-        "release_dependents();\nconst Index i1 = threadIdx.x / {apart} % {sharing};\n\
-         const Index i0 = op::min<Index>((Index(blockIdx.x) * {} + threadIdx.x / {}) * {apart} + threadIdx.x % {apart}, \
+        "release_dependents();\nconst Index t = blockIdx.x % {cluster} * {threads} + threadIdx.x, i1 = t / {apart} % {sharing};\n\
+         const Index i0 = op::min<Index>(Index(blockIdx.x / {cluster}) * {per_cluster} + t / {} * {apart} + t % {apart}, \
          {last_row});\n{}",
-        threads / sharing / apart,
         sharing * apart,
         block.finish_with("wait_for_inputs();\n")
     );
-    writer.include("reduce.cuh");
-    writer.launch("rows", Geometry::new(rows.div_ceil(threads / sharing), threads as u32), &body);
+    writer.include(if cluster > 1 { "reduce_hopper.cuh" } else { "reduce.cuh" });
+    let geometry = Geometry::new(rows.div_ceil(per_cluster) * cluster, threads as u32);
+    writer.launch("rows", Geometry { cluster: cluster as u32, ..geometry }, &body);
 }
 
 /// The group's reductions, each after all those that it needs.
@@ -89,35 +69,6 @@ fn levels(writer: &Writer) -> Vec<Vec<(Value, Binary)>> {
 }
 
 impl Layout {
-    fn choose(writer: &mut Writer, rows: Dim, columns: Dim, first_level: &[(Value, Binary)]) -> Self {
-        let sizes = &writer.graph.sizes;
-        let short = columns.as_constant().filter(|&columns| columns <= SHORT_ROW);
-        if short.is_none() && rows != Dim::ONE && lies_across(writer, rows, columns, first_level) {
-            let is_known = sizes.usual(columns).is_some() || writer.is_bulky();
-            let sharing = if is_known && !sizes.usually_reaches(columns, 256) { 4 } else { 32 };
-            return Self { rows, columns, lanes: 1, sharing, apart: 32, threads: 32 * sharing, held: None };
-        }
-        let mut lanes = writer.lanes();
-        while !writer.is_multiple(columns, lanes) {
-            lanes /= 2;
-        }
-        let along = Self { rows, columns, lanes, sharing: 1, apart: 1, threads: 128, held: None };
-        if let Some(short) = short {
-            return Self { held: Some(short as usize / lanes), ..along };
-        }
-        // Lengths that vary fall into a few classes, each with one kernel.
-        let classes = || (if writer.is_bulky() { 0 } else { 2 }..4).map(|class| 32 << (2 * class));
-        let class = || classes().find(|&vectors| sizes.at_most(columns, vectors * lanes));
-        match columns.as_constant().map(|columns| columns as usize / lanes).or_else(class) {
-            Some(vectors) if vectors <= MOST_SHARING * MOST_HELD => {
-                let coalescing = (vectors / 2).clamp(1, 32).ilog2();
-                let sharing = vectors.div_ceil(HELD).next_power_of_two().clamp(1 << coalescing, MOST_SHARING);
-                Self { sharing, threads: sharing.max(128), held: Some(vectors.div_ceil(sharing)), ..along }
-            }
-            _ => Self { sharing: MOST_SHARING, threads: MOST_SHARING, ..along },
-        }
-    }
-
     fn row(self) -> Dim {
         Dim::index(0, self.rows)
     }
@@ -125,6 +76,18 @@ impl Layout {
     /// The thread's number among those of its row.
     fn part(self) -> Dim {
         Dim::index(1, self.sharing.into())
+    }
+
+    /// Where a stored value has the element of this row at `column`.
+    fn stored_at(self, block: &Block, value: Value, column: Dim) -> Position {
+        if self.inner == Dim::ONE {
+            return block.in_row(value, self.row(), column, self.columns);
+        }
+        let outer = block.divide(self.row(), self.inner);
+        let at = [outer, column, self.row() - outer * self.inner];
+        let shape = [self.rows.div_floor(self.inner), self.columns, self.inner];
+        let coordinates = index::reshape(&at, &shape, &block.writer.graph[value].shape, |a, b| block.divide(a, b));
+        Position { flat: index::flatten(&at, &shape), coordinates: Some(coordinates) }
     }
 
     fn emit(self, block: &mut Block, pass: &Pass) {
@@ -154,40 +117,37 @@ impl Layout {
                 let mut inner = Block::new(block.writer, self.lanes);
                 inner.provided = provided;
                 self.visit(&mut inner, pass, &totals, Dim::index(2, vectors) * self.lanes, &Vec::new());
-                let ((end, _), step) = (inner.index(vectors), self.sharing);
+                let ((end, _), step, unrolled) = (inner.index(vectors), self.sharing, (8 / self.lanes).max(4));
                 let body = indented(&inner.finish_with(""));
                 block.line(
                     Stage::Arithmetic,
-                    format!("#pragma unroll 4\nfor (Index i2 = i1; i2 < {end}; i2 += {step}) {{\n{body}}}"),
+                    format!("#pragma unroll {unrolled}\nfor (Index i2 = i1; i2 < {end}; i2 += {step}) {{\n{body}}}"),
                 );
             }
         }
         for (&(value, op), total) in reductions.iter().zip(totals) {
-            let Self { threads, sharing, apart, .. } = self;
-            let combine = format!("[](auto a, auto b) {{ return {}(a, b); }}", function(&Op::Binary(op)));
-            block.line(
-                Stage::Arithmetic,
-                format!("{total} = reduce_row<{threads}, {sharing}, {apart}>({total}, {combine});"),
-            );
+            let function = match self {
+                Self { cluster: 1, threads, sharing, apart, .. } => {
+                    format!("reduce_row<{threads}, {sharing}, {apart}>")
+                }
+                Self { cluster, threads, .. } => format!("reduce_cluster<{threads}, {cluster}>"),
+            };
+            block.line(Stage::Arithmetic, format!("{total} = {function}({total}, {});", combiner(op)));
             block.provided.insert(value, Element::computed(total, graph[value].dtype));
         }
     }
 
     /// Does a pass's work on the vector at `column`.
     fn visit(self, block: &mut Block, pass: &Pass, totals: &[String], column: Dim, inside: &Condition) {
-        let elements = |block: &mut Block, value: Value| -> Vec<Element> {
-            let element = |lane: usize| {
-                let position = block.in_row(value, self.row(), column + lane, self.columns);
-                block.evaluate(value, &position, inside)
-            };
-            (0..self.lanes).map(element).collect()
-        };
         match pass {
             Pass::Reduce(reductions) => {
                 for (&(value, op), total) in reductions.iter().zip(totals) {
                     let (input, combine) = (block.writer.graph[value].inputs[0], function(&Op::Binary(op)));
-                    let mut terms: Vec<String> =
-                        elements(block, input).into_iter().map(|element| element.text).collect();
+                    let term = |lane: usize| {
+                        let position = block.in_row(input, self.row(), column + lane, self.columns);
+                        block.evaluate(input, &position, inside).text
+                    };
+                    let mut terms: Vec<String> = (0..self.lanes).map(term).collect();
                     while terms.len() > 1 {
                         terms = terms.chunks(2).map(|pair| format!("{combine}({})", pair.join(", "))).collect();
                     }
@@ -198,26 +158,13 @@ impl Layout {
             }
             Pass::Store(values) => {
                 for &value in values {
-                    let elements = elements(block, value);
-                    block.store(value, self.row() * self.columns + column, &elements, inside);
+                    let positions: Vec<Position> =
+                        (0..self.lanes).map(|lane| self.stored_at(block, value, column + lane)).collect();
+                    let elements: Vec<Element> =
+                        positions.iter().map(|position| block.evaluate(value, position, inside)).collect();
+                    block.store(value, positions[0].flat, &elements, inside);
                 }
             }
         }
     }
-}
-
-/// Whether neighbouring rows, not a row's own elements, are neighbours in memory, as when a leading axis is reduced.
-fn lies_across(writer: &mut Writer, rows: Dim, columns: Dim, reductions: &[(Value, Binary)]) -> bool {
-    let (row, column) = (Dim::index(0, rows), Dim::index(2, columns));
-    let mut probe = Block::new(writer, 1);
-    for &(value, _) in reductions {
-        let input = probe.writer.graph[value].inputs[0];
-        let position = probe.in_row(input, row, column, columns);
-        probe.evaluate(input, &position, &Vec::new());
-    }
-    // One element for each row, such as the index of an embedding, says nothing of how the rows lie.
-    let is_bulk = |&(value, _): &(Value, Dim)| probe.writer.graph[value].count() != rows;
-    let positions: Vec<Vec<Term>> = probe.loaded().filter(is_bulk).map(|(_, position)| position.terms()).collect();
-    let follows = |index: Dim| positions.iter().any(|terms| terms.contains(&index.terms()[0]));
-    follows(row) && !follows(column)
 }

@@ -19,17 +19,11 @@ const LARGE: i64 = 1 << 16;
 
 /// The axis of the stored values along which the kernel's bulk lies in memory, if that is not their last.
 pub(super) fn read_axis(writer: &mut Writer) -> Option<usize> {
-    let (graph, stores) = (writer.graph, &writer.group.stores);
-    let first = &graph[stores[0]];
-    let (last, sizes) = (first.shape.len().checked_sub(1)?, &graph.sizes);
-    if !stores.iter().all(|&stored| graph[stored].shape == first.shape && graph[stored].dtype.bits() >= 8) {
-        return None;
-    }
+    let (shape, sizes) = (writer.stored_shape()?, &writer.graph.sizes);
+    let last = shape.len().checked_sub(1)?;
     let mut probe = Block::new(writer, 1);
-    let axes: Vec<Dim> = first.shape.iter().map(|&size| Dim::index(probe.fresh(), size)).collect();
-    for &stored in stores {
-        probe.evaluate(stored, &Position::at(axes.clone(), &first.shape), &Vec::new());
-    }
+    let axes: Vec<Dim> = shape.iter().map(|&size| Dim::index(probe.fresh(), size)).collect();
+    probe.evaluate_run(&[Position::at(axes.clone(), shape)]);
     let is_across = |position: Dim| {
         let terms = position.terms();
         let follows = |axis: &usize| axes[*axis].terms().first().is_some_and(|term| terms.contains(term));
@@ -37,8 +31,8 @@ pub(super) fn read_axis(writer: &mut Writer) -> Option<usize> {
         (0..last).find(follows).filter(|_| strides_along_last && !follows(&last))
     };
     let axis = probe.loaded().find_map(|(_, position)| is_across(position))?;
-    let is_roomy = |axis: usize| sizes.at_most(SIDE, first.shape[axis]);
-    let is_large = first.count().as_constant().map_or_else(|| writer.is_bulky(), |count| count >= LARGE);
+    let is_roomy = |axis: usize| sizes.at_most(SIDE, shape[axis]);
+    let is_large = Dim::product(shape).as_constant().map_or_else(|| writer.is_bulky(), |count| count >= LARGE);
     (is_large && is_roomy(axis) && is_roomy(last)).then_some(axis)
 }
 
@@ -58,15 +52,13 @@ pub(super) fn transposing(mut writer: Writer, axis: usize) {
 
     let mut block = Block::new(&mut writer, wide.max(deep));
     let mut results = Vec::new();
-    for (row, &stored) in (0..deep).flat_map(|row| stores.iter().map(move |stored| (row, stored))) {
+    for row in 0..deep {
         at[axis] = Dim::index(1, down) * deep + row;
         let position = |lane: usize| {
             at[last] = Dim::index(2, across) * wide + lane;
             Position::at(at.clone(), shape)
         };
-        let positions: Vec<Position> = (0..wide).map(position).collect();
-        let elements: Vec<_> = positions.iter().map(|position| block.evaluate(stored, position, &Vec::new())).collect();
-        results.push((stored, positions[0].flat, elements));
+        results.extend(block.evaluate_run(&(0..wide).map(position).collect::<Vec<_>>()));
     }
     results.iter().for_each(|(stored, start, elements)| block.store(*stored, *start, elements, &Vec::new()));
     let blocks = [down, across].map(|threads| threads.div_ceil(SIDE));

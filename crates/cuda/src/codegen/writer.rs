@@ -43,6 +43,8 @@ pub(crate) struct Writer<'l, 'g> {
     pub(super) next_name: u32,
     parameters: Vec<(String, String, Argument)>,
     includes: Vec<&'static str>,
+    /// The extremes that the kernel finds, each after the value that it ranges over.
+    pub(super) found: Vec<(Value, Value)>,
 }
 
 impl<'l, 'g> Writer<'l, 'g> {
@@ -54,8 +56,8 @@ impl<'l, 'g> Writer<'l, 'g> {
         let generated = group.members.iter().filter(is_indexed);
         let values = generated.flat_map(|member| graph[*member].inputs.iter().chain([member])).chain(&group.stores);
         let is_wide = values.into_iter().any(|&value| !graph.sizes.less(graph[value].count(), NARROW_COUNT));
-        let (parameters, includes) = (Vec::new(), Vec::new());
-        Self { lowering, graph, group, flops: Dim::ZERO, is_wide, next_name: 0, parameters, includes }
+        let (parameters, includes, found) = Default::default();
+        Self { lowering, graph, group, flops: Dim::ZERO, is_wide, next_name: 0, parameters, includes, found }
     }
 
     /// Includes a file of `kernels/`.
@@ -79,7 +81,8 @@ impl<'l, 'g> Writer<'l, 'g> {
     /// A pointer to the memory of `value`, which is writable if this kernel stores it.
     pub fn pointer(&mut self, value: Value) -> String {
         let pointer = self.lowering.pointer(value);
-        let constness = if self.group.stores.contains(&value) { "" } else { "const " };
+        let constness =
+            if self.group.stores.contains(&value) || self.group.scalars.contains(&value) { "" } else { "const " };
         self.parameter(&format!("{constness}{}*", stored_type(self.graph[value].dtype)), Argument::Pointer(pointer))
     }
 
@@ -119,8 +122,16 @@ impl<'l, 'g> Writer<'l, 'g> {
         matches!(self.graph[self.graph.storage(value)].op, Op::Constant(_))
     }
 
+    /// The shape of the stored values, if they agree on it and none is packed into bytes.
+    pub(super) fn stored_shape(&self) -> Option<&'g [Dim]> {
+        let (graph, stores) = (self.graph, &self.group.stores);
+        let shape = &graph[stores[0]].shape;
+        stores.iter().all(|&stored| graph[stored].shape == *shape && graph[stored].dtype.bits() >= 8).then_some(shape)
+    }
+
     /// Adds the kernel with this body to the program. `family` starts its name.
-    pub fn launch(self, family: &str, geometry: Geometry, body: &str) {
+    pub fn launch(mut self, family: &str, geometry: Geometry, body: &str) {
+        let body = &format!("{1}{body}{0}", self.store_scalars(), self.declare_extremes());
         let Geometry { grid, threads, shared_bytes, cluster, resident_blocks } = geometry;
         let mut words = vec![family.to_string()];
         for &member in self.group.members.iter().filter(|&&member| Some(member) != self.group.anchor) {
@@ -142,7 +153,9 @@ impl<'l, 'g> Writer<'l, 'g> {
         let arguments = self.parameters.into_iter().map(|(.., argument)| argument).collect();
         let kernel = Kernel { name, source: source.into(), grid, threads, shared_bytes, cluster, arguments };
         let origins = origins(self.graph, self.group);
-        self.lowering.program.launches.push(Launch { work: Work::Kernel(kernel), origins, flops: self.flops });
+        let operands = self.group.anchor.and_then(|anchor| Some(self.graph[*self.graph[anchor].inputs.first()?].dtype));
+        let launch = Launch { work: Work::Kernel(kernel), origins, flops: self.flops, operands };
+        self.lowering.program.launches.push(launch);
     }
 }
 

@@ -5,6 +5,7 @@ mod cell;
 mod compact;
 mod conv;
 mod decoder;
+pub(crate) mod extreme;
 mod product;
 mod scan;
 mod scatter;
@@ -21,6 +22,7 @@ pub(crate) fn opaque(graph: &Graph, value: Value) -> Option<Opaque> {
     match node.op {
         Op::Conv(ref op) => Some(conv::opaque(graph, value, op)),
         Op::Cell(_) => Some(cell::opaque(graph, value)),
+        Op::Extreme(_) => Some(extreme::opaque(graph, value)),
         Op::MatMul => Some(product::opaque(graph, value)),
         Op::Attention(op) => Some(attention::opaque(graph, value, op)),
         Op::Append { .. } => Some(decoder::append::opaque(graph, value)),
@@ -28,7 +30,7 @@ pub(crate) fn opaque(graph: &Graph, value: Value) -> Option<Opaque> {
         Op::Projection(op) => Some(decoder::projection::opaque(graph, value, op)),
         Op::Recurrence(_) => Some(decoder::recurrence::opaque(graph, value)),
         Op::Scatter { axis, .. } => Some(scatter::opaque(graph, value, axis)),
-        Op::Scan(_) | Op::Sort { .. } | Op::Compact { .. } | Op::Choose => {
+        Op::Scan { .. } | Op::Sort { .. } | Op::Compact { .. } | Op::Choose => {
             Some(Opaque { reads: node.inputs.clone(), ..Opaque::default() })
         }
         _ => None,
@@ -41,6 +43,7 @@ pub(crate) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) -> Re
     match &node.op {
         Op::Conv(op) => conv::lower(lowering, group, anchor, op),
         Op::Cell(cell) => cell::lower(lowering, group, anchor, cell)?,
+        Op::Extreme(_) => extreme::lower(lowering, group, anchor),
         Op::MatMul => product::lower(lowering, group, anchor),
         Op::Attention(op) => attention::lower(lowering, group, anchor, *op),
         Op::Append { .. } => decoder::append::lower(lowering, group, anchor),
@@ -48,7 +51,7 @@ pub(crate) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) -> Re
         Op::Choose => decoder::choice::lower(lowering, group, anchor),
         Op::Projection(op) => decoder::projection::lower(lowering, group, anchor, *op),
         Op::Recurrence(op) => decoder::recurrence::lower(lowering, group, anchor, *op),
-        Op::Scan(op) if node.dtype.bits() >= 8 => scan::lower(lowering, group, anchor, *op),
+        Op::Scan { op, axis } if node.dtype.bits() >= 8 => scan::lower(lowering, group, anchor, *op, *axis),
         Op::Sort { descending } => sort::lower(lowering, group, anchor, *descending),
         Op::Scatter { axis, combine } if node.dtype.bits() >= 8 => {
             scatter::lower(lowering, group, anchor, *axis, *combine)

@@ -1,83 +1,66 @@
-//! Running sums and products (`kernels/scan.cuh`). A long row takes three steps: its tiles' totals, their scan, and the
-//! tiles themselves.
+//! Running sums and products (`kernels/scan.cuh`), in one pass over memory. The elements that are combined form a
+//! *line*, and a long line is cut into tiles.
 
-use sardonyx_compiler::Group;
-use sardonyx_ir::{Binary, Dim, Op, Value};
+use sardonyx_compiler::{Group, VECTOR_BYTES};
+use sardonyx_ir::{Binary, Dim, Value};
 
-use crate::codegen::{Geometry, Writer, function, literal, stored_type};
+use crate::codegen::{Geometry, Writer, combiner, literal, stored_type};
 use crate::lower::Lowering;
 use crate::program::Pointer;
 
-/// The elements of one thread, as `kScanItems`.
-const ITEMS: usize = 8;
-/// How many threads may share a row that is one tile.
-const SHARING: [usize; 5] = [1, 4, 32, 256, 1024];
+/// The threads of a block, at least and where lines have several tiles.
 const THREADS: usize = 256;
+const TILED_THREADS: usize = 512;
 
-#[derive(Clone, Copy)]
-struct Scan<'a> {
-    group: &'a Group,
-    anchor: Value,
-    op: Binary,
-    rows: Dim,
-    columns: Dim,
-    from: Pointer,
+/// The elements of one thread, where a line's elements are neighbours in memory and where they lie apart.
+const ITEMS: usize = 8;
+const STRIDED_ITEMS: usize = 16;
+
+/// How many threads may share a line of neighbours that is one tile.
+const SHARING: [usize; 5] = [1, 4, 32, 256, 1024];
+
+pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: Binary, axis: usize) {
+    let (node, sizes) = (&lowering.graph[anchor], &lowering.graph.sizes);
+    let (length, inner) = (node.shape[axis], Dim::product(&node.shape[axis + 1..]));
+    let (lines, bytes) = (Dim::product(&node.shape[..axis]) * inner, node.dtype.bytes(1));
+    // So many neighbouring threads have neighbouring lines.
+    let apart = inner.as_constant().map_or(32, |inner| (inner as usize).min(32).next_power_of_two());
+    let items = if apart == 1 { ITEMS } else { STRIDED_ITEMS };
+    // A few lines of varying length are not worth a plan for each short class.
+    let is_few = length.as_constant().is_none() && sizes.at_most(lines, THREADS);
+    let choices = if apart == 1 { &SHARING[..] } else { &[1, 4, TILED_THREADS / apart] };
+    let mut choices = choices.iter().copied().filter(|&sharing| !is_few || sharing * apart >= THREADS);
+    let whole = choices.find(|&sharing| sizes.at_most(length, sharing * items));
+    let sharing = whole.unwrap_or(TILED_THREADS / apart);
+    let threads = THREADS.max(sharing * apart);
+    let tiles = if whole.is_some() { Dim::ONE } else { length.div_ceil(sharing * items) };
+    let slots = whole.is_none().then(|| cleared_slots(lowering, group, tiles * lines * bytes.div_ceil(4)));
+
+    // Only a fixed length is asked about, so that one which varies needs no plan for each remainder.
+    let widest = (VECTOR_BYTES / bytes).min(items);
+    let lanes = if apart == 1 && length.mod_floor(widest) == Dim::ZERO { widest } else { 1 };
+    let position = if sizes.less(node.count(), 1i64 << 31) { "u32" } else { "u64" };
+    let mut writer = Writer::new(lowering, group);
+    let [from, to] = [node.inputs[0], anchor].map(|value| writer.pointer(value));
+    let slots = slots.map_or_else(|| "nullptr".into(), |slots| writer.memory("u64", slots));
+    let [count, length, inner] = [lines, length, inner].map(|size| writer.long(size));
+    let body = format!(
+        "scan_tiles<{threads}, {sharing}, {apart}, {items}, {lanes}, {position}, {}>({from}, {to}, {slots}, {count}, \
+         {length}, {inner}, {}, {});",
+        stored_type(node.dtype),
+        literal(node.dtype, op.identity()),
+        combiner(op),
+    );
+    writer.include("scan.cuh");
+    writer.launch("scan", Geometry::new(tiles * lines.div_ceil(threads / sharing), threads as u32), &body);
 }
 
-pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: Binary) {
-    let node = &lowering.graph[anchor];
-    let (rows, columns) = (Dim::product(&node.shape[..node.shape.len() - 1]), node.columns());
-    let (from, to) = (lowering.pointer(node.inputs[0]), lowering.pointer(anchor));
-    Scan { group, anchor, op, rows, columns, from }.lower(lowering, to);
-}
-
-impl Scan<'_> {
-    fn lower(self, lowering: &mut Lowering, to: Pointer) {
-        let graph = lowering.graph;
-        // A few rows of varying length are not worth a plan for each short class.
-        let is_few = self.columns.as_constant().is_none() && graph.sizes.at_most(self.rows, THREADS);
-        let mut choices = SHARING.iter().filter(|&&sharing| !is_few || sharing >= THREADS);
-        if let Some(&sharing) = choices.find(|&&sharing| graph.sizes.at_most(self.columns, sharing * ITEMS)) {
-            return self.launch(lowering, sharing, Dim::ONE, Pass::Scan { to, ends: None });
-        }
-        let tiles = self.columns.div_ceil(THREADS * ITEMS);
-        let [totals, ends] = [(); 2].map(|()| lowering.scratch(self.rows * tiles * graph[self.anchor].dtype.bytes(1)));
-        self.launch(lowering, THREADS, tiles, Pass::Totals(totals));
-        Self { columns: tiles, from: totals, ..self }.lower(lowering, ends);
-        self.launch(lowering, THREADS, tiles, Pass::Scan { to, ends: Some(ends) });
-    }
-
-    fn launch(self, lowering: &mut Lowering, sharing: usize, tiles: Dim, pass: Pass) {
-        let mut writer = Writer::new(lowering, self.group);
-        let (dtype, threads) = (writer.graph[self.anchor].dtype, sharing.max(THREADS));
-        // Only a fixed length is asked about, so that one which varies needs no plan for each remainder.
-        let whole = (16 / dtype.bytes(1)).min(ITEMS);
-        let lanes = if self.columns.mod_floor(whole) == Dim::ZERO { whole } else { 1 };
-        let element = stored_type(dtype);
-        let (to, ends, totals_only) = match pass {
-            Pass::Totals(to) => (to, None, true),
-            Pass::Scan { to, ends } => (to, ends, false),
-        };
-        let [from, to] = [self.from, to].map(|pointer| writer.memory(&element, pointer));
-        let ends = ends.map_or_else(|| "nullptr".into(), |ends| writer.memory(&element, ends));
-        let [rows, columns, tiles_per_row] = [self.rows, self.columns, tiles].map(|size| writer.long(size));
-        let body = format!(
-            "scan_tiles<{threads}, {sharing}, {lanes}, {totals_only}, {element}>({from}, {to}, {ends}, {rows}, \
-             {columns}, {tiles_per_row}, {}, {});",
-            literal(dtype, self.op.identity()),
-            combiner(self.op),
-        );
-        writer.include("scan.cuh");
-        writer.launch("scan", Geometry::new((self.rows * tiles).div_ceil(threads / sharing), threads as u32), &body);
-    }
-}
-
-enum Pass {
-    Totals(Pointer),
-    Scan { to: Pointer, ends: Option<Pointer> },
-}
-
-/// A C++ lambda for `op`.
-pub(super) fn combiner(op: Binary) -> String {
-    format!("[](auto a, auto b) {{ return {}(a, b); }}", function(&Op::Binary(op)))
+/// So many words of 8 bytes, all zero, through which tiles hand on their totals.
+fn cleared_slots(lowering: &mut Lowering, group: &Group, count: Dim) -> Pointer {
+    let slots = lowering.scratch(count * 8);
+    let mut writer = Writer::new(lowering, group);
+    let body = format!("clear_slots({}, {});", writer.memory("u64", slots), writer.long(count));
+    writer.include("scan.cuh");
+    writer.launch("clear", Geometry::new(count.div_ceil(THREADS), THREADS as u32), &body);
+    slots
 }

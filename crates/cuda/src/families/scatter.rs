@@ -3,9 +3,8 @@
 use sardonyx_compiler::{Group, Opaque, Strided};
 use sardonyx_ir::{Binary, Dim, Graph, Value, index};
 
-use super::scan::combiner;
 use super::sort::Sort;
-use crate::codegen::{Geometry, Writer, computed_type};
+use crate::codegen::{Geometry, Writer, combiner, computed_type};
 use crate::lower::Lowering;
 
 const THREADS: u32 = 256;

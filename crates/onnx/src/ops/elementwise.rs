@@ -27,7 +27,7 @@ pub(super) const OPERATORS: Table = &[
     ("", "Cosh", One(|node| unary(node, Unary::Cosh))),
     ("", "Div", One(|node| binary(node, Binary::Div))),
     ("", "Equal", One(|node| binary(node, Binary::Equal))),
-    ("", "Erf", One(|node| node.input(0).map(|x| as_float(x).erf().cast(x.dtype())))),
+    ("", "Erf", One(erf)),
     ("", "Exp", One(|node| unary(node, Unary::Exp))),
     ("", "Floor", One(|node| unary(node, Unary::Floor))),
     ("", "Greater", One(|node| node.inputs().map(|[a, b]| a.greater(b)))),
@@ -62,6 +62,11 @@ pub(super) const OPERATORS: Table = &[
 
 fn unary<'g>(node: &Node<'g>, op: Unary) -> Result<Expr<'g>> {
     Ok(node.input(0)?.unary(op))
+}
+
+fn erf<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    let x = node.input(0)?;
+    Ok(if x.dtype().is_float() { x.erf() } else { as_float(x).erf().cast(x.dtype()) })
 }
 
 fn binary<'g>(node: &Node<'g>, op: Binary) -> Result<Expr<'g>> {

@@ -1,0 +1,119 @@
+"""Reductions, scans and gathers at the shapes where threads divide the work differently, against NumPy in float64."""
+
+from typing import Any
+
+import numpy as np
+import onnxruntime
+import pytest
+
+from harness import F16, F32, Backend, assert_close, assert_rounds_to, model, normal, spell
+
+Shape = tuple[int, ...]
+
+
+def run(backend: Backend, nodes: str, x: np.ndarray, varies: bool = False, outputs: str = "y", **weights: Any) -> Any:
+    sizes = ", ".join(f"n{axis}" if varies else str(size) for axis, size in enumerate(x.shape))
+    built = model(f"({spell(x.dtype)}[{sizes}] x) => ({outputs})", nodes, **weights)
+    return backend.open(built).run(None, {"x": x})
+
+
+def softmax(x: np.ndarray, axis: int) -> np.ndarray:
+    powers = np.exp(x.astype(np.float64))
+    return np.asarray(powers / powers.sum(axis, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "varies"),
+    [
+        ((2, 3, 5, 7), 1, False),
+        ((2, 21, 9, 5), 1, False),
+        ((2, 21, 9, 5), 1, True),
+        ((6, 6, 6), 1, False),
+        ((700, 37), 0, False),
+        ((2, 1500, 3), 1, False),
+        ((3, 21, 17_001), 1, False),
+        ((50_001, 21), 1, False),
+        ((1100, 1001), 1, False),
+        ((3, 25_088), 1, False),
+        ((2, 50_257), 1, False),
+    ],
+)
+def test_softmax(backend: Backend, random: np.random.Generator, shape: Shape, axis: int, varies: bool) -> None:
+    x = normal(random, F32, *shape)
+    (y,) = run(backend, f"y = Softmax<axis={axis}>(x)", x, varies)
+    assert_close(y, softmax(x, axis).astype(F32), rtol=5e-6)
+
+
+@pytest.mark.parametrize("shape", [(2, 24, 5, 7), (2, 6, 6, 1), (1, 96, 3, 3)])
+def test_a_norm_over_channels_gives_its_statistics(backend: Backend, random: np.random.Generator, shape: Shape) -> None:
+    nodes = """m = ReduceMean(x, axes) c = Sub(x, m) q = Mul(c, c) v = ReduceMean(q, axes) d = Sqrt(v) n = Div(c, d)
+        y = Mul(n, w)"""
+    x, w = normal(random, F32, *shape), normal(random, F32, shape[1], 1, 1)
+    exact = x.astype(np.float64)
+    mean, deviation = exact.mean(1, keepdims=True), exact.std(1, keepdims=True)
+    got = run(backend, nodes, x, outputs="y, m, c, d", axes=[1], w=w)
+    for value, want in zip(got, [(exact - mean) / deviation * w, mean, exact - mean, deviation], strict=True):
+        assert_rounds_to(value, want, F32, magnitude=4)
+
+
+def test_reductions_over_different_axes_of_a_cube(backend: Backend, random: np.random.Generator) -> None:
+    nodes = """a = ReduceMax(x, first) b = ReduceMax(x, second) c = ReduceMax(x, third) t = Transpose<perm=[0, 2, 1]>(c)
+        p = Sub(x, a) q = Sub(p, b) r = Sub(q, c) y = Sub(r, t)"""
+    x = random.integers(0, 1000, (5, 5, 5)).astype(F32)
+    a, b, c = (x.max(axis, keepdims=True) for axis in range(3))
+    (y,) = run(backend, nodes, x, first=[0], second=[1], third=[2])
+    assert_close(y, x - a - b - c - c.transpose(0, 2, 1))
+
+
+@pytest.mark.parametrize(("shape", "varies"), [((1500, 37), False), ((1500, 37), True), ((300_001, 3), False)])
+def test_a_sum_over_a_long_first_axis(
+    backend: Backend, random: np.random.Generator, shape: Shape, varies: bool
+) -> None:
+    x = random.integers(-9, 9, shape).astype(F32)
+    assert_close(run(backend, "y = ReduceSum(x, axes)", x, varies, axes=[0])[0], x.sum(0, keepdims=True))
+
+
+@pytest.mark.parametrize(
+    ("shape", "axis", "dtype", "varies"),
+    [
+        ((3, 7, 5), 1, np.float32, False),
+        ((3, 50, 33), 1, np.int32, False),
+        ((3, 50, 33), 1, np.float64, True),
+        ((2, 3000, 3), 1, np.int64, False),
+        ((4500, 40), 0, np.float32, False),
+        ((70_001, 17), 0, np.int32, False),
+        ((3, 20_001), 1, np.float64, True),
+        ((3, 20_004), 1, np.float32, False),
+    ],
+)
+def test_running_sums(
+    backend: Backend, random: np.random.Generator, shape: Shape, axis: int, dtype: type, varies: bool
+) -> None:
+    x = random.integers(-9, 9, shape).astype(dtype)
+    assert_close(run(backend, "y = CumSum(x, axis)", x, varies, axis=axis)[0], x.cumsum(axis, dtype))
+
+
+@pytest.mark.parametrize(
+    ("shape", "dtype", "mode", "scale"),
+    [
+        ((2, 19, 100, 101), F32, "linear", 1.7),
+        ((5, 2, 170, 170), F16, "linear", 2),
+        ((1, 3, 300, 301), F32, "nearest", 2.25),
+    ],
+)
+def test_a_large_resize(
+    backend: Backend, random: np.random.Generator, shape: Shape, dtype: np.dtype, mode: str, scale: float
+) -> None:
+    x, nodes = normal(random, dtype, *shape), f'y = Resize<mode="{mode}">(x, , scales)'
+    scales = np.array([1, 1, scale, scale], F32)
+    reference = model(f"(float{list(shape)} x) => (y)", nodes, scales=scales).SerializeToString()
+    (want,) = onnxruntime.InferenceSession(reference).run(None, {"x": x.astype(F32)})
+    (y,) = run(backend, nodes, x, scales=scales)
+    # ONNX Runtime works its positions out in float32.
+    assert_close(y, want.astype(dtype), rtol=1e-3 if dtype == F16 else 0, atol=1e-4)
+
+
+@pytest.mark.parametrize("varies", [False, True])
+def test_a_large_gather_of_columns(backend: Backend, random: np.random.Generator, varies: bool) -> None:
+    x, chosen = normal(random, F16, 1031, 50), random.integers(-50, 50, 1021)
+    assert_close(run(backend, "y = Gather<axis=1>(x, chosen)", x, varies, chosen=chosen)[0], x[:, chosen])
