@@ -1,4 +1,4 @@
-"""ONNX's own node tests, with their own tolerances. node_suite_failures.txt lists those that do not pass yet."""
+"""ONNX's own node tests, with their own tolerances. node_suite_failures.txt lists those that do not pass."""
 
 import itertools
 import re
@@ -19,10 +19,17 @@ from mutation import mutate
 
 LISTED = (Path(__file__).parent / "node_suite_failures.txt").read_text().splitlines()
 FAILURES = [re.compile(line) for line in LISTED if line and not line.startswith("#")]
+OUT_OF_SCOPE = re.compile(
+    "test_(equal_)?(str(ing|normalizer)|regex|image_decoder|ai_onnx_ml|adagrad|adam|(nesterov_)?momentum)"
+)
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore")
     CASES: list[Any] = sorted(collect_testcases(None), key=lambda case: case.name)
+
+
+def is_listed(case: Any) -> bool:
+    return any(pattern.fullmatch(case.name) for pattern in FAILURES)
 
 
 def plain(value: Any) -> Any:
@@ -36,7 +43,7 @@ def plain(value: Any) -> Any:
 @pytest.mark.grid
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_node(backend: Backend, case: Any, request: pytest.FixtureRequest) -> None:
-    if any(pattern.fullmatch(case.name) for pattern in FAILURES):
+    if is_listed(case):
         # The GPU rounds differently, and so passes some that the CPU does not.
         listed = pytest.mark.xfail(reason="listed in node_suite_failures.txt", strict=backend.name == "cpu")
         request.applymarker(listed)
@@ -45,6 +52,17 @@ def test_node(backend: Backend, case: Any, request: pytest.FixtureRequest) -> No
     for inputs, expected in case.data_sets:
         results = session.run(None, dict(zip(names, plain(list(inputs)), strict=False)))
         Runner.assert_similar_outputs(plain(list(expected)), results, case.rtol, case.atol)
+
+
+@pytest.mark.on("cpu")
+def test_the_list_of_failures_stays_short() -> None:
+    assert sum(not is_listed(case) for case in CASES) >= 1824
+
+
+@pytest.mark.parametrize("case", [case for case in CASES if OUT_OF_SCOPE.match(case.name)], ids=lambda case: case.name)
+def test_what_is_out_of_scope_is_refused_at_load(backend: Backend, case: Any) -> None:
+    with pytest.raises(sardonyx.Unsupported, match=f"{case.model.graph.node[0].op_type}|string"):
+        backend.open(case.model)
 
 
 @pytest.mark.on("cpu")
