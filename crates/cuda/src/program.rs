@@ -83,6 +83,8 @@ pub struct Launch {
     pub origins: Vec<Origin>,
     /// The arithmetic of the matrix products in it, for `profile`.
     pub flops: Dim,
+    /// The type of those products' operands, which sets how fast the GPU could do them.
+    pub operands: Option<DType>,
 }
 
 #[derive(Debug, Clone)]

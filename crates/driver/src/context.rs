@@ -45,6 +45,17 @@ impl Properties {
     pub fn of(ordinal: usize) -> Result<Self> {
         Ok(find(Api::initialized()?, ordinal)?.1)
     }
+
+    /// The tensor cores' nominal peak for dense operands of this many bits. Only for the A100's and H100's
+    /// generations: cards of the others share a compute capability but not a rate.
+    pub fn peak_flops(&self, bits: u32) -> Option<f64> {
+        let per_cycle = match (self.capability, bits) {
+            (80, 8 | 16 | 32) => 2048 * 16 / bits,
+            (90, 8 | 16 | 32) => 4096 * 16 / bits,
+            _ => return None,
+        };
+        Some(f64::from(per_cycle * self.multiprocessors) * self.clock_hertz)
+    }
 }
 
 /// A device's primary context. It stays for the life of the process.

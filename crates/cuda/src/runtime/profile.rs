@@ -1,6 +1,6 @@
 //! Times each launch of a run.
 
-use sardonyx_driver::{self as driver, Context, Event, Stream};
+use sardonyx_driver::{self as driver, Context, Event, Properties, Stream};
 use sardonyx_ir::Origin;
 
 use super::instance::{Instance, name};
@@ -23,6 +23,8 @@ pub struct LaunchProfile {
     pub bytes: usize,
     /// The arithmetic of its matrix products.
     pub flops: u64,
+    /// The most that the tensor cores could do in a second with its type of operands, where that is known.
+    pub peak_flops: Option<f64>,
 }
 
 /// The events before the first launch and after each.
@@ -51,7 +53,12 @@ impl Stopwatch {
     }
 
     /// Appends the launches to `profile`, once the stream is done.
-    pub fn report(&self, instance: &Instance, profile: &mut Vec<LaunchProfile>) -> driver::Result<()> {
+    pub fn report(
+        &self,
+        properties: &Properties,
+        instance: &Instance,
+        profile: &mut Vec<LaunchProfile>,
+    ) -> driver::Result<()> {
         let launches = instance.loaded.program.launches.iter().zip(&instance.loaded.uses.buffers);
         for ((launch, buffers), events) in launches.zip(self.0.windows(2)) {
             profile.push(LaunchProfile {
@@ -61,6 +68,7 @@ impl Stopwatch {
                 seconds: events[1].seconds_since(&events[0])?,
                 bytes: buffers.iter().map(|&id| instance.bytes[id]).sum(),
                 flops: launch.flops.eval(&instance.symbols) as u64,
+                peak_flops: launch.operands.and_then(|dtype| properties.peak_flops(dtype.bits() as u32)),
             });
         }
         Ok(())

@@ -249,7 +249,7 @@ impl Lane {
     fn collect(&self, run: Run, instance: &Instance) -> Result<Vec<Tensor>> {
         let tray = self.tray.pointer();
         if let Some(stopwatch) = run.stopwatch {
-            stopwatch.report(instance, &mut run.gpu.0.profile.lock()).map_err(failed)?;
+            stopwatch.report(run.gpu.properties(), instance, &mut run.gpu.0.profile.lock()).map_err(failed)?;
         }
         // SAFETY: the tray starts with the fault word.
         if let Some(fault) = unsafe { tray.cast::<u32>().read_volatile() }.checked_sub(1) {

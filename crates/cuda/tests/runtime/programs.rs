@@ -23,7 +23,7 @@ pub fn buffer(program: &mut Program, role: Role, elements: Dim) -> Pointer {
 }
 
 fn launch(program: &mut Program, work: Work) {
-    program.launches.push(Launch { work, origins: vec!["a node".into()], flops: Dim::ZERO });
+    program.launches.push(Launch { work, origins: vec!["a node".into()], flops: Dim::ZERO, operands: None });
 }
 
 /// Calls a function of kernels.cuh with the pointers, the count, and the fault word if the program has faults.

@@ -44,19 +44,19 @@ pub(super) fn main(arguments: &Arguments, text: &mut String) -> Result<()> {
     };
     let times: Vec<_> = (0..each).map(median).collect();
     let (total, bandwidth) = (times.iter().sum::<f64>(), gpu.properties().bytes_per_second);
-    say!(text, "{:>9} {:>6} {:>9} {:>7} {:>9} {:>8}  kernel: nodes", "us", "share", "MB", "memory", "GFLOP", "TFLOP/s");
+    say!(text, "       us  share        MB  memory     GFLOP  TFLOP/s  tensor  kernel: nodes");
     for (launch, seconds) in launches.iter().zip(times) {
         let (bytes, flops, name) = (launch.bytes as f64, launch.flops as f64, &launch.name);
         let (micros, share, memory) = (seconds * 1e6, 100.0 * seconds / total, 100.0 * bytes / seconds / bandwidth);
         let (megabytes, gigaflops, rate) = (bytes / 1e6, flops / 1e9, flops / seconds / 1e12);
         let figures = format!("{micros:9.1} {share:5.1}% {megabytes:9.2} {memory:6.0}% {gigaflops:9.3} {rate:8.1}");
-        say!(text, "{figures}  {name}: {}", launch.origins.join(", "));
+        let tensor = launch.peak_flops.filter(|_| flops > 0.0).map(|peak| 100.0 * flops / seconds / peak);
+        let tensor = tensor.map_or(String::new(), |share| format!("{share:.0}%"));
+        say!(text, "{figures} {tensor:>7}  {name}: {}", launch.origins.join(", "));
     }
     say!(text, "{:9.1} us in {each} launches on {}", total * 1e6, device_name(&session));
-    say!(
-        text,
-        "\"memory\" is the share of the card's {:.2} TB/s. Launches overlap when not profiled.",
-        bandwidth / 1e12
-    );
+    let terabytes = bandwidth / 1e12;
+    say!(text, "memory: the share of the card's {terabytes:.2} TB/s. tensor: the share of its tensor cores' peak.");
+    say!(text, "Launches overlap when not profiled.");
     Ok(())
 }

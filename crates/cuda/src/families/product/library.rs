@@ -119,5 +119,7 @@ fn launch(lowering: &mut Lowering, group: &Group, product: &Product, epilogue: E
     let bias = bias.map(|view| lowering.start(&view));
     let tf32 = lowering.target.use_tf32 && dtype == DType::F32;
     let work = Work::Blas(Box::new(Blas { dtype, widens, tf32, batch, m, n, k, a, b, c, d, alpha, bias, relu }));
-    lowering.program.launches.push(Launch { work, origins: origins(lowering.graph, group), flops: product.flops() });
+    let launch =
+        Launch { work, origins: origins(lowering.graph, group), flops: product.flops(), operands: Some(dtype) };
+    lowering.program.launches.push(launch);
 }
