@@ -8,12 +8,15 @@ use sardonyx_ir::{Binary, Conv, DType, Dim, Expr, Graph, Op, Result, Slide};
 use super::{has_kernel, is_direct};
 use crate::Folder;
 
-/// The largest product of two bytes less their zero points, which may be of the other signedness.
-const MOST_PRODUCT: i64 = 383 * 383;
+/// The largest product of two bytes less their zero points.
+const MOST_PRODUCT: i64 = 255 * 255;
 
 /// How many such products an int32 holds, and a float32 exactly.
 const MOST_TERMS: i64 = (1 << 31) / MOST_PRODUCT;
-const MOST_FLOAT_TERMS: i64 = (1 << 24) / MOST_PRODUCT;
+const MOST_FLOAT_TERMS: i64 = 256;
+
+/// An integer product in floats is cut into at most this many, each short enough to be exact.
+const MOST_PIECES: i64 = 32;
 
 /// The value `(bytes - zero) * scale`. All three have its shape.
 #[derive(Clone, Copy)]
@@ -26,15 +29,7 @@ struct Quantized<'g> {
 
 impl<'g> Quantized<'g> {
     fn of(value: Expr<'g>) -> Option<Self> {
-        let (mut views, mut value) = (Vec::new(), value);
-        while value.node().op.is_view() {
-            views.push(value.node());
-            value = value.operand(0);
-        }
-        let viewed = |part: Expr<'g>| {
-            views.iter().rfold(part, |part, view| part.builder.add(view.op.clone(), &[part], part.dtype(), &view.shape))
-        };
-        Some(Self::computed(value)?.map(viewed))
+        Some(Self::computed(value.before_views())?.map(|part| part.viewed_as(value)))
     }
 
     fn computed(value: Expr<'g>) -> Option<Self> {
@@ -43,7 +38,7 @@ impl<'g> Quantized<'g> {
         let centred = value.node().op == Op::Binary(Binary::Sub);
         let (value, zero) = if centred { (value.operand(0), Some(value.operand(1))) } else { (value, None) };
         let bytes = widened_bytes(value)?;
-        zero.is_none_or(holds_bytes).then(|| Self { bytes, zero: zero.map(|zero| zero.cast(DType::I32)), scale })
+        zero.is_none_or(|zero| holds_bytes(zero, bytes.dtype())).then(|| Self { bytes, zero: zero.map(|zero| zero.cast(DType::I32)), scale })
     }
 
     fn map(self, change: impl Fn(Expr<'g>) -> Expr<'g>) -> Self {
@@ -58,6 +53,27 @@ impl<'g> Quantized<'g> {
             is_even.then(|| Some((1..part.rank()).fold(part, |part, axis| part.slice(axis, 0, 1))))
         };
         Some(Self { zero: first(self.zero)?, scale: first(self.scale)?, ..self })
+    }
+
+    /// With one zero point and scale, if they vary along no axis.
+    fn per_tensor(self) -> Option<Self> {
+        let only = |part: Option<Expr<'g>>| {
+            let Some(part) = part else { return Some(None) };
+            let first = (0..part.rank()).fold(part, |part, axis| part.slice(axis, 0, 1));
+            (part.before_views().count() == Dim::ONE).then(|| Some(first.reshape(&[])))
+        };
+        Some(Self { zero: only(self.zero)?, scale: only(self.scale)?, ..self })
+    }
+
+    /// `bytes - zero` as float16, which holds it exactly. With one zero point, that is done where the bytes are made.
+    fn halves(self) -> Expr<'g> {
+        let centred = |bytes: Expr<'g>, zero: Option<Expr<'g>>| {
+            zero.map_or(bytes, |zero| bytes.cast(DType::F32) - zero.cast(DType::F32)).cast(DType::F16)
+        };
+        match self.per_tensor() {
+            Some(even) => centred(self.bytes.before_views(), even.zero).viewed_as(self.bytes),
+            None => centred(self.bytes, self.zero),
+        }
     }
 
     /// The same value with bytes of the other signedness.
@@ -84,12 +100,11 @@ fn widened_bytes(value: Expr) -> Option<Expr> {
     is_cast.then(|| value.operand(0)).filter(|bytes| matches!(bytes.dtype(), DType::U8 | DType::I8))
 }
 
-/// Whether every element of `value` is a number that a byte can hold.
-fn holds_bytes(mut value: Expr) -> bool {
-    while value.node().op.is_view() {
-        value = value.operand(0);
-    }
-    widened_bytes(value).is_some() || is_constant_where(value, |x| x.fract() == 0.0 && (-128.0..256.0).contains(&x))
+/// Whether every element of `value` is a number that a byte of this type can hold.
+fn holds_bytes(value: Expr, dtype: DType) -> bool {
+    let (value, least) = (value.before_views(), if dtype == DType::I8 { -128.0 } else { 0.0 });
+    widened_bytes(value).is_some_and(|bytes| bytes.dtype() == dtype)
+        || is_constant_where(value, |x| x.fract() == 0.0 && (least..least + 256.0).contains(&x))
 }
 
 fn is_constant_where(value: Expr, holds: impl Fn(f64) -> bool) -> bool {
@@ -105,27 +120,53 @@ fn settled<'g>(value: Expr<'g>, folder: &Folder) -> Result<Expr<'g>> {
 }
 
 pub(super) fn recognize(graph: &Graph, folder: &Folder) -> Result<Graph> {
+    let constant = crate::fold::constant_bytes(graph);
     graph.rewrite(|_, value, new| {
         let node = &graph[value];
-        let operand = |number: usize| new[node.inputs[number].0];
-        let (conv, weights) = match &node.op {
-            Op::Conv(conv) if conv.groups == Dim::ONE && !is_direct(conv, DType::F32, &operand(1).shape()) => {
-                (conv.clone(), operand(1))
-            }
-            Op::Conv(conv) if node.dtype == DType::I32 => return Ok(in_floats(conv, operand(0), operand(1))),
+        let (&[a, b], dtype) = (&node.operands(new)[..], node.dtype) else { return Ok(None) };
+        let in_bytes = |conv: &Conv, weights| {
+            let [Some(x), Some(weights)] = [a, weights].map(|operand| Quantized::of(operand)?.per_slice()) else {
+                return Ok(None);
+            };
+            let terms = Dim::product(&weights.bytes.shape()[1..]);
+            let suits = has_kernel(conv, x.bytes, weights.bytes, &node.shape)
+                && (dtype == DType::I32 || graph.sizes.at_most(terms, MOST_TERMS));
+            suits.then(|| convolve(conv.clone(), x, weights, dtype, folder)).transpose()
+        };
+        let batched = || (node.columns() != Dim::ONE && constant[value.0].is_none()).then(|| in_halves(a, b)).flatten();
+        Ok(match &node.op {
+            Op::Conv(conv) if conv.groups == Dim::ONE && !is_direct(conv, DType::F32, &b.shape()) => in_bytes(conv, b)?,
+            Op::Conv(conv) if dtype == DType::I32 => in_floats(conv, a, b),
             Op::MatMul if node.shape.len() == 2 => {
-                (Conv { slides: Vec::new(), groups: Dim::ONE }, operand(1).transposed())
+                in_bytes(&Conv { slides: Vec::new(), groups: Dim::ONE }, b.transposed())?.or_else(batched)
             }
-            _ => return Ok(None),
-        };
-        let [Some(x), Some(weights)] = [operand(0), weights].map(|operand| Quantized::of(operand)?.per_slice()) else {
-            return Ok(None);
-        };
-        let terms = Dim::product(&weights.bytes.shape()[1..]);
-        let suits = has_kernel(&conv, x.bytes, weights.bytes, &node.shape)
-            && (node.dtype == DType::I32 || graph.sizes.at_most(terms, MOST_TERMS));
-        suits.then(|| convolve(conv, x, weights, node.dtype, folder)).transpose()
+            Op::MatMul => batched(),
+            _ => None,
+        })
     })
+}
+
+/// A product that has no int8 kernel, such as those of attention, on float16 tensor cores.
+fn in_halves<'g>(a: Expr<'g>, b: Expr<'g>) -> Option<Expr<'g>> {
+    let (dtype, sizes, last) = (a.dtype(), a.builder.sizes(), a.rank() - 1);
+    let (a, b, terms) = (Quantized::of(a)?, Quantized::of(b)?, a.dim(last));
+    let scale = |operand: Quantized<'g>| Some(Quantized { zero: None, ..operand }.per_tensor()?.scale);
+    let scale = [scale(a)?, scale(b)?].into_iter().flatten().reduce(|a, b| a * b);
+    let sums = |start: i64, count: Dim| {
+        let (a, b) = (a.halves().slice(last, start, count), b.halves().slice(last - 1, start, count));
+        // As a batch, it is left alone by the rewrites of products by weights.
+        let shape = [&[Dim::ONE], &a.shape()[..last], &[b.dim(last)]].concat();
+        a.builder.add(Op::MatMul, &[a.unsqueeze(0), b.unsqueeze(0)], DType::F32, &shape).squeeze(0)
+    };
+    if dtype == DType::F32 {
+        return Some(scale.into_iter().fold(sums(0, terms), |sums, scale| sums * scale));
+    }
+    let pieces = (1..=MOST_PIECES).find(|pieces| sizes.at_most(terms, pieces * MOST_FLOAT_TERMS))?;
+    let piece = |number: i64| {
+        let start = number * MOST_FLOAT_TERMS;
+        sums(start, if number + 1 < pieces { MOST_FLOAT_TERMS.into() } else { terms - start }).cast(DType::I32)
+    };
+    (0..pieces).map(piece).reduce(|sum, piece| sum + piece)
 }
 
 /// An integer convolution through the direct kernel, if its sums are short enough to be exact in float32.

@@ -1,6 +1,6 @@
 //! Linear quantization. Scales and zero points are seen through views, never copied out to the data's size.
 
-use sardonyx_ir::{Binary, DType, Dim, Expr, Result, bail, ensure};
+use sardonyx_ir::{Binary, DType, Dim, Expr, Op, Result, bail, ensure};
 
 use super::arguments::plus;
 use super::cast::{cast, decoded};
@@ -54,12 +54,27 @@ pub(super) fn round_to<'g>(quotient: Expr<'g>, zero: Option<Expr<'g>>, to: DType
     Ok(shifted.max(least as f64).min(most as f64).cast(to))
 }
 
+/// The bytes that `x` was dequantized from, if that was with this one scale and zero point. Quantizers put such pairs
+/// around every reshape and transpose.
+fn dequantized_from<'g>(x: Expr<'g>, scale: Expr<'g>, zero: Expr<'g>) -> Option<Expr<'g>> {
+    let is_moderate = scale.as_scalar().is_some_and(|scale| (1e-30..1e30).contains(&scale));
+    let source = x.before_views();
+    let steps = std::iter::successors(Some(source), |step| step.operands().first().copied());
+    let bytes = steps.take(4).find(|step| step.dtype() == zero.dtype() && matches!(zero.dtype(), DType::U8 | DType::I8))?;
+    let is_scalar = scale.rank() == 0 && zero.rank() == 0;
+    (is_moderate && is_scalar && dequantize(bytes, scale, Some(zero)).value == source.value).then(|| bytes.viewed_as(x))
+}
+
 fn quantize_linear<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let (x, (scale, zero)) = (node.input(0)?, parameters(node)?);
     let to = node.type_attribute("output_dtype")?.or(zero.map(Expr::dtype)).unwrap_or(DType::U8);
     ensure!(zero.is_none_or(|zero| zero.dtype() == to), Model, "the zero point's type differs from output_dtype, {to}");
     let precision = node.type_attribute("precision")?.unwrap_or(DType::F32);
     ensure!(precision.is_float(), Model, "the precision is {precision}, but must be a float type");
+    if let Some(bytes) = zero.and_then(|zero| dequantized_from(x, scale, zero)).filter(|_| precision == DType::F32) {
+        node.ignore(&["saturate"]);
+        return Ok(bytes);
+    }
     let quotient = (x.cast(precision).widen() / scale.cast(precision).widen()).cast(precision);
     if to.is_coded() {
         return cast(node, plus(quotient.widen(), zero.map(decoded).transpose()?), to);
@@ -89,11 +104,17 @@ fn dequantize_linear<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
 
 /// `x` as uint8 over its own range, with the scale and the zero point. A tensor of zeros gets the scale 1.
 pub(super) fn quantize_dynamically(x: Expr) -> Result<[Expr; 3]> {
-    let (x, axes) = (x.cast(DType::F32), Vec::from_iter(0..x.rank()));
-    let extreme = |op: Binary| x.reduce(op, &axes).reshape(&[]);
-    let least = extreme(Binary::Min).min(0.0);
-    let step = (extreme(Binary::Max).max(0.0) - least) / 255.0;
+    let (x, builder) = (x.cast(DType::F32), x.builder);
+    let extreme = |op: Binary| builder.add(Op::Extreme(op), &[x], DType::F32, &[]);
+    let least = (!is_rectified(x)).then(|| extreme(Binary::Min));
+    let step = least.map_or(extreme(Binary::Max), |least| extreme(Binary::Max) - least) / 255.0;
     let scale = (!step.equal(0.0)).select(step, 1.0);
-    let zero = round_to(-least / scale, None, DType::U8)?;
-    Ok([round_to(x / scale, Some(zero), DType::U8)?, scale, zero])
+    let zero = least.map(|least| round_to(-least / scale, None, DType::U8)).transpose()?;
+    Ok([round_to(x / scale, zero, DType::U8)?, scale, zero.unwrap_or(builder.scalar(DType::U8, 0.0))])
+}
+
+/// Whether `x` comes from a ReLU, bounded or not, and so has the zero point 0.
+fn is_rectified(x: Expr) -> bool {
+    let is_bounded = |x: Expr, op| x.node().op == Op::Binary(op) && x.operand(1).as_scalar() >= Some(0.0);
+    is_bounded(if is_bounded(x, Binary::Min) { x.operand(0) } else { x }, Binary::Max)
 }

@@ -62,7 +62,7 @@ impl Epilogue {
             }
         }
         let is_plain = epilogue.bias.is_none() && !epilogue.relu;
-        let has_extras = product.batch == Dim::ONE && graph[stored].dtype != DType::F64;
+        let has_extras = product.batch == Dim::ONE && graph[stored].dtype != DType::F64 && !product.widens(graph);
         // Its kernels for small or unaligned products round to a half type before they add anything.
         let rounds_once = || {
             let Product { m, n, ref a, ref b, .. } = *product;
@@ -71,7 +71,15 @@ impl Epilogue {
                 || epilogue.bias.is_none() && epilogue.c.is_none()
                 || graph.sizes.at_most(LARGE, m * n) && product.are_aligned(graph, &distances)
         };
+        let is_plain = is_plain && (epilogue.c.is_none() || !product.widens(graph));
         (has_product && (is_plain || has_extras) && rounds_once()).then_some(epilogue)
+    }
+}
+
+impl Product {
+    /// Whether the result of a half type is float32.
+    fn widens(&self, graph: &Graph) -> bool {
+        graph[self.value].dtype != self.dtype
     }
 }
 
@@ -84,7 +92,7 @@ fn with_scalar(graph: &Graph, op: Binary, value: Value) -> Option<(Value, f64)> 
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, product: &Product) {
     if let Some(epilogue) = Epilogue::of(lowering.graph, group, product) {
         let result = lowering.pointer(group.stores[0]);
-        return launch(lowering, group, product, epilogue, result, false);
+        return launch(lowering, group, product, epilogue, result, product.widens(lowering.graph));
     }
     let (graph, summed) = (lowering.graph, product.dtype.widened());
     let count = graph[product.value].count();

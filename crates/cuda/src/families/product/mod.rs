@@ -94,7 +94,8 @@ impl Product {
         let (batch, matrix) = node.shape.split_at(node.shape.len() - 2);
         let [a, b] = [0, 1].map(|number| Operand::of(graph, node.inputs[number]));
         let (m, n, k) = (matrix[0], matrix[1], graph[node.inputs[0]].columns());
-        Self { value, dtype: node.dtype, batch: Dim::product(batch), m, n, k, a, b, windows: None, gated: None }
+        let dtype = graph[node.inputs[0]].dtype;
+        Self { value, dtype, batch: Dim::product(batch), m, n, k, a, b, windows: None, gated: None }
     }
 
     fn flops(&self) -> Dim {
