@@ -94,7 +94,7 @@ pub(crate) fn merge_siblings(graph: &Graph, folder: &Folder) -> Result<Graph> {
 }
 
 /// Whether `value` is a constant as it stands, or a view of one with no more elements.
-fn is_stored_constant(graph: &Graph, value: Value) -> bool {
+pub(crate) fn is_stored_constant(graph: &Graph, value: Value) -> bool {
     let base = &graph[crate::Strided::of(graph, value).base];
     let counts = graph[value].count().as_constant().zip(base.count().as_constant());
     matches!(base.op, Op::Constant(_)) && counts.is_some_and(|(view, stored)| view <= stored)

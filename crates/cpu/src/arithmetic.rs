@@ -2,6 +2,8 @@
 
 use sardonyx_ir::{Binary, DType, Unary};
 
+use crate::vectorized::{self, with_vectors};
+
 /// A type that arithmetic is done in. The builder has checked that each operation is defined on `dtype`.
 pub(crate) trait Number: bytemuck::Pod {
     fn unary(op: Unary, dtype: DType, values: &mut [Self]);
@@ -15,7 +17,10 @@ fn each<T: Copy>(values: &mut [T], function: impl Fn(T) -> T) {
 }
 
 fn each_pair<T: Copy>(a: &mut [T], b: &[T], function: impl Fn(T, T) -> T) {
-    a.iter_mut().zip(b).for_each(|(a, &b)| *a = function(*a, b));
+    with_vectors(
+        #[inline(always)]
+        || a.iter_mut().zip(b).for_each(|(a, &b)| *a = function(*a, b)),
+    );
 }
 
 /// Replaces `values` by the combination of each row of `columns` of them. Halves of a row are combined pairwise, which
@@ -38,6 +43,9 @@ macro_rules! float {
     ($float:ty) => {
         impl Number for $float {
             fn unary(op: Unary, _: DType, values: &mut [Self]) {
+                if size_of::<Self>() == 4 && vectorized::apply(op, bytemuck::cast_slice_mut(values)) {
+                    return;
+                }
                 let function: fn(Self) -> Self = match op {
                     Unary::Neg => return each(values, |x| -x),
                     Unary::Abs => return each(values, Self::abs),

@@ -125,6 +125,9 @@ impl Block {
                 Self::Single(map(&values, |x| x as u64 as f32))
             }
             (Self::Integer(values), DType::F32) => Self::Single(map(&values, |x| x as f32)),
+            (block @ Self::Integer(_), DType::F16 | DType::BF16) if from.bits() <= 16 => {
+                block.cast(from, DType::F32).cast(DType::F32, to)
+            }
             (block @ Self::Single(_), DType::F32) => block,
             (Self::Single(values), DType::F16) => Self::Single(to_halves(&values).to_f32_vec()),
             (Self::Single(values), DType::BF16) => Self::Single(map(&values, |x| bf16::from_f32(x).to_f32())),

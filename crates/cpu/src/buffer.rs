@@ -1,5 +1,7 @@
 //! Memory for results, and the threads that fill it.
 
+use std::cell::RefCell;
+
 use rayon::prelude::*;
 use sardonyx_ir::{DType, Error, Result, Tensor};
 
@@ -8,6 +10,23 @@ pub(crate) const BLOCK: usize = 2048;
 
 /// The least number of elements that is worth handing to another thread.
 pub(crate) const GRAIN: usize = 16 * BLOCK;
+
+/// How many freed buffers a run keeps for its later results.
+const MOST_SPARES: usize = 8;
+
+thread_local! {
+    /// The memory that this thread's run has freed, oldest first. Fresh pages from the system cost more to touch than
+    /// most operations do.
+    static SPARES: RefCell<Option<Vec<Vec<u64>>>> = const { RefCell::new(None) };
+}
+
+/// Does `work` with the memory of the buffers that it drops passed on to those that it fills later.
+pub(crate) fn recycling<T>(work: impl FnOnce() -> T) -> T {
+    let outer = SPARES.replace(Some(Vec::new()));
+    let result = work();
+    SPARES.set(outer);
+    result
+}
 
 /// A vector of zeros, or an error if there is no room for it.
 pub(crate) fn zeros<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
@@ -18,7 +37,7 @@ pub(crate) fn zeros<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
 /// Fills the bytes of some elements, given the position of the first and their number.
 type Write<'a> = &'a (dyn Fn(usize, usize, &mut [u8]) -> Result<()> + Sync);
 
-/// The elements of a tensor that is being computed. They start as zeros and are aligned for any type.
+/// The elements of a tensor that is being computed. They are aligned for any type.
 pub(crate) struct Buffer {
     dtype: DType,
     count: usize,
@@ -26,14 +45,26 @@ pub(crate) struct Buffer {
 }
 
 impl Buffer {
+    /// A buffer of zeros.
     pub fn new(dtype: DType, count: usize) -> Result<Self> {
         Ok(Self { dtype, count, words: zeros(dtype.bytes(count).div_ceil(8))? })
+    }
+
+    /// A buffer that holds anything, for a caller that writes all of it.
+    pub fn unfilled(dtype: DType, count: usize) -> Result<Self> {
+        let length = dtype.bytes(count).div_ceil(8);
+        let spare = SPARES.with_borrow_mut(|spares| {
+            let spares = spares.as_mut()?;
+            let fits = spares.iter().rposition(|spare| (length..=length.saturating_mul(2)).contains(&spare.len()))?;
+            Some(spares.remove(fits))
+        });
+        spare.map_or_else(|| Self::new(dtype, count), |words| Ok(Self { dtype, count, words }))
     }
 
     /// A buffer filled in parallel, `piece` elements at a time, which must be whole bytes. An element takes as long as
     /// `cost` elementwise operations.
     pub fn filled(dtype: DType, count: usize, piece: usize, cost: usize, write: Write) -> Result<Self> {
-        let mut buffer = Self::new(dtype, count)?;
+        let mut buffer = Self::unfilled(dtype, count)?;
         let pieces = buffer.elements::<u8>().par_chunks_mut(dtype.bytes(piece));
         let pieces = pieces.with_min_len(GRAIN.div_ceil(piece.saturating_mul(cost))).enumerate();
         pieces.try_for_each(|(i, bytes)| write(i * piece, piece.min(count - i * piece), bytes))?;
@@ -49,6 +80,18 @@ impl Buffer {
     /// The elements as a vector.
     pub fn finish(self) -> Result<Tensor> {
         Tensor::from_storage(self.dtype, &[self.count], self)
+    }
+}
+
+impl Drop for Buffer {
+    fn drop(&mut self) {
+        // A result may outlive its thread's variables, and is then simply freed.
+        let _ = SPARES.try_with(|spares| {
+            if let Some(spares) = spares.borrow_mut().as_mut().filter(|_| self.words.len() >= BLOCK) {
+                spares.drain(..spares.len().saturating_sub(MOST_SPARES - 1));
+                spares.push(std::mem::take(&mut self.words));
+            }
+        });
     }
 }
 

@@ -17,5 +17,6 @@ mod plan;
 mod recurrence;
 mod rows;
 mod source;
+mod vectorized;
 
 pub use plan::Plan;

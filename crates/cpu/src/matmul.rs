@@ -96,7 +96,7 @@ fn product<T: Element + bytemuck::Pod + From<f32>>(a: Operand, b: Operand) -> Re
     let count = batches * rows * columns;
     let result = if let ([all_rows], (_, 1)) = (&a_rows.axes[..], b_batch.span()) {
         let left = Matrix { shape: [all_rows.size, terms], strides: [all_rows.stride, left.strides[1]], ..left };
-        let mut result = Buffer::new(T::DTYPE, count)?;
+        let mut result = Buffer::unfilled(T::DTYPE, count)?;
         multiply(left, right, result.elements(), true)?;
         result
     } else {

@@ -80,19 +80,21 @@ impl Conv {
         x.builder.add(Op::Conv(self), &[x, weights], dtype, &shape)
     }
 
+    /// The view `[batch, windows.., channels, taps..]` of the padded input.
+    pub fn windows<'g>(&self, x: Expr<'g>) -> Expr<'g> {
+        let axes = || self.slides.iter().zip(1..);
+        let padded = axes().fold(x, |padded, (slide, axis)| padded.pad(axis, slide.before, slide.after, 0.0));
+        axes().fold(padded, |windows, (slide, axis)| {
+            windows.sliding(axis, slide.count(x.dim(axis)), slide.stride, slide.taps, slide.dilation)
+        })
+    }
+
     pub(crate) fn decompose<'g>(&self, x: Expr<'g>, weights: Expr<'g>) -> Expr<'g> {
         if weights.dtype() == DType::I8 {
             return self.decompose(x.cast(DType::I32), weights.cast(DType::I32));
         }
         let (rank, groups) = (self.slides.len(), self.groups);
-        let windows = self
-            .slides
-            .iter()
-            .zip(1..)
-            .fold(x, |padded, (slide, axis)| padded.pad(axis, slide.before, slide.after, 0.0));
-        let windows = self.slides.iter().zip(1..).fold(windows, |windows, (slide, axis)| {
-            windows.sliding(axis, slide.count(x.dim(axis)), slide.stride, slide.taps, slide.dilation)
-        });
+        let windows = self.windows(x);
         let (pixels, filters) = (&windows.shape()[..=rank], weights.dim(0).div_floor(groups));
         let (rows, taps) = (Dim::product(pixels), Dim::product(&weights.shape()[1..=rank]));
         let depth = weights.dim(rank + 1);

@@ -14,7 +14,8 @@ pub const COMPACT_BLOCK_WORDS: usize = 256;
 pub enum Op {
     /// The graph's input with this number.
     Input(usize),
-    /// The tensor has the node's type, except that of a [`crate::Builder::factor`].
+    /// The tensor has the node's type, except that a [`crate::Builder::factor`] and the CPU's weights hold a half type
+    /// in float32.
     Constant(Constant),
     /// A small integer or bool tensor whose elements follow from the input sizes.
     Sizes(Vec<Dim>),

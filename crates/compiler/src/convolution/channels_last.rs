@@ -12,7 +12,7 @@ use super::layout::{Layout, inverse};
 const MANY_PIXELS: i64 = 1024;
 const PIECE: i64 = 256;
 
-pub(super) fn carry(graph: &Graph) -> Result<Graph> {
+pub(crate) fn carry(graph: &Graph) -> Result<Graph> {
     let mut layouts: Vec<Option<Layout>> = Vec::with_capacity(graph.nodes.len());
     // Each value that has a layout, as it lies.
     let mut lying: Vec<Option<Value>> = Vec::with_capacity(graph.nodes.len());

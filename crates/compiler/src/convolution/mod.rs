@@ -1,6 +1,6 @@
 //! Brings each convolution into a form that a kernel does well, with its weights laid out as that kernel reads them.
 
-mod channels_last;
+pub(crate) mod channels_last;
 mod layout;
 mod quantized;
 
