@@ -2,7 +2,7 @@
 // of the hidden units, keeps as much of their weights in registers as fits, and has the whole hidden state in shared
 // memory.
 #pragma once
-#include "math.cuh"
+#include "reduce.cuh"
 
 // An operand `[steps, batch, layers, hidden]` with any strides.
 template <class T>
@@ -104,10 +104,9 @@ struct Cell {
 #pragma unroll
       for (int s = Sequences - 1; s > 0; --s) {
         const int half = s >= 4 ? 4 : s >= 2 ? 2 : 1;
-        sums[s - half][p] += __shfl_xor_sync(~0u, sums[s][p], half);
+        sums[s - half][p] += from_lane_xor(sums[s][p], half);
       }
-      for (int mask = Sequences; mask < kSplit; mask *= 2) sums[0][p] += __shfl_xor_sync(~0u, sums[0][p], mask);
-      products[p] = sums[0][p];
+      products[p] = across_lanes<kSplit / Sequences, Sequences>(sums[0][p], [](T a, T b) { return a + b; });
     }
   }
 

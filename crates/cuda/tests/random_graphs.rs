@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use sardonyx_compiler::Folder;
 use sardonyx_cuda::{Gpu, GpuOptions, Input, Output, describe, lower};
 use sardonyx_ir::index::Affine;
-use sardonyx_ir::{Binary, Builder, DType, Dim, Expr, Graph, Op, Sizes, Tensor};
+use sardonyx_ir::{Binary, Builder, Conv, DType, Dim, Expr, Graph, Op, Sizes, Slide, Tensor};
 
 const TYPES: [DType; 8] =
     [DType::F32, DType::F32, DType::F16, DType::BF16, DType::F64, DType::I32, DType::I64, DType::I8];
@@ -72,13 +72,50 @@ impl<'g> Generator<'g> {
         self.fresh(x.dtype(), &shape)
     }
 
+    /// `x` times a matrix, or one for each of its own, which may be stored transposed.
+    fn product(&mut self, x: Expr<'g>) -> Expr<'g> {
+        let mut shape = if self.rng.u8(..3) == 0 { x.shape()[..x.rank() - 2].to_vec() } else { Vec::new() };
+        let (inner, columns, is_transposed) = (x.dim(x.rank() - 1), self.dim(), self.rng.bool());
+        shape.extend(if is_transposed { [columns, inner] } else { [inner, columns] });
+        let other = self.fresh(x.dtype(), &shape);
+        x.matmul(if is_transposed { other.transposed() } else { other })
+    }
+
+    /// A plain or depthwise convolution, in either layout. Its padding always leaves room for a window.
+    fn convolution(&mut self, x: Expr<'g>) -> Expr<'g> {
+        let is_first = self.rng.bool();
+        let x = if is_first { x.channels_last() } else { x };
+        let slide = |_| {
+            let (stride, dilation) = (self.pick(&[1, 1, 2]), self.pick(&[1, 1, 1, 2]));
+            let slide = Slide { stride, dilation, ..Slide::plain(self.rng.i64(1..=3).into()) };
+            slide.padded_by(slide.span() - 1, self.rng.bool())
+        };
+        let slides: Vec<Slide> = (2..x.rank()).map(slide).collect();
+        let channels = Dim::from(self.builder.sizes().fix(x.dim(x.rank() - 1)));
+        let (filters, depth, groups) = if self.rng.u8(..4) == 0 {
+            (channels, Dim::ONE, channels)
+        } else {
+            (self.pick(&SIZES[..13]).into(), channels, Dim::ONE)
+        };
+        let shape: Vec<Dim> =
+            [filters].into_iter().chain(slides.iter().map(|slide| slide.taps)).chain([depth]).collect();
+        let y = Conv { slides, groups }.apply(x, self.fresh(x.dtype(), &shape));
+        if is_first { y.channels_first() } else { y }
+    }
+
+    /// Adds a bias and makes large sums small again. A half type goes through a cast, which always sees it rounded.
+    fn after_sums(&mut self, sums: Expr<'g>) -> Expr<'g> {
+        let exact = if sums.dtype().bits() == 16 { sums.cast(DType::I32) } else { sums };
+        ((exact + self.partner(exact)) % (BOUND + 1.0)).cast(sums.dtype())
+    }
+
     fn step(&mut self, x: Expr<'g>) -> Expr<'g> {
         let (rank, dtype) = (x.rank(), x.dtype());
         let (axis, other_axis) = (self.rng.usize(..rank), self.rng.usize(..rank));
         let (axis, size) = if self.rng.bool() { (rank - 1, x.dim(rank - 1)) } else { (axis, x.dim(axis)) };
         let small = |wide: Expr<'g>| (wide % (BOUND + 1.0)).cast(dtype);
         let mut shape = x.shape();
-        match self.rng.u8(..18) {
+        match self.rng.u8(..24) {
             0..=2 => {
                 let op = self.pick(&[Binary::Add, Binary::Sub, Binary::Mul, Binary::Min, Binary::Max]);
                 x.binary(op, self.partner(x)).min(BOUND).max(-BOUND)
@@ -113,10 +150,21 @@ impl<'g> Generator<'g> {
                 let count = self.dim();
                 x.take(axis, self.fresh(DType::I64, &[count]) % size)
             }
-            14 if rank > 1 && matches!(dtype, DType::F32 | DType::F64 | DType::I32) => {
-                let (inner, columns) = (x.dim(rank - 1), self.dim());
-                small(x.matmul(self.fresh(dtype, &[inner, columns])) + self.fresh(dtype, &[columns]))
+            14 | 17 | 18 if rank > 1 && (dtype.is_float() || dtype == DType::I32) => {
+                let product = self.product(x);
+                self.after_sums(product)
             }
+            19 | 20 if rank > 2 && dtype.is_float() && !x.node().is_empty() => {
+                let result = self.convolution(x);
+                self.after_sums(result)
+            }
+            21 if size != Dim::ZERO => {
+                shape[axis] = self.dim();
+                let (indices, updates) = (self.fresh(DType::I64, &shape) % size, self.fresh(DType::I32, &shape));
+                let combine = self.pick(&[None, Some(Binary::Add), Some(Binary::Max)]);
+                small(x.cast(DType::I32).scatter_elements(axis, indices, updates, combine))
+            }
+            22 => small(x.argsort(axis, self.rng.bool())),
             15 if self.builder.sizes().less(2, size) => {
                 let mut map: Vec<Affine> = (0..rank).map(|axis| Affine::along(axis, rank + 1)).collect();
                 map[axis].steps[rank] = 1;
@@ -174,7 +222,8 @@ fn random_graph(seed: u64, most_elements: i64) -> Graph {
 fn check(gpu: &Gpu, seed: u64, most_elements: i64) -> Result<(), String> {
     let graph = random_graph(seed, most_elements);
     let reference = sardonyx_cpu::Plan::new(&graph).unwrap();
-    let program = lower(&graph, gpu.target(false), &Folder::default()).map_err(|error| format!("{error}\n{graph}"))?;
+    let program =
+        lower(&graph, gpu.target(seed % 2 == 1), &Folder::default()).map_err(|error| format!("{error}\n{graph}"))?;
     let plan = format!("{graph}\n{}", describe(&program, true));
     let executable = gpu.compile(program).map_err(|error| format!("{error}\n{plan}"))?;
 
