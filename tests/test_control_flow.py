@@ -184,6 +184,42 @@ def test_a_loop_builds_a_sequence(backend: Backend) -> None:
     assert_all([*tensors, joined], *want, np.concatenate(want))
 
 
+def appending(more: str = "") -> onnx.ModelProto:
+    """Each trip appends two tensors, of which the first has another length each time, and gives a scan output."""
+    return model(
+        "(int64 n, float[k] x, seq(float[]) given) => (seq(float[]) list, int64[?] numbers)",
+        f"""list, numbers = Loop(n, , given) <body = trip (int64 i, bool c, seq(float[]) s)
+            => (bool c, seq(float[]) v, int64 number) {{
+                wrapped = Mod(i, three)
+                end = Unsqueeze(wrapped, zero)
+                start = Slice(x, zero, end)
+                t = SequenceInsert(s, start)
+                factor = Cast<to=1>(i)
+                u = SequenceInsert(t, factor)
+                v = Identity(u)
+                {more or "number = Identity(i)"}
+            }}>""",
+        zero=np.array([0]),
+        three=np.array(3),
+    )
+
+
+@pytest.mark.parametrize("reads", [False, True])
+@pytest.mark.parametrize("trips", [0, 1, 2, 30])
+def test_a_loop_appends_to_a_sequence(backend: Backend, trips: int, reads: bool) -> None:
+    session, given = backend.open(appending("number = SequenceLength(t)" * reads)), counting(2, 2)
+    tensors, numbers = session.run(None, {"n": np.array(trips), "x": counting(4) + 1, "given": [given]})
+    added = [x for trip in range(trips) for x in (counting(trip % 3) + 1, np.array(trip, F32))]
+    assert_all(tensors, given, *added)
+    assert_close(numbers, 2 * np.arange(trips) + 2 if reads else np.arange(trips))
+
+
+@pytest.mark.on("cpu")
+def test_ten_thousand_appends(backend: Backend) -> None:
+    tensors, _ = backend.open(appending()).run(None, {"n": np.array(10_000), "x": counting(4), "given": []})
+    assert_close(np.array(tensors[1::2]), counting(10_000))
+
+
 @pytest.mark.parametrize("position", [2, -3])
 def test_a_position_outside_a_sequence_is_refused(backend: Backend, position: int) -> None:
     session = backend.open(model("(seq(float[?]) s, int64 i) => (float[?] y)", "y = SequenceAt(s, i)"))

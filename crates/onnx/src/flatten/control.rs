@@ -2,7 +2,7 @@
 
 use sardonyx_ir::{DType, Dim, Error, Expr, Result, Tensor, bail, ensure};
 
-use super::{Flattener, Site, Slots};
+use super::{Flattener, Site, Slots, appends};
 use crate::attribute::{Attribute, FromAttribute};
 use crate::code::{Call, Slot, Step};
 use crate::node::Operator::{Any, One};
@@ -24,10 +24,20 @@ struct Walk {
     backward: bool,
 }
 
+/// How a loop gathers one value from each trip.
+#[derive(Clone, Copy)]
+enum Pile<'a> {
+    /// Along a new axis, as this scan output.
+    Stacked(&'a ValueInfoProto, Walk),
+    /// Along its first axis. It is absent after no trips.
+    Joined,
+}
+
 /// Appends the body of a loop, and gives the slots of its results.
 type Body<'a, 'm, Inputs> = &'a mut dyn FnMut(&mut Flattener<'m>, &Inputs) -> Result<Slots>;
 
 const COPY: Operator = Any(|node| Ok(node.item(0)));
+const EMPTY_SEQUENCE: Operator = Any(|_| Ok(Item::Sequence(Vec::new())));
 
 impl<'m> Flattener<'m> {
     pub(super) fn branches(&mut self, site: &Site<'m, '_>) -> Result<Slots> {
@@ -58,10 +68,24 @@ impl<'m> Flattener<'m> {
         let [limit, condition] = [0, 1].map(|number| site.inputs.get(number).copied().flatten());
         let first = condition.unwrap_or_else(|| self.code.constant(Tensor::scalar(true)));
         let initial: Slots = [Some(first)].into_iter().chain(site.inputs.iter().skip(2).copied()).collect();
-        let piles = site.piles(graph, initial.len())?;
-        let outputs = self.trips(site, limit, condition.is_some(), &initial, &piles, &mut |this, trip| {
-            this.graph(graph, site.scope.inner()?, &[&[trip.number], &trip.carried[..]].concat())
+        let (mut piles, mut carried) = (site.piles(graph, initial.len())?, initial.clone());
+        let appended = appends::appended(graph, initial.len());
+        for &number in &appended {
+            carried[number] = self.call(site, EMPTY_SEQUENCE.into(), &[]);
+            piles.extend([Pile::Joined; 2]);
+        }
+        let mut outputs = self.trips(site, limit, condition.is_some(), &carried, &piles, &mut |this, trip| {
+            let mut results = this.graph(graph, site.scope.inner()?, &[&[trip.number], &trip.carried[..]].concat())?;
+            for &number in &appended {
+                let added = std::mem::replace(&mut results[number], trip.carried[number]);
+                results
+                    .extend([appends::elements, appends::shapes].map(|op| this.call(site, One(op).into(), &[added])));
+            }
+            Ok(results)
         })?;
+        for (&number, piles) in appended.iter().zip(outputs.split_off(graph.output.len()).chunks(2)) {
+            outputs[number] = self.call(site, Any(appends::extend).into(), &[&[initial[number]], piles].concat());
+        }
         Ok(outputs[1..].to_vec())
     }
 
@@ -76,8 +100,9 @@ impl<'m> Flattener<'m> {
         let (reading, writing) = (["scan_input_axes", directions], ["scan_output_axes", "scan_output_directions"]);
         site.allow(&[&["body", "num_scan_inputs"][..], &reading, &writing].concat())?;
         let reads = self.walks(site, reading, scanned as usize)?;
+        let walks = self.walks(site, writing, piles.len())?;
         let piles: Vec<_> =
-            piles.iter().zip(self.walks(site, writing, piles.len())?).map(|(pile, walk)| (pile.0, walk)).collect();
+            graph.output[states..].iter().zip(walks).map(|(port, walk)| Pile::Stacked(port, walk)).collect();
         let mut scan = |this: &mut Self, inputs: &[Option<Slot>]| {
             this.walk(site, inputs, &reads, &piles, &mut |this, inputs| this.graph(graph, site.scope.inner()?, inputs))
         };
@@ -94,7 +119,7 @@ impl<'m> Flattener<'m> {
         site: &Site<'m, '_>,
         inputs: &[Option<Slot>],
         reads: &[Walk],
-        piles: &[(&ValueInfoProto, Walk)],
+        piles: &[Pile],
         body: Body<'_, 'm, [Option<Slot>]>,
     ) -> Result<Slots> {
         let (states, scanned) = inputs.split_at(inputs.len() - reads.len());
@@ -115,7 +140,7 @@ impl<'m> Flattener<'m> {
         site.allow(&["body"])?;
         let graph = site.subgraph("body")?;
         let limit = self.call(site, One(common_length).into(), &site.inputs);
-        let empty = self.call(site, Any(|_| Ok(Item::Sequence(Vec::new()))).into(), &[]);
+        let empty = self.call(site, EMPTY_SEQUENCE.into(), &[]);
         let append = Any(|node| Ok(Item::Sequence([node.item(0).tensors(), &[node.input(1)?]].concat())));
         let pick = One(|node| if let Item::Tensor(whole) = node.item(0) { Ok(whole) } else { element(node) });
         self.trips(site, limit, false, &vec![empty; graph.output.len()], &[], &mut |this, trip| {
@@ -139,7 +164,7 @@ impl<'m> Flattener<'m> {
         limit: Option<Slot>,
         conditional: bool,
         initial: &[Option<Slot>],
-        piles: &[(&ValueInfoProto, Walk)],
+        piles: &[Pile],
         body: Body<'_, 'm, Trip>,
     ) -> Result<Slots> {
         let number = self.call(site, One(|node| Ok(node.builder.integer(DType::I64, 0))).into(), &[]);
@@ -148,14 +173,23 @@ impl<'m> Flattener<'m> {
         let piled: Slots = piles.iter().map(|_| self.call(site, COPY.into(), &[])).collect();
         let tested = [number, limit, if conditional { trip.carried[0] } else { None }];
         let head = self.emit(site, Step::Branch { test: One(goes_on).into(), otherwise: 0 }, &tested, &[]);
-        let results = body(self, &trip)?;
+        let mut results = body(self, &trip)?;
+        for (result, pile) in results.iter_mut().skip(initial.len()).zip(piles) {
+            if let Pile::Stacked(..) = pile {
+                *result = self.call(site, One(|node| Ok(node.input(0)?.unsqueeze(0))).into(), &[*result]);
+            }
+        }
         let next = self.call(site, One(|node| Ok(node.input(0)? + Dim::ONE)).into(), &[number]);
         let (inputs, outputs) = ([&[next], &results[..]].concat(), [&[number], &trip.carried[..], &piled[..]].concat());
         self.emit(site, Step::Repeat { head, carried: 1 + initial.len() }, &inputs, &outputs);
         self.code.land(head);
 
         let mut outputs = trip.carried;
-        for (slot, (declared, walk)) in piled.into_iter().zip(piles) {
+        for (slot, pile) in piled.into_iter().zip(piles) {
+            let Pile::Stacked(declared, walk) = pile else {
+                outputs.push(slot);
+                continue;
+            };
             let mut call = walk.call(One(finish_pile));
             call.attributes.extend(empty_pile(declared).map(|empty| ("empty".into(), Attribute::Tensor(empty))));
             outputs.push(self.call(site, call, &[slot]));
@@ -198,10 +232,10 @@ impl<'m> Site<'m, '_> {
     }
 
     /// The outputs of a loop's body after the `carried` ones.
-    fn piles(&self, body: &'m GraphProto, carried: usize) -> Result<Vec<(&'m ValueInfoProto, Walk)>> {
+    fn piles(&self, body: &'m GraphProto, carried: usize) -> Result<Vec<Pile<'m>>> {
         let count = body.output.len();
         ensure!(count >= carried, Model, "the body has {count} outputs, but needs at least {carried}");
-        Ok(body.output[carried..].iter().map(|output| (output, Walk::default())).collect())
+        Ok(body.output[carried..].iter().map(|output| Pile::Stacked(output, Walk::default())).collect())
     }
 }
 

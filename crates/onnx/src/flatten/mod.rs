@@ -1,5 +1,6 @@
 //! Flattens a model's graphs into one list of instructions: functions are inlined, and control flow becomes jumps.
 
+mod appends;
 mod control;
 mod flex;
 mod order;

@@ -36,7 +36,7 @@ mod rotary;
 mod sample;
 mod sampling;
 mod select;
-mod sequence;
+pub(crate) mod sequence;
 pub(crate) mod shape;
 mod signal;
 mod slice;

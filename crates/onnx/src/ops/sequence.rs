@@ -39,12 +39,12 @@ fn element<'g>(node: &Node<'g>) -> Result<Item<Expr<'g>>> {
     Ok(item)
 }
 
-fn sequence<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
+pub(crate) fn sequence<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let Item::Sequence(tensors) = node.item(0) else { bail!(Model, "input 0 must be a sequence") };
     Ok(tensors)
 }
 
-fn of_one_type(tensors: Vec<Expr>) -> Result<Item<Expr>> {
+pub(crate) fn of_one_type(tensors: Vec<Expr>) -> Result<Item<Expr>> {
     match tensors.iter().find(|tensor| tensor.dtype() != tensors[0].dtype()) {
         Some(other) => bail!(Model, "a sequence mixes {} with {}", tensors[0].dtype(), other.dtype()),
         None => Ok(Item::Sequence(tensors)),

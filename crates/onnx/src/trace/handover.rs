@@ -27,7 +27,7 @@ pub struct Next {
 pub enum Source {
     Input(usize),
     Output(usize),
-    /// One tensor along a new first axis for each trip of a loop: those of the input `below`, then the output `top`.
+    /// A tensor from each trip of a loop, joined along the first axis: those of the input `below`, then the output `top`.
     Pile {
         below: Option<usize>,
         top: usize,
@@ -146,16 +146,18 @@ impl<'g> Handover<'g> {
         self.store(x, &before.unwrap_or(x).shape())
     }
 
-    /// Lays `top` on what earlier trips have piled up.
+    /// Joins `top`, along its first axis, to what earlier trips have piled up.
     pub fn pile(&mut self, top: Expr<'g>, below: Option<Expr<'g>>) -> Result<Held> {
-        let (sizes, shape) = (self.reader.builder.sizes(), top.shape());
+        let (sizes, shape) = (self.reader.builder.sizes(), top.shape().split_off(1));
         if let Some(below) = below {
             let earlier = &below.shape()[1..];
             let (now, then) = (sizes.hint_shape(&shape), sizes.hint_shape(earlier));
-            let alike = below.dtype() == top.dtype() && sizes.same_shape(&shape, earlier);
+            let (dtype, before) = (top.dtype(), below.dtype());
+            ensure!(dtype == before, Input, "a loop gathers {dtype} in one trip, but {before} in an earlier one");
+            let alike = sizes.same_shape(&shape, earlier);
             ensure!(alike, Input, "a scan output has the shape {now:?} in one trip, but {then:?} in an earlier one");
         }
-        let height = self.symbol(below.map_or(Dim::ZERO, |below| below.dim(0)) + 1);
+        let height = self.symbol(below.map_or(Dim::ZERO, |below| below.dim(0)) + top.dim(0));
         // A pile of empty tensors is no input, and is never read.
         let below = below.and_then(|below| if let Op::Input(number) = below.node().op { Some(number) } else { None });
         let source = Source::Pile { below, top: self.output(top) };
