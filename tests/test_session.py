@@ -1,9 +1,12 @@
 """`InferenceSession` as programs written for ONNX Runtime use it."""
 
 import json
+import os
 import pickle
 import queue
 import signal
+import subprocess
+import sys
 import threading
 import weakref
 from collections.abc import Callable
@@ -194,13 +197,30 @@ def test_options_for_onnxruntimes_insides_are_accepted_unless_misspelt(backend: 
         options.add_session_config_entry("session.disable_prepaking", "1")
 
 
-def endless(backend: Backend) -> sardonyx.InferenceSession:
-    body = "(int64 i, bool go, float a) => (bool again, float b) { again = Identity(go) b = Sin(a) }"
-    return backend.open(model("(float x, int64 trips) => (float y)", f"y = Loop<body = step {body}>(trips, , x)"))
+TRIP = "(int64 i, bool go, float a) => (bool again, float b) { again = Identity(go) b = Sin(a) }"
+ENDLESS = model("(float x, int64 trips) => (float y)", f"y = Loop<body = step {TRIP}>(trips, , x)")
+
+
+@pytest.mark.on("cpu")
+def test_a_long_first_run_shows_on_a_terminal(tmp_path: Path) -> None:
+    onnx.save(ENDLESS, tmp_path / "m.onnx")
+    program = f"import sardonyx; sardonyx.InferenceSession('m.onnx', None, ['{CPU}']).run([], dict(x=1, trips=2**60))"
+    screen, terminal = os.openpty()
+    environment = os.environ | {"TERM": "xterm"}
+    with subprocess.Popen([sys.executable, "-c", program], cwd=tmp_path, stderr=terminal, env=environment) as child:
+        os.close(terminal)
+        try:
+            shown = b""
+            while b"compiling and running" not in shown:
+                shown += os.read(screen, 1 << 16)
+            assert child.poll() is None
+        finally:
+            child.kill()
+            os.close(screen)
 
 
 def test_terminate_stops_a_long_loop(backend: Backend) -> None:
-    session, options = endless(backend), sardonyx.RunOptions()
+    session, options = backend.open(ENDLESS), sardonyx.RunOptions()
     threading.Timer(0.1, setattr, (options, "terminate", True)).start()
     with pytest.raises(sardonyx.Cancelled):
         session.run(None, {"x": 1, "trips": 2**60}, options)
@@ -211,7 +231,7 @@ def test_terminate_stops_a_long_loop(backend: Backend) -> None:
 
 
 def test_a_signal_handler_stops_a_long_loop(backend: Backend) -> None:
-    session = endless(backend)
+    session = backend.open(ENDLESS)
     earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

@@ -7,7 +7,7 @@ use pyo3::prelude::*;
 use sardonyx::{Options, Sampling};
 
 use crate::errors::Raise;
-use crate::session::named_device;
+use crate::session::{LOADING, named_device, slowly};
 
 #[pyclass(frozen, module = "sardonyx._native")]
 pub struct Generator(sardonyx::Generator);
@@ -30,7 +30,7 @@ impl Generator {
             memory_limit: gpu_mem_limit,
             ..Options::default()
         };
-        py.detach(|| sardonyx::Generator::open(folder, &options)).map(Self).raise()
+        slowly(py, LOADING, || sardonyx::Generator::open(folder, &options)).map(Self).raise()
     }
 
     #[getter]

@@ -3,6 +3,7 @@
 use std::cell::{Cell, RefCell};
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
 use pyo3::intern;
@@ -15,6 +16,13 @@ use crate::device::{DeviceTensor, follow_stream};
 use crate::errors::{InvalidArgument, Raise};
 use crate::values;
 
+/// Does slow work with Python's lock released, and says so on a terminal once a second has gone by.
+pub fn slowly<T: Send>(py: Python<'_>, activity: &'static str, work: impl FnOnce() -> T + Send) -> T {
+    py.detach(|| sardonyx::command::with_progress(activity, Duration::from_secs(1), work))
+}
+
+pub const LOADING: &str = "sardonyx: loading the model";
+
 pub fn named_device(device: &str, device_id: usize) -> Device {
     match device {
         "cpu" => Device::Cpu,
@@ -24,8 +32,9 @@ pub fn named_device(device: &str, device_id: usize) -> Device {
     }
 }
 
+/// A session, and whether its first run, which compiles, has begun.
 #[pyclass(frozen, module = "sardonyx._native")]
-pub struct Session(sardonyx::Session);
+pub struct Session(sardonyx::Session, AtomicBool);
 
 #[pymethods]
 impl Session {
@@ -50,10 +59,10 @@ impl Session {
         let sizes = sizes.into_iter().collect();
         let options = Options { device, use_tf32: use_tf32 != 0, memory_limit: gpu_mem_limit, sizes, external_data };
         let session = if let Ok(bytes) = model.cast::<PyBytes>().map(PyBytesMethods::as_bytes) {
-            model.py().detach(|| sardonyx::Session::from_bytes(bytes.to_vec(), &options)).raise()?
+            slowly(model.py(), LOADING, || sardonyx::Session::from_bytes(bytes.to_vec(), &options)).raise()?
         } else {
             let path: PathBuf = model.extract()?;
-            model.py().detach(|| sardonyx::Session::open(path, &options)).raise()?
+            slowly(model.py(), LOADING, || sardonyx::Session::open(path, &options)).raise()?
         };
         if let Some((gpu, stream)) = session.gpu().zip(user_compute_stream) {
             follow_stream(gpu, stream)?;
@@ -61,7 +70,7 @@ impl Session {
         if profile {
             session.start_profile();
         }
-        Ok(Self(session))
+        Ok(Self(session, false.into()))
     }
 
     #[getter]
@@ -178,7 +187,7 @@ impl Session {
         let terminate =
             |py: Python<'_>| options.map_or(Ok(false), |it| it.getattr(py, intern!(py, "terminate"))?.is_truthy(py));
         let terminated = terminate(py)?;
-        py.detach(|| {
+        let run = || {
             let (last_look, raised) = (Cell::new(Instant::now()), RefCell::new(None));
             let cancelled = || {
                 if terminated || last_look.get().elapsed() < BETWEEN_LOOKS {
@@ -190,7 +199,9 @@ impl Session {
             };
             let results = self.0.run_until(binding, &cancelled);
             raised.take().map_or_else(|| results.raise(), Err)
-        })
+        };
+        let has_run = self.1.swap(true, Ordering::Relaxed);
+        if has_run { py.detach(run) } else { slowly(py, "sardonyx: compiling and running", run) }
     }
 }
 

@@ -8,6 +8,7 @@ mod generate;
 mod inputs;
 mod inspect;
 mod profile;
+mod progress;
 mod run;
 
 use std::ffi::OsString;
@@ -16,8 +17,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use clap::Parser;
-use indicatif::{ProgressBar, ProgressStyle};
 
+pub use self::progress::with_progress;
 use crate::{Binding, Device, Error, Options, Result, Session, Tensor, Value};
 
 /// Runs ONNX models on NVIDIA GPUs as a few fused kernels.
@@ -71,20 +72,9 @@ fn remark(text: std::fmt::Arguments) {
     let _ = writeln!(std::io::stderr(), "{text}");
 }
 
-/// On a terminal, shows what is going on and for how long, until `work` returns.
-fn with_progress<T>(activity: &'static str, work: impl FnOnce() -> T) -> T {
-    let style = ProgressStyle::with_template("{spinner} {msg} ({elapsed})").expect("the template is valid");
-    let spinner = ProgressBar::new_spinner().with_style(style).with_message(activity);
-    spinner.tick();
-    spinner.enable_steady_tick(Duration::from_millis(100));
-    let result = work();
-    spinner.finish_and_clear();
-    result
-}
-
 /// A session's first run, which takes longest.
 fn first_run(session: &Session, binding: &Binding) -> Result<Vec<Value>> {
-    with_progress("compiling and running", || session.run_bound(binding))
+    with_progress("compiling and running", Duration::ZERO, || session.run_bound(binding))
 }
 
 /// Adds a line to a subcommand's text.
@@ -112,7 +102,7 @@ struct SessionArguments {
 impl SessionArguments {
     fn open(&self, default: Device) -> Result<Session> {
         let options = Options { device: self.device.unwrap_or(default), use_tf32: self.tf32, ..Options::default() };
-        let session = with_progress("loading the model", || Session::open(&self.model, &options))?;
+        let session = with_progress("loading the model", Duration::ZERO, || Session::open(&self.model, &options))?;
         if let Some(warning) = session.warning() {
             remark(format_args!("warning: {warning}"));
         }
