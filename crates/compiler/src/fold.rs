@@ -14,7 +14,34 @@ type Recipe = Vec<(Op, Vec<Value>, DType, Vec<Dim>)>;
 
 /// Folds constants and remembers the results, so that all plans of a session share one copy of each derived weight.
 #[derive(Default)]
-pub struct Folder(Mutex<FxHashMap<Recipe, Tensor>>);
+pub struct Folder(Mutex<Results>);
+
+#[derive(Default)]
+struct Results {
+    known: FxHashMap<Recipe, Tensor>,
+    /// Their bytes now, and when the unused ones were last dropped.
+    bytes: usize,
+    swept_bytes: usize,
+}
+
+impl Results {
+    /// Results that no plan holds may take this much, beside as much again as those in use.
+    const SPARE_BYTES: usize = 1 << 20;
+
+    fn bytes(recipe: &Recipe, result: &Tensor) -> usize {
+        size_of_val(&recipe[..]) + result.bytes().len()
+    }
+
+    fn remember(&mut self, recipe: Recipe, result: Tensor) -> Tensor {
+        if self.bytes > 2 * self.swept_bytes + Self::SPARE_BYTES {
+            self.known.retain(|_, result| !result.is_unique());
+            self.swept_bytes = self.known.iter().map(|(recipe, result)| Self::bytes(recipe, result)).sum();
+            self.bytes = self.swept_bytes;
+        }
+        self.bytes += Self::bytes(&recipe, &result);
+        self.known.entry(recipe).or_insert(result).clone()
+    }
+}
 
 /// For each value that no input affects, the bytes of the constants that it is made from.
 pub(crate) fn constant_bytes(graph: &Graph) -> Vec<Option<i64>> {
@@ -63,10 +90,30 @@ impl Folder {
     pub(crate) fn evaluate(&self, graph: &Graph) -> Result<Tensor> {
         let step = |node: &Node| (node.op.clone(), node.inputs.clone(), node.dtype, node.shape.clone());
         let recipe: Recipe = graph.nodes.iter().map(step).collect();
-        if let Some(known) = self.0.lock().get(&recipe) {
+        if let Some(known) = self.0.lock().known.get(&recipe) {
             return Ok(known.clone());
         }
         let result = sardonyx_cpu::Plan::new(graph)?.run(&graph.sizes.hints(), &[])?.remove(0);
-        Ok(self.0.lock().entry(recipe).or_insert(result).clone())
+        Ok(self.0.lock().remember(recipe, result))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use sardonyx_ir::Builder;
+
+    use super::*;
+
+    #[test]
+    fn only_results_in_use_are_kept_for_good() {
+        let folder = Folder::default();
+        let fold = |addend: i32| {
+            let builder = Builder::new(Default::default());
+            folder.evaluate(&builder.graph(&[builder.iota(1024).cast(DType::F32) + f64::from(addend)])).unwrap()
+        };
+        let held = fold(1);
+        (2..2000).for_each(|addend| drop(fold(addend)));
+        assert!(folder.0.lock().known.len() < 300);
+        assert_eq!(fold(1).bytes().as_ptr(), held.bytes().as_ptr());
     }
 }
