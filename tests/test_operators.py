@@ -52,6 +52,8 @@ CASES = [
     case("float x[n,4]", "y = Slice(x, a, b)", a=ints(2), b=ints(6)),
     case("float x[2,3*n+2]", "y, y1, y2 = Split<axis=1, num_outputs=3>(x)"),
     case("float x[0,0], float v[n,2]", "y = Concat<axis=1>(x, v)"),
+    case("float x[n,3,8], float v[n,1,8]", "m = Neg(x)", "y = Concat<axis=1>(x, v, m, v, x, m, v)"),
+    case("float x[2,n,16]", "m = Abs(x)", "y = Concat<axis=1>(" + "x, m, " * 20 + "x)"),
     case("float x[n,2]", "y = Tile(x, r)", r=ints(2, 3)),
     case("float x[n+3,4]", 'y = Pad<mode="reflect">(x, p)', p=ints(2, -1, 1, 2)),
     case("float x[n+1,4]", 'y = Pad<mode="wrap">(x, p)', p=ints(2, 1, 1, 3)),

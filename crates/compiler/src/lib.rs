@@ -21,6 +21,7 @@ pub use fold::Folder;
 pub use fuse::{Domain, Group, Opaque, fuse};
 pub use layout::Strided;
 use sardonyx_ir::{Graph, Op, Result};
+pub use split::stacked_axis;
 
 /// The widest access of one thread, and the run of bytes that tensor cores read.
 pub const VECTOR_BYTES: usize = 16;

@@ -21,6 +21,10 @@ const LAYER: i64 = 256;
 /// A kernel tests every part of a join for every element.
 const MOST_PARTS: usize = 12;
 
+/// How many parts a join may have if each gets blocks of its own, and the bits that they then write at a stretch.
+const STACKED_PARTS: std::ops::RangeInclusive<usize> = 5..=32;
+const SECTOR_BITS: usize = 256;
+
 pub(crate) fn split_wide_nodes(graph: &Graph, has_clusters: bool) -> Result<Graph> {
     let sizes = &graph.sizes;
     let is_long = |columns: Dim| {
@@ -38,7 +42,10 @@ pub(crate) fn split_wide_nodes(graph: &Graph, has_clusters: bool) -> Result<Grap
                 let pieces = inputs[0].widen().split_padded(Dim::from(PIECE), op.identity()).reduce(op, &[rank]);
                 Some(pieces.squeeze(rank).reduce(op, &[rank - 1]).cast(node.dtype))
             }
-            Op::Concat { axis } if inputs.len() > MOST_PARTS => Some(join_in_levels(builder, &inputs, axis)),
+            Op::Concat { axis } => {
+                let most = if fills_sectors(graph, value, axis) { *STACKED_PARTS.end() } else { MOST_PARTS };
+                Some(join_in_levels(builder, &inputs, axis, most))
+            }
             _ => None,
         })
     })
@@ -68,10 +75,22 @@ fn reduce_in_layers(op: Binary, rows: Expr) -> Expr {
     reduce_in_layers(op, partial.transpose(&(1..=last).chain([0]).collect::<Vec<_>>()))
 }
 
-fn join_in_levels<'g>(builder: &'g Builder, parts: &[Expr<'g>], axis: usize) -> Expr<'g> {
-    if parts.len() <= MOST_PARTS {
+fn fills_sectors(graph: &Graph, join: Value, axis: usize) -> bool {
+    let bits = graph[join].dtype.bits();
+    let rest = |part: Value| (Dim::product(&graph[part].shape[axis..]) * bits).mod_floor(SECTOR_BITS);
+    bits >= 8 && graph[join].inputs.iter().all(|&part| rest(part) == Dim::ZERO)
+}
+
+/// The axis of `value` if it is a join that is best stored part by part.
+pub fn stacked_axis(graph: &Graph, value: Value) -> Option<usize> {
+    let Op::Concat { axis } = graph[value].op else { return None };
+    (STACKED_PARTS.contains(&graph[value].inputs.len()) && fills_sectors(graph, value, axis)).then_some(axis)
+}
+
+fn join_in_levels<'g>(builder: &'g Builder, parts: &[Expr<'g>], axis: usize, most: usize) -> Expr<'g> {
+    if parts.len() <= most {
         return builder.concat(parts, axis);
     }
-    let joined: Vec<Expr> = parts.chunks(MOST_PARTS).map(|chunk| builder.concat(chunk, axis)).collect();
-    join_in_levels(builder, &joined, axis)
+    let joined: Vec<Expr> = parts.chunks(most).map(|chunk| builder.concat(chunk, axis)).collect();
+    join_in_levels(builder, &joined, axis, most)
 }
