@@ -183,6 +183,19 @@ def test_everything_unsupported_is_listed_at_once(backend: Backend) -> None:
     assert [word for word in ["sharpness", "colour", "Glitter", "Shimmer", "string"] if word not in message] == []
 
 
+FUZZED = {
+    "a size cut below zero": (
+        model("(int32[3, 4] x) => (y)", 'y = Pad<mode="reflect">(x, p)', p=np.array([0, -255, 0, 1])),
+        "negative size",
+    ),
+}
+
+
+@pytest.mark.parametrize(("source", "words"), FUZZED.values(), ids=FUZZED)
+def test_what_fuzzing_found_is_refused(backend: Backend, source: onnx.ModelProto, words: str) -> None:
+    assert words in refusal(backend, source)
+
+
 def with_nodes(nodes: list[onnx.NodeProto]) -> onnx.ModelProto:
     source = model("(float[n] v0) => (float[?] y)")
     source.graph.node.extend(nodes)

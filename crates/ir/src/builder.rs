@@ -163,7 +163,10 @@ impl Builder {
         {
             self.fail(error);
             let inputs = vec![self.scalar(dtype, 0.0).value];
-            return self.expr(self.push(Node { op: Op::Reindex(Vec::new()), inputs, ..node }));
+            // The operator goes on with this stand-in, and may loop over its sizes.
+            let is_possible = crate::verify::verify_shape(&node.shape, &self.sizes).is_ok();
+            let shape = if is_possible { node.shape } else { vec![Dim::ONE; node.shape.len()] };
+            return self.expr(self.push(Node { op: Op::Reindex(Vec::new()), inputs, shape, ..node }));
         }
         let value = self.simplify(&node, inputs).map_or_else(|| self.push(node), |simpler| simpler.value);
         self.state.borrow_mut().known.insert(key, value);

@@ -3,12 +3,16 @@
 use crate::index::Affine;
 use crate::{Attention, DType, Dim, Node, Op, Result, Sizes, Tensor, ensure};
 
+pub(crate) fn verify_shape(shape: &[Dim], sizes: &Sizes) -> Result<()> {
+    let shape = sizes.hint_shape(shape);
+    ensure!(shape.iter().all(|&size| size >= 0), Input, "the shape {shape:?} has a negative size");
+    Tensor::checked_count(&shape.iter().map(|&size| size as usize).collect::<Vec<_>>()).map(drop)
+}
+
 pub(crate) fn verify(node: &Node, inputs: &[&Node], sizes: &Sizes) -> Result<()> {
+    verify_shape(&node.shape, sizes)?;
     let show = |shape: &[Dim]| sizes.hint_shape(shape);
     let shape = show(&node.shape);
-    ensure!(shape.iter().all(|&size| size >= 0), Input, "the shape {shape:?} has a negative size");
-    Tensor::checked_count(&shape.iter().map(|&size| size as usize).collect::<Vec<_>>())?;
-
     let one_type = |nodes: &[&Node]| {
         let other = nodes.iter().find(|other| other.dtype != nodes[0].dtype);
         ensure!(other.is_none(), Model, "it mixes {} with {}", nodes[0].dtype, other.unwrap_or(&node).dtype);
