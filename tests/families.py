@@ -101,6 +101,12 @@ CASES = {
     "product by warpgroups, tf32": product(F32, 300, 1152, 384, tf32=True),
     "product by warpgroups, float32": product(F32, 300, 1152, 384),
     "integer product": Case("y = MatMulInteger(x, w)", {"x": ones(np.uint8, 70, 144)}, {"w": ones(np.int8, 144, 72)}),
+    "dynamic quantization": Case(
+        "q, s, z = DynamicQuantizeLinear(x) p = MatMulInteger(q, w, z) f = Cast<to = 1>(p) "
+        "y, y1, y2 = DynamicQuantizeLinear(f)",
+        {"x": ones(F32, 71, 145)},
+        {"w": ones(np.int8, 145, 72)},
+    ),
     "convolution": conv(F16, (1, 64, 13, 11), (72, 64, 3, 3)),
     "convolution, tf32": conv(F32, (1, 32, 13, 11), (40, 32, 3, 3), tf32=True),
     "convolution, many pixels": conv(F16, (4, 64, 61, 67), (64, 64, 3, 3)),
@@ -133,6 +139,9 @@ CASES = {
     "scatter": scatter("none"),
     "scatter with sums": scatter("add"),
     "choice": along_rows("y = ai.sardonyx.ChooseToken(x, settings)", 1, 9001, settings=np.array([2, 50, 0.9, 1], F32)),
+    "suppression": Case(
+        "y = NonMaxSuppression(b, s, k)", {"b": ones(F32, 1, 70, 4), "s": ones(F32, 1, 2, 70)}, {"k": np.array([50])}
+    ),
     "compact": along_rows("y = NonZero(x)", 3, 9001),
 }
 

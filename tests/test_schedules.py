@@ -1,4 +1,4 @@
-"""Reductions, scans and gathers at the shapes where threads divide the work differently, against NumPy in float64."""
+"""Reductions, scans, gathers and sorts at the shapes where threads divide the work differently."""
 
 from typing import Any
 
@@ -117,3 +117,21 @@ def test_a_large_resize(
 def test_a_large_gather_of_columns(backend: Backend, random: np.random.Generator, varies: bool) -> None:
     x, chosen = normal(random, F16, 1031, 50), random.integers(-50, 50, 1021)
     assert_close(run(backend, "y = Gather<axis=1>(x, chosen)", x, varies, chosen=chosen)[0], x[:, chosen])
+
+
+@pytest.mark.parametrize("shape", [(70, 37), (3, 64), (2, 1000), (3, 2049), (1, 40_001), (5, 30_011)])
+@pytest.mark.parametrize("dtype", [np.float32, np.int64])
+def test_a_whole_sort_is_stable(backend: Backend, random: np.random.Generator, shape: Shape, dtype: type) -> None:
+    x = random.integers(-500, 500, shape).astype(dtype)
+    _, order = run(backend, "y, z = TopK<largest=0>(x, k)", x, outputs="y, z", k=[shape[1]])
+    assert_close(order, x.argsort(1, kind="stable"))
+
+
+@pytest.mark.parametrize("limit", [0, 45, 1000])
+def test_suppression_among_many_boxes(backend: Backend, random: np.random.Generator, limit: int) -> None:
+    settings = {"most": [limit], "overlap": np.float32(0.3), "least": np.float32(-1)}
+    nodes = "y = NonMaxSuppression(boxes, scores, most, overlap, least)"
+    built = model("(float[2, n, 4] boxes, float[2, 3, n] scores) => (y)", nodes, **settings)
+    feeds = {"boxes": normal(random, F32, 2, 333, 4), "scores": normal(random, F32, 2, 3, 333)}
+    (want,) = onnxruntime.InferenceSession(built.SerializeToString()).run(None, feeds)
+    assert_close(backend.open(built).run(None, feeds)[0], want)

@@ -131,7 +131,7 @@ def test_answers_stay_right_when_plans_are_evicted(backend: Backend) -> None:
 
 
 @pytest.mark.on("cpu")
-def test_an_operator_that_repeats_until_a_flag_falls_can_be_planned_without_data(
+def test_an_operator_that_reads_a_count_can_be_planned_without_data(
     tmp_path: Path, capfd: pytest.CaptureFixture
 ) -> None:
     signature = "(float[1, 500, 4] boxes, float[1, 1, 500] scores) => (int64[?, 3] y)"

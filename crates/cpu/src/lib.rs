@@ -17,6 +17,7 @@ mod plan;
 mod recurrence;
 mod rows;
 mod source;
+mod suppression;
 mod vectorized;
 
 pub use plan::Plan;

@@ -121,6 +121,7 @@ impl Run<'_> {
             Op::Reduce(op) => rows::reduce(*op, operand(0), columns())?,
             Op::Scan { op, axis } => rows::scan(*op, operand(0), shape[*axis], shape[axis + 1..].iter().product())?,
             Op::Sort { descending } => rows::sort(operand(0).rounded(), columns(), *descending)?,
+            Op::Suppress => crate::suppression::suppress(&operands, shape)?.into(),
             Op::Cell(cell) => run_cell(cell, operands, shape)?,
             Op::MatMul => matmul::matmul(operand(0), shape_of(0), operand(1), shape_of(1))?,
             Op::Recurrence(op) => crate::recurrence::recur(*op, operands.clone(), shape_of(5), dtype)?,

@@ -2,14 +2,18 @@
 #pragma once
 #include "math.cuh"
 
-constexpr int kMergeItems = 8;
-
 // The position breaks ties, which makes any way of sorting stable.
 template <class Key>
 struct alignas(2 * sizeof(Key)) Entry {
-  Key key, position;
+  Key position, key;
 
-  INLINE bool operator<(Entry other) const { return key != other.key ? key < other.key : position < other.position; }
+  INLINE bool operator<(Entry other) const {
+    if constexpr (sizeof(Key) == 4) {
+      return bit_cast<u64>(*this) < bit_cast<u64>(other);
+    } else {
+      return key != other.key ? key < other.key : position < other.position;
+    }
+  }
 };
 
 // A pass stores whole entries, or at last only their positions.
@@ -57,49 +61,63 @@ INLINE void sort_runs(To* to, i64 rows, i64 columns, i64 runs_per_row, KeyAt key
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const bool is_real = column[half] < columns;
-    entries[half * Threads + threadIdx.x] = {is_real ? key(row[half], column[half]) : ~Key(0), Key(column[half])};
+    entries[half * Threads + threadIdx.x] = {Key(column[half]), is_real ? key(row[half], column[half]) : ~Key(0)};
   }
   __syncthreads();
 
+#pragma unroll
   for (int sorted = 1; sorted < Run; sorted *= 2) {
+#pragma unroll
     for (int distance = sorted; distance > 0; distance /= 2) {
       const int low = 2 * threadIdx.x - (threadIdx.x & (distance - 1));
       // Mirroring the first comparison lets every one of them put the lesser entry first.
       const int high = distance == sorted ? low ^ (2 * sorted - 1) : low + distance;
       const Entry<Key> a = entries[low], b = entries[high];
       if (b < a) entries[low] = b, entries[high] = a;
-      __syncthreads();
+      // A warp keeps to its own 64 entries while this distance and the next are short.
+      if ((distance == 1 ? 2 * sorted : distance) <= 32) {
+        __syncwarp();
+      } else {
+        __syncthreads();
+      }
     }
   }
+  __syncthreads();
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (column[half] < columns) put(to + row[half] * columns + column[half], entries[half * Threads + threadIdx.x]);
   }
 }
 
-// Merges each pair of sorted runs of `run` entries. A thread searches for where its few results begin in both.
-template <class Key, class To>
-INLINE void merge_runs(const Entry<Key>* from, To* to, i64 rows, i64 columns, i64 run) {
+// Merges every `Ways` sorted runs of `run` entries, a power of two. A thread finds its entry's place by counting the
+// lesser ones of each other run, in searches that go side by side.
+template <int Ways, class Key, class To>
+INLINE void merge_runs(const Entry<Key>* from, To* to, i64 rows, Key columns, Key run) {
   release_dependents();
-  const i64 thread = i64(blockIdx.x) * blockDim.x + threadIdx.x, per_row = (columns + kMergeItems - 1) / kMergeItems;
-  const i64 row = thread / per_row, column = thread % per_row * kMergeItems, pair = column & -(2 * run);
+  const i64 flat = i64(blockIdx.x) * blockDim.x + threadIdx.x, row = flat / columns;
+  const Key column = flat - row * columns, first = column & -(u64(run) * Ways);
   wait_for_inputs();
   if (row >= rows) return;
 
-  const i64 a_count = min(run, columns - pair), b_count = min(run, columns - pair - a_count), done = column - pair;
-  const Entry<Key>*a = from + row * columns + pair, *b = a + a_count;
-  i64 i = max(i64(0), done - b_count);
-  for (i64 most = min(done, a_count); i < most;) {
-    const i64 middle = (i + most) / 2;
-    if (a[middle] < b[done - 1 - middle]) {
-      i = middle + 1;
-    } else {
-      most = middle;
+  const Entry<Key>*runs = from + row * columns + first, entry = from[flat];
+  const Key own = (column - first) / run;
+  Key starts[Ways - 1], lengths[Ways - 1], lesser[Ways - 1] = {};
+#pragma unroll
+  for (int way = 0; way < Ways - 1; ++way) {
+    const u64 start = u64(run) * (way + (way >= own));
+    starts[way] = start;
+    lengths[way] = start < columns - first ? op::min<Key>(run, columns - first - start) : 0;
+  }
+  for (Key step = run; step > 0; step /= 2) {
+#pragma unroll
+    for (int way = 0; way < Ways - 1; ++way) {
+      const bool fits = step <= lengths[way] - lesser[way];
+      const Entry<Key> other = runs[fits ? starts[way] + lesser[way] + step - 1 : 0];
+      if (fits && other < entry) lesser[way] += step;
     }
   }
-  i64 j = done - i;
-  for (int item = 0; item < kMergeItems && column + item < columns; ++item) {
-    const bool from_a = j == b_count || (i < a_count && a[i] < b[j]);
-    put(to + row * columns + column + item, from_a ? a[i++] : b[j++]);
-  }
+  Key place = first + (column & (run - 1));
+#pragma unroll
+  for (int way = 0; way < Ways - 1; ++way) place += lesser[way];
+  put(to + row * columns + place, entry);
 }

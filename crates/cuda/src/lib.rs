@@ -41,6 +41,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "scan.cuh",
     "scatter.cuh",
     "sort.cuh",
+    "suppression.cuh",
     "conv_direct.cuh",
     "convert.cuh",
     "math.cuh",

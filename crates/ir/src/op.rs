@@ -68,6 +68,11 @@ pub enum Op {
     Compact {
         shape: Vec<Dim>,
     },
+    /// Greedy non-maximum suppression: the int64 numbers `[batch, classes, boxes]` of the boxes that are kept, then -1.
+    /// The inputs are the boxes `[batch, boxes, 4]` as two least and two greatest coordinates, the int64 order in which
+    /// each class tries them, the bool that says which it may keep (those come first), the int64 limit on their number,
+    /// and the greatest intersection over union that two kept boxes may have.
+    Suppress,
     /// See [`crate::Builder::recur`].
     Cell(crate::Cell),
 

@@ -248,13 +248,7 @@ impl<'g> Node<'g> {
     /// Ends the segment once `values` are computed, and hands them back as inputs of the next one.
     ///
     /// List every value that is needed afterwards: the node's other inputs keep only their types and shapes.
-    pub fn settle<const N: usize>(&self, mut values: [Expr<'g>; N]) -> Result<[Expr<'g>; N]> {
-        self.settle_all(&mut values)?;
-        Ok(values)
-    }
-
-    /// [`Self::settle`], in place.
-    pub fn settle_all(&self, values: &mut [Expr<'g>]) -> Result<()> {
+    pub fn settle(&self, values: &mut [Expr<'g>]) -> Result<()> {
         self.reader.settle(values)
     }
 }

@@ -10,6 +10,7 @@ mod product;
 mod scan;
 mod scatter;
 mod sort;
+mod suppression;
 
 use sardonyx_compiler::{Group, Opaque};
 use sardonyx_ir::{Graph, Op, Result, Value, bail};
@@ -30,7 +31,7 @@ pub(crate) fn opaque(graph: &Graph, value: Value) -> Option<Opaque> {
         Op::Projection(op) => Some(decoder::projection::opaque(graph, value, op)),
         Op::Recurrence(_) => Some(decoder::recurrence::opaque(graph, value)),
         Op::Scatter { axis, .. } => Some(scatter::opaque(graph, value, axis)),
-        Op::Scan { .. } | Op::Sort { .. } | Op::Compact { .. } | Op::Choose => {
+        Op::Scan { .. } | Op::Sort { .. } | Op::Compact { .. } | Op::Suppress | Op::Choose => {
             Some(Opaque { reads: node.inputs.clone(), ..Opaque::default() })
         }
         _ => None,
@@ -56,6 +57,7 @@ pub(crate) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) -> Re
         Op::Scatter { axis, combine } if node.dtype.bits() >= 8 => {
             scatter::lower(lowering, group, anchor, *axis, *combine)
         }
+        Op::Suppress => suppression::lower(lowering, group, anchor),
         Op::Compact { shape } => compact::lower(lowering, group, anchor, shape),
         op => bail!(Unsupported, "{}: there is no GPU kernel for {op:?}", node.origin),
     }

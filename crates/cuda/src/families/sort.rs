@@ -7,10 +7,15 @@ use crate::codegen::{Geometry, Writer, computed_type};
 use crate::lower::Lowering;
 use crate::program::{Argument, Pointer};
 
-/// The lengths that one block sorts.
-const RUNS: [i64; 5] = [4, 32, 128, 512, 2048];
-/// The results of one thread of a merge, as `kMergeItems`.
-const MERGE_ITEMS: usize = 8;
+/// The lengths that one block sorts, where the rows' length varies.
+const RUNS: [i64; 5] = [4, 32, 128, 512, LONGEST_RUN];
+const LONGEST_RUN: i64 = 2048;
+
+/// How many runs one pass merges. More ways take more work but fewer passes, which is better for few elements.
+const WAYS: i64 = 4;
+const MOST_WAYS: i64 = 16;
+const FEW: i64 = 1 << 17;
+
 const THREADS: u32 = 256;
 
 pub(super) struct Sort<'a> {
@@ -51,7 +56,10 @@ impl Sort<'_> {
         let destination =
             |lowering: &mut Lowering, run| if is_enough(run) { result } else { (&*entry, self.entries(lowering)) };
 
-        let mut run = RUNS.into_iter().find(|&run| is_enough(run)).unwrap_or(RUNS[RUNS.len() - 1]);
+        let mut run = match self.columns.as_constant() {
+            Some(columns) => ((columns as u64).next_power_of_two() as i64).clamp(2, LONGEST_RUN),
+            None => RUNS.into_iter().find(|&run| is_enough(run)).unwrap_or(LONGEST_RUN),
+        };
         let runs_per_row = if is_enough(run) { Dim::ONE } else { self.columns.div_ceil(run) };
         let (mut sorted, threads) = (destination(lowering, run), THREADS.max(run as u32 / 2));
         let mut writer = Writer::new(lowering, self.group);
@@ -66,17 +74,20 @@ impl Sort<'_> {
         writer.launch("sort", Geometry::new(blocks, threads), &body);
 
         while !is_enough(run) {
-            let merged = destination(lowering, 2 * run);
+            let most = if sizes.at_most(self.rows * self.columns, FEW) { MOST_WAYS } else { WAYS };
+            let ways = self.columns.div_ceil(run).as_constant().map_or(most, |runs| runs.min(most));
+            let ways = (ways as u64).next_power_of_two() as i64;
+            let merged = destination(lowering, ways * run);
             let mut writer = Writer::new(lowering, self.group);
             let [from, to] = [sorted, merged].map(|(element, pointer)| writer.memory(element, pointer));
             let [rows, columns] = [self.rows, self.columns].map(|size| writer.long(size));
             // As a parameter, the length lets all the merges share a kernel.
             let length = writer.parameter("i64", Argument::I64(run.into()));
             writer.include("sort.cuh");
-            let blocks = (self.rows * self.columns.div_ceil(MERGE_ITEMS)).div_ceil(THREADS as usize);
-            let body = format!("merge_runs({from}, {to}, {rows}, {columns}, {length});");
+            let blocks = (self.rows * self.columns).div_ceil(THREADS as usize);
+            let body = format!("merge_runs<{ways}, u{}>({from}, {to}, {rows}, {columns}, {length});", self.bits);
             writer.launch("merge", Geometry::new(blocks, THREADS), &body);
-            (sorted, run) = (merged, 2 * run);
+            (sorted, run) = (merged, ways * run);
         }
     }
 }

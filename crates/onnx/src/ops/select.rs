@@ -17,7 +17,7 @@ pub(super) fn find_true<'g, const N: usize>(
     mut kept: [Expr<'g>; N],
 ) -> Result<(Expr<'g>, [Expr<'g>; N])> {
     let mut values = [&mask.count_true()[..], &kept].concat();
-    node.settle_all(&mut values)?;
+    node.settle(&mut values)?;
     kept.copy_from_slice(&values[3..]);
     Ok((node.builder.compact(values[0], values[1], &mask.shape(), node.dim(values[2])?), kept))
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use sardonyx_ir::{Builder, Error, Graph, Op, Result, Tensor, ensure};
+use sardonyx_ir::{Builder, Error, Graph, Op, Result, Tensor};
 
 use super::entry::{Entry, Extent, Held};
 use super::{End, Evaluate, Layout, Reader, Segment, Tracer};
@@ -28,33 +28,13 @@ const LIKELY_ELEMENT: f64 = 2.0;
 struct Guesser<'a> {
     evaluate: Evaluate<'a>,
     element: f64,
-    /// The position of the current instruction, and how many guesses it has had.
-    progress: Cell<(usize, usize)>,
 }
 
-impl<'a> Guesser<'a> {
-    /// An operator may repeat a step until a flag is false. So it gets zeros after a while, and in the end an error.
-    const MOST_BEFORE_ZEROS: usize = 6;
-    const MOST_GUESSES: usize = 32;
-
-    fn new(evaluate: Evaluate<'a>, element: f64) -> Self {
-        Self { evaluate, element, progress: Cell::default() }
-    }
-
-    fn move_to(&self, position: usize) {
-        if self.progress.get().0 != position {
-            self.progress.set((position, 0));
-        }
-    }
-
+impl Guesser<'_> {
     fn evaluate(&self, graph: &Graph) -> Result<Tensor> {
-        let (position, guesses) = self.progress.get();
-        self.progress.set((position, guesses + usize::from(!graph.inputs().is_empty())));
-        ensure!(guesses < Self::MOST_GUESSES, Input, "it needs more values than can be guessed");
-        let element = if guesses < Self::MOST_BEFORE_ZEROS { self.element } else { 0.0 };
         (self.evaluate)(&graph.rewrite(|builder, value, _| {
             let node = &graph[value];
-            Ok(matches!(node.op, Op::Input(_)).then(|| builder.full(node.dtype, &node.shape, element)))
+            Ok(matches!(node.op, Op::Input(_)).then(|| builder.full(node.dtype, &node.shape, self.element)))
         })?)
     }
 }
@@ -91,7 +71,7 @@ impl Model {
     fn survey(&self, guess: Guess, evaluate: Evaluate) -> BTreeMap<usize, Finding> {
         let (entry, symbols) = self.guess_entry(guess.size);
         let guessed = Cell::new(self.inputs.iter().any(|port| !port.is_static() && port.default.is_none()));
-        let guesser = Guesser::new(evaluate, guess.element);
+        let guesser = Guesser { evaluate, element: guess.element };
         let evaluate = |graph: &Graph| {
             guessed.set(guessed.get() || !graph.inputs().is_empty());
             guesser.evaluate(graph)
@@ -104,7 +84,6 @@ impl Model {
         };
         let (mut findings, mut conditional_until) = (BTreeMap::new(), 0);
         for (position, instruction) in self.code.instructions.iter().enumerate() {
-            guesser.move_to(position);
             let outcome = tracer.visit(position);
             // Code that may never run need not suit these sizes.
             let counts = |outcome: &Result<()>| {
@@ -134,7 +113,7 @@ impl Model {
     /// The segments that a run with such inputs goes through, with at most two trips of each loop. Values that only a
     /// run can give are guessed, so the last entry may be an error that a real run would not meet.
     pub fn outline(&self, inputs: &[Item<Layout>], evaluate: Evaluate) -> Vec<Result<Segment>> {
-        let guesser = Guesser::new(evaluate, LIKELY_ELEMENT);
+        let guesser = Guesser { evaluate, element: LIKELY_ELEMENT };
         let evaluate = |graph: &Graph| guesser.evaluate(graph);
         let mut start = self.enter(inputs, vec![true; self.outputs.len()].into());
         let (mut segments, mut repeated) = (Vec::new(), FxHashSet::default());
@@ -151,7 +130,6 @@ impl Model {
             {
                 entry.position = otherwise;
             }
-            guesser.move_to(entry.position);
             start = Ok((entry, graph.sizes.hint_shape(&next.symbols)));
             segments.push(segment);
         }
@@ -159,11 +137,10 @@ impl Model {
 
     /// The segments that follow `segment` up to the next branch or failure, with guesses for the values that they read.
     pub fn foresee(&self, segment: &Segment, evaluate: Evaluate) -> impl Iterator<Item = Segment> {
-        let guesser = Guesser::new(evaluate, LIKELY_ELEMENT);
+        let guesser = Guesser { evaluate, element: LIKELY_ELEMENT };
         let follow = move |segment: &Segment| {
             let End::Next(next) = &segment.end else { return None };
             let Step::Call(_) = self.code.instructions[next.entry.position].step else { return None };
-            guesser.move_to(next.entry.position);
             let symbols = segment.graph.sizes.hint_shape(&next.symbols);
             self.trace(&next.entry, &symbols, &|graph| guesser.evaluate(graph)).ok()
         };
