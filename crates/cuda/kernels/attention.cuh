@@ -260,7 +260,7 @@ struct WarpAttention {
     const int warp_row = warp % C::row_warps * 16 * C::row_tiles, warp_key = key_warp * C::warp_keys;
     auto& shared = *reinterpret_cast<Operands*>(dynamic_shared());
     const T *key_rows = key.row(batch, key_head, 0), *value_rows = value.row(batch, key_head, 0);
-    const BiasT* key_biases = C::bias == Bias::per_key ? bias.at(batch, head, 0, 0) : nullptr;
+    const BiasT* key_biases = C::key_bias ? bias.keys.row(batch, head, 0) : nullptr;
 
     const T* query_rows = query.row(batch, head, first_row);
     Output* output_rows = output.row(batch, head, first_row);
@@ -274,8 +274,7 @@ struct WarpAttention {
     static_assert(keys <= threads);
     const auto load_bias = [&](int first) {
       const int at = first + threadIdx.x;
-      return C::bias == Bias::per_key && threadIdx.x < keys && at < end_key ? key_biases[at * bias.key_stride]
-                                                                            : BiasT{};
+      return C::key_bias && threadIdx.x < keys && at < end_key ? key_biases[at * bias.key_stride] : BiasT{};
     };
     const auto start_stage = [&](int first) {
       if (first < end_key) {
@@ -296,11 +295,14 @@ struct WarpAttention {
     for (int first = first_key; first < end_key; first += step) {
       Stage& stage = shared.stages[u32(first) / step % 2];
       start_stage(first + step);
-      if (C::bias == Bias::per_key && threadIdx.x < keys) stage.exponents[threadIdx.x] = bias_exponent(next_bias);
+      if (C::key_bias && threadIdx.x < keys) stage.exponents[threadIdx.x] = bias_exponent(next_bias);
       next_bias = load_bias(first + step);
+      const int own_row = first_row + warp_row, own_key = first + warp_key;
+      BiasTile<C, C::warp_keys / 2> tiled[C::row_tiles];
+#pragma unroll
+      for (int m = 0; m < C::row_tiles; ++m) tiled[m].fetch(bias, {batch, head, own_row + 16 * m, own_key}, sizes);
       wait_for_copies<1>();
       __syncthreads();
-      const int own_row = first_row + warp_row, own_key = first + warp_key;
       if (own_row < sizes.queries && own_key < sizes.visible_keys<C>(own_row + 16 * C::row_tiles)) {
         Scores scores = {};
         score(scores, shared.query + warp_row, stage.key + warp_key);
@@ -308,8 +310,8 @@ struct WarpAttention {
         for (int m = 0; m < C::row_tiles; ++m) {
           const ScoreTile tile = {batch, head, own_row + 16 * m, own_key};
           float shrink[2];
-          softmax[m].update(scores[m], mask_scores<C>(scores[m], tile, sizes, bias, stage.exponents + warp_key, true),
-                            shrink);
+          softmax[m].update(scores[m],
+                            mask_scores<C>(scores[m], tile, sizes, tiled[m], stage.exponents + warp_key, true), shrink);
 #pragma unroll
           for (int i = 0; i < value_width / 2; ++i) sums[m][i] *= shrink[i / 2 % 2];
         }

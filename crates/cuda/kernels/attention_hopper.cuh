@@ -51,7 +51,7 @@ struct GroupAttention {
       first = C::spans ? end - (max(1, end) + keys - 1) / keys * keys : 0;
     }
   };
-  static_assert(!C::spans || C::bias == Bias::none);
+  static_assert(!C::spans || (!C::key_bias && !C::tiled_bias));
 
   struct Shared {
     T query[C::query_stages][panels][rows][64], key[C::stages][panels][keys][64], value[C::stages][panels][keys][64];
@@ -117,7 +117,7 @@ struct GroupAttention {
     const int lane = threadIdx.x % 32;
     u32 tiles = 0;
     for_each_job(sizes, [&](Job job) {
-      const BiasT* from = bias.at(job.batch, job.head, 0, lane);
+      const BiasT* from = bias.keys.row(job.batch, job.head, 0) + lane * bias.key_stride;
       const int end_key = Keys(sizes, job.row).end;
 #pragma unroll 1
       for (int first = 0; first < end_key; first += keys, ++tiles) {
@@ -241,10 +241,13 @@ struct GroupAttention {
 #pragma unroll 1
       for (int first = range.first; first < range.end; first += keys, ++tiles) {
         const u32 stage = tiles % C::stages;
+        const ScoreTile tile = {job.batch, job.head, row, first};
+        BiasTile<C, keys / 2> tiled;
+        tiled.fetch(bias, tile, sizes);
         float scores[keys / 2];
         shared.key_ring.wait_full(tiles);
         if (tiles > 0) shared.value_ring.wait_full(tiles - 1);
-        const bool biased = C::bias == Bias::per_key && shared.biased[stage];
+        const bool biased = C::key_bias && shared.biased[stage];
         if (C::groups > 1) sync_named(1 + group, 256);
         pin_registers(sums);
         begin_wgmma();
@@ -258,8 +261,7 @@ struct GroupAttention {
         if (!accumulate) write_rows(shared, sums, inverses, finished, output.row_stride, finished_rows);
         wait_for_wgmma<0>();
         pin_registers(scores);
-        const ScoreTile tile = {job.batch, job.head, row, first};
-        const float factor = mask_scores<C>(scores, tile, own_sizes, bias, shared.exponents[stage], biased);
+        const float factor = mask_scores<C>(scores, tile, own_sizes, tiled, shared.exponents[stage], biased);
         if (C::spans && first < 0) {
 #pragma unroll
           for (int i = 0; i < keys / 2; ++i) {
@@ -294,7 +296,7 @@ struct GroupAttention {
     if (threadIdx.x == 0) {
       prefetch_map(query), prefetch_map(key), prefetch_map(value);
       shared.query_ring.init(1, 4 * C::groups);
-      shared.key_ring.init(C::bias == Bias::per_key ? 33 : 1, 4 * C::groups);
+      shared.key_ring.init(C::key_bias ? 33 : 1, 4 * C::groups);
       shared.value_ring.init(1, 4 * C::groups);
       fence_barrier_init();
     }
@@ -303,7 +305,7 @@ struct GroupAttention {
     if (threadIdx.x < 128) {
       if constexpr (C::groups > 1) shrink_registers<C::groups == 2 ? 40 : 32>();
       if (threadIdx.x == 0) load_operands(shared, query, key, value, spans, sizes);
-      if (C::bias == Bias::per_key && threadIdx.x / 32 == 1) load_biases(shared, bias, sizes);
+      if (C::key_bias && threadIdx.x / 32 == 1) load_biases(shared, bias, sizes);
     } else {
       if constexpr (C::groups > 1) grow_registers<C::groups == 2 ? 232 : C::groups == 3 ? 160 : 112>();
       compute(shared, bias, output, sizes);

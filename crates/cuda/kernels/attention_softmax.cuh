@@ -4,20 +4,18 @@
 #include "ptx_mma.cuh"
 #include "reduce.cuh"
 
-enum class Bias { none, per_key, per_score };
-
 // Which queries give zeros when their weights are NaN: none, those with no score above minus infinity, or all.
 enum class NanGuard { never, masked, always };
 
 // What specialises a kernel. `Shape` has the constants that the kernel lists, and these:
 //   head_size, value_size  the length of a key and of a value, both multiples of 16 bytes
 //   causal                 whether query i sees only the keys up to i + `causal_offset`
+//   key_bias, tiled_bias   whether there is a bias for each key, and one for each score
 //   spans                  whether each batch has its own number of keys and addition to that offset, in memory
-template <class Operand, class BiasOperand, Bias BiasKind, NanGuard Guard, class Shape>
+template <class Operand, class BiasOperand, NanGuard Guard, class Shape>
 struct AttentionConfig : Shape {
   using T = Operand;
   using BiasT = BiasOperand;
-  static constexpr Bias bias = BiasKind;
   static constexpr NanGuard guard = Guard;
 };
 
@@ -34,12 +32,10 @@ struct Heads {
 
 template <class T>
 struct Biases {
-  Heads<const T> rows;
+  Heads<const T> keys;
   i64 key_stride;
-
-  __device__ __forceinline__ const T* at(int batch, int head, int row, int key) const {
-    return rows.row(batch, head, row) + key * key_stride;
-  }
+  // A row is 16 queries' tiles of 8 keys, each with four neighbouring elements for every lane.
+  Heads<const T> tiles;
 };
 
 struct AttentionSizes {
@@ -71,9 +67,9 @@ __device__ __forceinline__ float minus_infinity() { return __uint_as_float(0xff8
 // query with nothing but that bias weighs all keys alike. Here it stays finite and does the same.
 template <class T>
 __device__ __forceinline__ float bias_exponent(T bias) {
-  constexpr float swallowing = same_type<T, f16> ? -65504.0f : LOWEST_FLOAT / 2;
   const float value = float(bias);
-  return value <= swallowing && value != minus_infinity() ? LOWEST_FLOAT : value * LOG2_E;
+  const bool swallows = same_type<T, f16> ? value == -65504.0f : value <= LOWEST_FLOAT / 2 && value != minus_infinity();
+  return swallows ? LOWEST_FLOAT : value * LOG2_E;
 }
 
 // The place of a warp's 16 queries by 2N keys in the score matrix. A thread holds N of the scores, laid out as the sums
@@ -82,15 +78,32 @@ struct ScoreTile {
   int batch, head, row, key;
 };
 
-// Applies the bias and hides the keys that a query doesn't see. Returns the factor that still has to be applied to get
-// powers of two. `key_exponents` holds the tile's `Bias::per_key` in shared memory, and is unread unless `biased`.
+// A thread's share of a tiled bias. It is loaded before the scores are computed, which hides the wait.
+template <class C, int N>
+struct BiasTile {
+  Vector<typename C::BiasT, 4> parts[N / 4];
+
+  __device__ __forceinline__ void fetch(const Biases<typename C::BiasT>& bias, ScoreTile tile,
+                                        const AttentionSizes& sizes) {
+    if constexpr (C::tiled_bias) {
+      const auto* from =
+          bias.tiles.row(tile.batch, tile.head, tile.row / 16) + i64(tile.key) * 16 + threadIdx.x % 32 * 4;
+      const int keys_left = tile.row < sizes.queries ? sizes.keys - tile.key : 0;
+#pragma unroll
+      for (int i = 0; i < N / 4; ++i)
+        parts[i] = 8 * i < keys_left ? load<4>(from + 128 * i) : Vector<typename C::BiasT, 4>{};
+    }
+  }
+};
+
+// Applies the biases and hides the keys that a query doesn't see. Returns the factor that still has to be applied to
+// get powers of two. `key_exponents` holds the bias of the tile's keys in shared memory, and is unread unless `biased`.
 template <class C, int N>
 __device__ __forceinline__ float mask_scores(float (&scores)[N], ScoreTile tile, const AttentionSizes& sizes,
-                                             const Biases<typename C::BiasT>& bias, const float* key_exponents,
-                                             bool biased) {
+                                             const BiasTile<C, N>& bias, const float* key_exponents, bool biased) {
   const int row = tile.row + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
   float factor = sizes.scale * LOG2_E;
-  if constexpr (C::bias == Bias::per_key) {
+  if constexpr (C::key_bias) {
     if (biased) {
 #pragma unroll
       for (int i = 0; i < N; i += 4) {
@@ -100,18 +113,10 @@ __device__ __forceinline__ float mask_scores(float (&scores)[N], ScoreTile tile,
       }
       factor = 1.0f;
     }
-  } else if constexpr (C::bias == Bias::per_score) {
-    const int keys_left = sizes.keys - tile.key - column;
+  }
+  if constexpr (C::tiled_bias) {
 #pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      const auto* from = bias.at(tile.batch, tile.head, min(row + 8 * half, sizes.queries - 1), tile.key + column);
-#pragma unroll
-      for (int i = 0; i < N / 2; ++i) {
-        const int key = i / 2 * 8 + i % 2, at = i / 2 * 4 + 2 * half + i % 2;
-        scores[at] = fmaf(scores[at], factor,
-                          bias_exponent(key < keys_left ? from[key * bias.key_stride] : typename C::BiasT{}));
-      }
-    }
+    for (int i = 0; i < N; ++i) scores[i] = fmaf(scores[i], factor, bias_exponent(bias.parts[i / 4].at[i % 4]));
     factor = 1.0f;
   }
   if (tile.key + 2 * N > sizes.visible_keys<C>(tile.row + 1)) {

@@ -17,6 +17,8 @@ enum Form {
     Guarded(f64),
     /// The batch and heads merged, but apart where a bias for each score is added.
     Merged,
+    /// A bias that is looked up by the distance from query to key, and replaced where a padding mask hides the key.
+    Relative,
     /// Scores replaced by a mask, and a softmax in float32.
     Filled,
     /// The operation itself, with scores that grow along the keys, now gently and now in leaps.
@@ -43,6 +45,8 @@ const SMALL: &[Case] = &[
     (BF16, [3, 2, 1, 17, 9, 80, 96], Guarded(-3.38e38)),
     (F16, [2, 3, 3, 18, 35, 16, 16], Merged),
     (F32, [2, 2, 2, 7, 11, 6, 10], Merged),
+    (F32, [3, 2, 2, 37, 75, 16, 16], Relative),
+    (F16, [3, 4, 2, 1, 45, 32, 32], Relative),
     (F16, [3, 2, 2, 9, 21, 32, 32], Filled),
     (F32, [3, 2, 2, 9, 21, 32, 32], Filled),
     (F32, [2, 1, 1, 9, FIXED, 16, 16], Peaked),
@@ -66,6 +70,8 @@ const LARGE: &[(Case, &str)] = &[
     ((F16, [9, 12, 12, 300, 700, 64, 64], Peaked), "attention_wgmma"),
     ((F16, [24, 12, 12, FIXED, FIXED, 64, 64], Peaked), "attention_wgmma"),
     ((BF16, [3, 8, 8, 900, 77, 40, 40], Padded(f64::NEG_INFINITY)), "attention_wgmma"),
+    ((F16, [9, 12, 12, 300, 300, 64, 64], Relative), "attention_wgmma"),
+    ((F32, [9, 8, 8, 300, 300, 64, 64], Relative), "attention"),
     ((F16, [2, 16, 16, 500, 333, 80, 80], Merged), "attention_wgmma"),
     ((BF16, [2, 16, 4, 600, 650, 128, 128], Causal), "attention_wgmma"),
     ((F16, [2, 16, 2, 600, 400, 256, 256], Causal), "attention_wgmma"),
@@ -94,7 +100,7 @@ fn graph((dtype, sizes, form): Case) -> Graph {
     let seen = builder.input(2, F32, &[batch, Dim::ONE, Dim::ONE, keys]).less(1.0) & !row.equal(2.0);
     let (zero, scale) = (builder.scalar(dtype, 0.0), (sizes[5] as f64).sqrt().recip());
     let merged = |x| Expr::reshape(x, &[batch * heads, x.dim(2), x.dim(3)]);
-    let operands = AttentionOperands { query, key, value, bias: None, spans: None };
+    let operands = AttentionOperands::new(query, key, value);
 
     let result = match form {
         Padded(fill) => {
@@ -116,6 +122,13 @@ fn graph((dtype, sizes, form): Case) -> Graph {
                 .matmul(merged(all_values))
                 .reshape(&[batch, heads, queries, value_size])
                 .swap_axes(1, 2)
+        }
+        Relative => {
+            let table = builder.constant(cast(noise(&mut Rng::with_seed(2), &[64, sizes[1]]), F16)).cast(dtype);
+            let distances = (builder.iota(keys) - builder.iota(queries).unsqueeze(1)).max(-32.0).min(31.0);
+            let lowest = if dtype == F16 { -65504.0 } else { f32::MIN.into() };
+            let bias = seen.select(table.take(0, distances).transpose(&[2, 0, 1]), lowest);
+            (query.matmul(all_keys.transposed()) * scale + bias).softmax(3).matmul(all_values).swap_axes(1, 2)
         }
         Filled => {
             let fill = builder.scalar(dtype, if dtype == F16 { -65504.0 } else { -1e9 });
@@ -239,11 +252,19 @@ fn operands_are_read_in_place_and_padding_masks_stay_narrow() {
         let graph = graph((F16, [4, 12, 3, 100, 120, 64, 64], form));
         let program = lower(&graph, Target::H100, &Folder::default()).unwrap();
         let plan = describe(&program, true);
-        assert!(kernels(&program).len() == 2 && plan.contains("Bias::per_key"), "{plan}");
+        assert!(kernels(&program).len() == 2 && plan.contains("key_bias = 1, tiled_bias = 0"), "{plan}");
         let bytes = |buffer: &Buffer| graph.sizes.hint(buffer.bytes);
         let scratch = program.buffers.iter().filter(|buffer| buffer.role == Role::Scratch);
         assert!(scratch.map(bytes).sum::<i64>() <= 4 * 120 * 4, "{plan}");
     }
+}
+
+#[test]
+fn a_padding_mask_does_not_widen_a_relative_bias() {
+    let graph = graph((F32, [16, 4, 4, 128, 128, 64, 64], Relative));
+    let program = lower(&graph, Target::H100, &Folder::default()).unwrap();
+    let scratch = program.buffers.iter().filter(|buffer| buffer.role == Role::Scratch);
+    assert!(scratch.map(|buffer| graph.sizes.hint(buffer.bytes)).max() == Some(4 * 128 * 128 * 4));
 }
 
 #[test]

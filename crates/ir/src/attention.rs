@@ -11,7 +11,8 @@ pub struct Attention {
     /// If set, query `i` sees only the keys up to `i + causal`.
     pub causal: Option<Dim>,
     pub guard: NanGuard,
-    has_bias: bool,
+    /// Which of the optional operands it has, in their order.
+    has: [bool; 3],
 }
 
 /// What an [`Attention`] reads.
@@ -25,9 +26,18 @@ pub struct AttentionOperands<T> {
     pub value: T,
     /// `[batch, heads, queries, keys]`, of the query's type or float32.
     pub bias: Option<T>,
+    /// Another bias, as [`Attention::tile_bias`] gives it.
+    pub tiled_bias: Option<T>,
     /// The int32 `[batch, 2]`: how many keys there are, and an addition to the causal offset. Later keys and values
     /// may hold anything.
     pub spans: Option<T>,
+}
+
+impl<T> AttentionOperands<T> {
+    /// With none of the optional ones.
+    pub fn new(query: T, key: T, value: T) -> Self {
+        Self { query, key, value, bias: None, tiled_bias: None, spans: None }
+    }
 }
 
 type Operands<'g> = AttentionOperands<Expr<'g>>;
@@ -43,7 +53,7 @@ pub enum NanGuard {
 
 impl Attention {
     pub fn new(scale: f64, causal: Option<Dim>, guard: NanGuard) -> Self {
-        Self { scale_bits: scale.to_bits(), causal, guard, has_bias: false }
+        Self { scale_bits: scale.to_bits(), causal, guard, has: [false; 3] }
     }
 
     /// In a graph it is positive, and a normal float32.
@@ -53,23 +63,35 @@ impl Attention {
 
     /// The operands among a node's inputs.
     pub fn operands<T: Copy>(self, inputs: &[T]) -> AttentionOperands<T> {
-        let (bias, spans) = (self.has_bias.then(|| inputs[3]), inputs.get(3 + usize::from(self.has_bias)).copied());
-        AttentionOperands { query: inputs[0], key: inputs[1], value: inputs[2], bias, spans }
+        let mut optional = inputs[3..].iter().copied();
+        let [bias, tiled_bias, spans] = self.has.map(|has| if has { optional.next() } else { None });
+        AttentionOperands { query: inputs[0], key: inputs[1], value: inputs[2], bias, tiled_bias, spans }
     }
 
     /// Adds the operation. The bias is broadcast, but the query, key and value must have their four axes.
     pub fn apply(self, operands: Operands<'_>) -> Expr<'_> {
-        let Operands { query, key, value, bias, spans } = operands;
+        let Operands { query, key, value, bias, tiled_bias, spans } = operands;
         if !(1e-30..1e30).contains(&self.scale()) {
             return Self::new(1.0, self.causal, self.guard).apply(Operands { query: query * self.scale(), ..operands });
         }
         let (batch, heads, queries, keys) = (query.dim(0), query.dim(1), query.dim(2), key.dim(2));
         let bias = bias.filter(|bias| bias.as_scalar() != Some(0.0));
         let bias = bias.map(|bias| bias.broadcast_to(&[batch, heads, queries, keys]));
-        let inputs: Vec<Expr> = [query, key, value].into_iter().chain(bias).chain(spans).collect();
+        let optional = [bias, tiled_bias, spans];
+        let inputs: Vec<Expr> = [query, key, value].into_iter().chain(optional.into_iter().flatten()).collect();
         let causal = self.causal.filter(|&offset| spans.is_some() || !(offset + 1 - keys).is_nonnegative());
-        let op = Op::Attention(Self { causal, has_bias: bias.is_some(), ..self });
+        let op = Op::Attention(Self { causal, has: optional.map(|operand| operand.is_some()), ..self });
         query.builder.add(op, &inputs, query.dtype(), &[batch, queries, heads, value.dim(3)])
+    }
+
+    /// A bias of four axes as `[batch, heads, queries / 16, keys / 8, 128]`: tiles whose elements are in the order in
+    /// which the threads of a tensor core hold their sums. The batch and the heads may be 1.
+    pub fn tile_bias(bias: Expr<'_>) -> Expr<'_> {
+        let (batch, heads, down, across) =
+            (bias.dim(0), bias.dim(1), bias.dim(2).div_ceil(16), bias.dim(3).div_ceil(8));
+        let padded = bias.pad_to(2, down * 16, 0.0).pad_to(3, across * 8, 0.0);
+        let parts = padded.reshape(&[batch, heads, down, 2.into(), 8.into(), across, 4.into(), 2.into()]);
+        parts.transpose(&[0, 1, 2, 5, 4, 6, 3, 7]).reshape(&[batch, heads, down, across, 128.into()])
     }
 
     /// `scale * query * keyᵀ`, in at least float32.
@@ -80,7 +102,9 @@ impl Attention {
     /// The scores with the bias added and the unseen keys at minus infinity.
     pub fn mask<'g>(self, mut scores: Expr<'g>, operands: Operands<'g>) -> Expr<'g> {
         let (key, query) = (scores.builder.iota(scores.dim(3)), scores.builder.iota(scores.dim(2)).unsqueeze(1));
-        if let Some(mut bias) = operands.bias {
+        let untiled =
+            operands.tiled_bias.map(|tiles| untile(tiles).slice(2, 0, scores.dim(2)).slice(3, 0, scores.dim(3)));
+        for mut bias in operands.bias.into_iter().chain(untiled) {
             if bias.dtype() == DType::F16 {
                 bias = (!bias.equal(half::f16::MIN.to_f64())).select(bias.widen(), f64::from(f32::MIN));
             }
@@ -135,6 +159,12 @@ impl Attention {
         );
         Ok(())
     }
+}
+
+fn untile(tiles: Expr<'_>) -> Expr<'_> {
+    let [batch, heads, down, across] = [0, 1, 2, 3].map(|axis| tiles.dim(axis));
+    let parts = tiles.reshape(&[batch, heads, down, across, 8.into(), 4.into(), 2.into(), 2.into()]);
+    parts.transpose(&[0, 1, 2, 6, 4, 3, 5, 7]).reshape(&[batch, heads, down * 16, across * 8])
 }
 
 /// One column of the spans, as int64 that broadcasts against the scores.

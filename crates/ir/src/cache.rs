@@ -98,7 +98,7 @@ impl Step {
         let seen = self.window.map(|window| behind.less(Dim::from(window)));
         let bias = seen.map(|seen| seen.select(builder.scalar(query.dtype(), 0.0), f64::NEG_INFINITY));
         let spans = Some(builder.concat(&[column + 1.0, column], 1));
-        let operands = AttentionOperands { query, key, value, bias, spans };
+        let operands = AttentionOperands { bias, spans, ..AttentionOperands::new(query, key, value) };
         let attention = Attention::new(self.scale(), None, NanGuard::Masked);
         if self.cap() <= 0.0 {
             return attention.apply(operands);

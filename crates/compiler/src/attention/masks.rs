@@ -19,18 +19,13 @@ pub(super) fn simplify<'g>(builder: &'g Builder, node: &Node, inputs: &[Expr<'g>
     }
 }
 
-/// Whether a bias is a constant that holds only zeros.
-pub(super) fn is_zero(bias: Expr) -> bool {
-    matches!(&under_views(bias).node().op, Op::Constant(tensor) if uniform(tensor) == Some(0.0))
-}
-
 /// The one value of a tensor whose elements are alike and at least a byte wide.
-fn uniform(tensor: &Tensor) -> Option<f64> {
+pub(super) fn uniform(tensor: &Tensor) -> Option<f64> {
     let mut elements = tensor.bytes().chunks(tensor.dtype().bytes(1));
     let first = elements.next()?;
     elements.all(|element| element == first).then(|| tensor.floats()[0])
 }
 
-fn under_views(x: Expr<'_>) -> Expr<'_> {
+pub(super) fn under_views(x: Expr<'_>) -> Expr<'_> {
     if x.node().op.is_view() { under_views(x.operand(0)) } else { x }
 }

@@ -1,5 +1,6 @@
 //! Turns attention, however it is spelled, into one operation whose operands suit the fused kernels.
 
+mod biases;
 mod masks;
 mod operands;
 mod spelling;

@@ -2,7 +2,7 @@
 
 use sardonyx_ir::{Attention, AttentionOperands, DType, Dim, Expr, Op, index};
 
-use super::masks;
+use super::biases;
 use crate::pattern::{any, scalar};
 
 /// The longest key and value that the kernels hold in registers.
@@ -23,7 +23,7 @@ pub(super) fn refusal(query: Expr, value: Expr) -> Option<String> {
 
 /// The attention of these operands, rebuilt with rows that are whole multiples of 16 bytes.
 pub(super) fn prepare<'g>(attention: Attention, operands: AttentionOperands<Expr<'g>>) -> Expr<'g> {
-    let AttentionOperands { query, key, value, bias, spans } = operands;
+    let AttentionOperands { query, key, value, bias, spans, .. } = operands;
     let ((query, query_factor), (key, key_factor)) = (unscaled(query), unscaled(key));
     let attention = Attention::new(attention.scale() * query_factor * key_factor, attention.causal, attention.guard);
     let heads = key.dim(1).as_constant().unwrap_or(1);
@@ -36,9 +36,10 @@ pub(super) fn prepare<'g>(attention: Attention, operands: AttentionOperands<Expr
         let (columns, chunk) = (x.builder.sizes().fix(x.dim(3)), 16 / x.dtype().bytes(1) as i64);
         x.pad(3, 0, (-columns).rem_euclid(chunk), 0.0)
     };
-    let bias = bias.filter(|&bias| !masks::is_zero(bias));
+    let shape = [query.dim(0), query.dim(1), query.dim(2), key.dim(2)];
+    let (bias, tiled_bias) = bias.map_or((None, None), |bias| biases::split(bias.broadcast_to(&shape)));
     let [query, key, value] = [query, key, value].map(padded);
-    attention.apply(AttentionOperands { query, key, value, bias, spans }).slice(3, 0, operands.value.dim(3))
+    attention.apply(AttentionOperands { query, key, value, bias, tiled_bias, spans }).slice(3, 0, operands.value.dim(3))
 }
 
 /// `x` as another value times a positive number.
@@ -64,7 +65,7 @@ fn repeats_heads(x: Expr, group: i64) -> bool {
 }
 
 /// The coordinates that an element of `x` has under all of its views.
-fn position(x: Expr, coordinates: &[Dim]) -> Vec<Dim> {
+pub(super) fn position(x: Expr, coordinates: &[Dim]) -> Vec<Dim> {
     let inner: Vec<Dim> = match &x.node().op {
         Op::Reindex(map) => map.iter().map(|axis| axis.apply(coordinates)).collect(),
         Op::Reshape => index::reshape(coordinates, &x.shape(), &x.operand(0).shape(), Dim::div_floor),

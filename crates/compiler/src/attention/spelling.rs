@@ -68,7 +68,7 @@ impl Spelling {
         let (scale, bias) = scale_and_bias(&steps, &[&heads[..], &matrix(product)].concat())?;
         let guard = if found.get("guard").is_some() { NanGuard::Always } else { NanGuard::Never };
         let [query, key, value] = [query, key, value].map(by_head);
-        let operands = AttentionOperands { query, key, value, bias, spans: None };
+        let operands = AttentionOperands { bias, ..AttentionOperands::new(query, key, value) };
         Ok(operands::prepare(Attention::new(scale, None, guard), operands).swap_axes(1, 2))
     }
 
@@ -130,6 +130,6 @@ fn is_mask(step: &Match) -> bool {
 }
 
 /// A value near the low end of the type's range.
-fn lowest(dtype: DType) -> f64 {
+pub(super) fn lowest(dtype: DType) -> f64 {
     if dtype == DType::F16 { -65504.0 } else { -3.38e38 }
 }

@@ -35,7 +35,11 @@ fn attention<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
 
     let scale = node.attribute("scale", default_scale(node, query))?;
     let attention = Attention::new(scale, is_causal.then_some(past), NanGuard::Masked);
-    let operands = AttentionOperands { query, key, value, bias, spans: lengths.map(|ends| spans(ends, first_place)) };
+    let operands = AttentionOperands {
+        bias,
+        spans: lengths.map(|ends| spans(ends, first_place)),
+        ..AttentionOperands::new(query, key, value)
+    };
     let cap = node.attribute("softcap", 0.0)?;
     let precision = node.attribute("softmax_precision", DType::F32)?;
     ensure!(precision.is_float(), Model, "softmax_precision is {precision}, but must be a float type");

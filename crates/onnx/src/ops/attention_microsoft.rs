@@ -98,7 +98,7 @@ fn attend<'g>(node: &Node<'g>, operands: [Expr<'g>; 3], past: Dim, mask: usize, 
     let causal = node.attribute("unidirectional", false)?.then_some(past);
     let attention = Attention::new(scale(node, query)?, causal, NanGuard::Never);
     let bias = bias.into_iter().chain(mask).reduce(|bias, mask| bias + mask.cast(bias.dtype()));
-    Ok(join_heads(attention.apply(AttentionOperands { query, key, value, bias, spans: None })))
+    Ok(join_heads(attention.apply(AttentionOperands { bias, ..AttentionOperands::new(query, key, value) })))
 }
 
 /// In this domain a scale of 0 stands for the default.

@@ -82,7 +82,8 @@ fn group_query_attention<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
 
     let (key, value) = (past[0].append(key, starts, capacity), past[1].append(value, starts, capacity));
     let bias = bias(node, query.dtype(), places, capacity, window);
-    let operands = AttentionOperands { query, key, value, bias, spans: Some(spans(last + 1.0, before)) };
+    let operands =
+        AttentionOperands { bias, spans: Some(spans(last + 1.0, before)), ..AttentionOperands::new(query, key, value) };
     let attention = Attention::new(scale, causal, NanGuard::Masked);
     let sink = node.optional_shaped("head_sink", 11, &[query.dim(1)])?.map(|sink| sink.unsqueeze(1).unsqueeze(1));
     let sink = sink.or_else(|| is_smooth.then(|| node.builder.scalar(query.dtype(), 0.0)));

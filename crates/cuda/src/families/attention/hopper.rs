@@ -1,7 +1,7 @@
 //! Chooses and launches the variants of `kernels/attention_hopper.cuh`, for half types.
 
 use sardonyx_compiler::{Group, Strided};
-use sardonyx_ir::{Dim, Sizes};
+use sardonyx_ir::{DType, Dim, Graph, Sizes};
 
 use super::{Problem, heads};
 use crate::codegen::{Geometry, Writer};
@@ -24,10 +24,10 @@ pub(super) struct Tiling {
 }
 
 impl Tiling {
-    pub fn choose(problem: &Problem, sizes: &Sizes, target: Target) -> Option<Self> {
-        let operands = &problem.operands;
+    pub fn choose(problem: &Problem, graph: &Graph, target: Target) -> Option<Self> {
+        let (operands, sizes) = (&problem.operands, &graph.sizes);
         let suits = target.is_hopper() && problem.dtype.is_half() && problem.head_size == problem.value_size;
-        let suits = suits && (operands.spans.is_none() || operands.bias.is_none());
+        let suits = suits && (operands.spans.is_none() || problem.biases().next().is_none());
         // The copy engine only steps forward.
         let forward = |(view, shape): (&Strided, [Dim; 3])| {
             shape.iter().zip(&view.strides).all(|(&size, &stride)| size == Dim::ONE || sizes.less(0, stride))
@@ -37,9 +37,12 @@ impl Tiling {
             return None;
         }
         let panels = problem.head_size.div_ceil(PANEL);
-        let groups =
-            groups(problem, if panels == 1 && problem.attention.causal.is_none() { 4 } else { 2 }, sizes, target);
+        // A tiled bias is held in registers while the scores are computed.
+        let is_tiled = operands.tiled_bias.is_some();
+        let most = if panels == 1 && problem.attention.causal.is_none() && !is_tiled { 4 } else { 2 };
+        let groups = groups(problem, most, sizes, target);
         let (tile_keys, stages, query_stages) = match (panels, groups) {
+            (2, _) if is_tiled && problem.bias_type(graph) == DType::F32 => (64, 2, 1),
             (1 | 2, 1) => (128, 2, 1),
             (1, 4) => (64, 4, 2),
             (1, _) => (128, 4, 2),

@@ -31,8 +31,9 @@ impl Problem {
     fn of(graph: &Graph, result: Value, attention: Attention) -> Self {
         let values = attention.operands(&graph[result].inputs);
         let [query, key, value] = [values.query, values.key, values.value].map(|x| aligned_rows(graph, x));
-        let (bias, spans) = (values.bias, values.spans);
-        let (bias, spans) = (bias.map(|x| Strided::of(graph, x)), spans.map(|x| Strided::dense(graph, x)));
+        let bias = values.bias.map(|x| Strided::of(graph, x));
+        let [tiled_bias, spans] = [values.tiled_bias, values.spans].map(|x| x.map(|x| Strided::dense(graph, x)));
+        let has_bias_by_head = bias.as_ref().is_some_and(|bias| bias.strides[1] != Dim::ZERO);
         let mut output = Strided::dense(graph, result);
         output.strides.swap(1, 2);
         let (queries, keys) = (&graph[values.query].shape, &graph[values.key].shape);
@@ -40,7 +41,7 @@ impl Problem {
             result,
             attention,
             dtype: graph[result].dtype,
-            operands: AttentionOperands { query, key, value, bias, spans },
+            operands: AttentionOperands { query, key, value, bias, tiled_bias, spans },
             output,
             batches: queries[0],
             heads: queries[1],
@@ -50,7 +51,7 @@ impl Problem {
             head_size: graph.sizes.fix(queries[3]) as u32,
             value_size: graph.sizes.fix(graph[result].columns()) as u32,
         };
-        if problem.queries == Dim::ONE && attention.causal.is_none() {
+        if problem.queries == Dim::ONE && attention.causal.is_none() && !has_bias_by_head {
             problem.stack_heads(keys[1]);
         }
         problem
@@ -58,7 +59,7 @@ impl Problem {
 
     /// Makes the single queries of heads that share their keys the rows of one head, so that the keys are read once.
     fn stack_heads(&mut self, key_heads: Dim) {
-        for view in [&mut self.operands.query, &mut self.output].into_iter().chain(&mut self.operands.bias) {
+        for view in [&mut self.operands.query, &mut self.output] {
             view.strides[2] = if self.group == Dim::ONE { Dim::ZERO } else { view.strides[1] };
             view.strides[1] = view.strides[1] * self.group;
         }
@@ -84,24 +85,36 @@ impl Problem {
         self.batches * self.heads * self.queries * self.keys * i64::from(2 * (self.head_size + self.value_size))
     }
 
+    fn biases(&self) -> impl Iterator<Item = &Strided> {
+        self.operands.bias.iter().chain(&self.operands.tiled_bias)
+    }
+
+    fn bias_type(&self, graph: &Graph) -> DType {
+        self.biases().next().map_or(self.dtype, |bias| graph[bias.base].dtype)
+    }
+
     /// Declares `Kernel`, the template `kernel` for this problem and these further members.
     fn declare(&self, graph: &Graph, kernel: &str, members: &[(&str, u32)], shared_bytes: u32) -> String {
-        let bias = self.operands.bias.as_ref();
-        let bias_type = stored_type(bias.map_or(self.dtype, |bias| graph[bias.base].dtype));
-        let bias = bias.map_or("none", |bias| if bias.strides[2] == Dim::ZERO { "per_key" } else { "per_score" });
+        let AttentionOperands { bias, tiled_bias, spans, .. } = &self.operands;
+        let bias_type = stored_type(self.bias_type(graph));
         let guard = match self.attention.guard {
             NanGuard::Never => "never",
             NanGuard::Masked => "masked",
             NanGuard::Always => "always",
         };
-        let (causal, spans) = (self.attention.causal.is_some().into(), self.operands.spans.is_some().into());
-        let shared =
-            [("head_size", self.head_size), ("value_size", self.value_size), ("causal", causal), ("spans", spans)];
+        let shared = [
+            ("head_size", self.head_size),
+            ("value_size", self.value_size),
+            ("causal", self.attention.causal.is_some().into()),
+            ("key_bias", bias.is_some().into()),
+            ("tiled_bias", tiled_bias.is_some().into()),
+            ("spans", spans.is_some().into()),
+        ];
         let members: Vec<String> =
             shared.iter().chain(members).map(|(name, value)| format!("{name} = {value}")).collect();
         format!(
             "struct Shape {{ enum {{ {} }}; }};\n\
-             using Kernel = {kernel}<AttentionConfig<{}, {bias_type}, Bias::{bias}, NanGuard::{guard}, Shape>>;\n\
+             using Kernel = {kernel}<AttentionConfig<{}, {bias_type}, NanGuard::{guard}, Shape>>;\n\
              static_assert(Kernel::shared_bytes <= {shared_bytes});\n",
             members.join(", "),
             stored_type(self.dtype),
@@ -122,8 +135,10 @@ impl Problem {
 
     /// The kernels' argument of type `Biases`.
     fn bias(&self, writer: &mut Writer) -> String {
-        let Some(bias) = &self.operands.bias else { return "{}".into() };
-        format!("{{{}, {}}}", operand(writer, bias), writer.long(bias.strides[3]))
+        let AttentionOperands { bias, tiled_bias, .. } = &self.operands;
+        let [keys, tiles] =
+            [bias, tiled_bias].map(|view| view.as_ref().map_or("{}".into(), |view| operand(writer, view)));
+        format!("{{{keys}, {}, {tiles}}}", writer.long(bias.as_ref().map_or(Dim::ZERO, |bias| bias.strides[3])))
     }
 }
 
@@ -145,14 +160,16 @@ fn operand(writer: &mut Writer, view: &Strided) -> String {
 }
 
 pub(super) fn opaque(graph: &Graph, value: Value, attention: Attention) -> Opaque {
-    let AttentionOperands { query, key, value, bias, spans } = Problem::of(graph, value, attention).operands;
-    let reads = [query, key, value].into_iter().chain(bias).chain(spans).map(|view| view.base).collect();
+    let AttentionOperands { query, key, value, bias, tiled_bias, spans } =
+        Problem::of(graph, value, attention).operands;
+    let reads =
+        [query, key, value].into_iter().chain(bias).chain(tiled_bias).chain(spans).map(|view| view.base).collect();
     Opaque { reads, takes_epilogue: false, ..Opaque::default() }
 }
 
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, attention: Attention) {
     let problem = Problem::of(lowering.graph, anchor, attention);
-    match hopper::Tiling::choose(&problem, &lowering.graph.sizes, lowering.target) {
+    match hopper::Tiling::choose(&problem, lowering.graph, lowering.target) {
         Some(tiling) => tiling.lower(lowering, group, &problem),
         None => {
             warps::Tiling::choose(&problem, &lowering.graph.sizes, lowering.target).lower(lowering, group, &problem)
