@@ -132,7 +132,7 @@ def test_a_hybrid_prompt_in_chunks(backend: Backend, random: Random) -> None:
         (
             {"layers": "a", "bits": 4},
             40,
-            ".* append append .* projection_tiles rows projection_tiles projection_tiles rows projection_tiles",
+            ".* map attention projection_tiles rows projection_tiles projection_tiles rows projection_tiles",
         ),
         ({"layers": "r", "size": 64}, 40, ".* recurrence_chunks .*"),
     ],

@@ -64,6 +64,24 @@ def test_output_bound_to_its_input(backend: Backend, random: np.random.Generator
         x = x + x.T if target is held else x
 
 
+@pytest.mark.parametrize("is_last", [False, True])
+def test_neighbouring_kernels_read_an_input_before_it_is_overwritten(
+    backend: Backend, random: np.random.Generator, is_last: bool
+) -> None:
+    graph = model(
+        "(float[n] x, float[n] w, float[k] v) => (float[n] y, float[m] z, float[k] u)",
+        *sorted(["y = Neg(x)", "z = Concat<axis=0>(x, w)"], reverse=is_last),
+        "u = Abs(v)",
+    )
+    x, w, v = (normal(random, F32, count) for count in (5000, 5000, 77))
+    inputs = {"x": backend.value(x), "w": backend.value(w), "v": backend.value(v)}
+    outputs = {"y": inputs["x"], "z": backend.value(np.zeros(10000, F32)), "u": inputs["v"]}
+    session = backend.open(graph)
+    session.run_with_iobinding(bind(session, inputs, outputs))
+    for name, want in {"y": -x, "z": np.concatenate([x, w]), "u": abs(v)}.items():
+        assert_close(outputs[name].numpy(), want)
+
+
 def test_buffers_that_lose_their_alignment(backend: Backend, random: np.random.Generator) -> None:
     session, count = backend.open(network()), 8 * WIDTH
     flat = normal(random, F32, count + 4)

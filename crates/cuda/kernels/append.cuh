@@ -18,10 +18,10 @@ INLINE void carry_over(T* present, const T* past, u64 heads, u64 capacity, u64 p
 
 template <int V, class T, class Start, class Reader>
 INLINE void append_rows(T* present, const T* past, const Start* starts, Reader reader, u32 batch, u32 heads, u32 rows,
-                        u32 size, i64 capacity, i64 past_rows, u32* fault, u32 code) {
+                        u32 size, i64 capacity, i64 past_rows, u32 block, u32 blocks, u32* fault, u32 code) {
   release_dependents();
   wait_for_inputs();
-  const u32 first = blockIdx.x * blockDim.x + threadIdx.x, stride = gridDim.x * blockDim.x;
+  const u32 first = block * blockDim.x + threadIdx.x, stride = blocks * blockDim.x;
 #pragma unroll 1
   for (u32 number = first; number < batch * heads * rows * (size / V); number += stride) {
     const u32 row = number / (size / V), column = number % (size / V) * V, head = row / rows;

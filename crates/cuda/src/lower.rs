@@ -4,9 +4,9 @@ use rustc_hash::FxHashMap;
 use sardonyx_compiler::{Domain, Folder, Group, Strided, fuse, optimize};
 use sardonyx_ir::{Dim, Graph, Op, Result, Value};
 
-use crate::codegen::{Writer, elementwise, rows};
+use crate::codegen::{Shared, Writer, elementwise, rows};
 use crate::families;
-use crate::program::{Buffer, BufferId, Pointer, Program, Role, Target};
+use crate::program::{Argument, Buffer, BufferId, Kernel, Pointer, Program, Role, Target, Work};
 
 /// The program that computes `graph` on `target`. It holds while the graph's guards do, to which this adds.
 pub fn lower(graph: &Graph, target: Target, folder: &Folder) -> Result<Program> {
@@ -14,15 +14,15 @@ pub fn lower(graph: &Graph, target: Target, folder: &Folder) -> Result<Program> 
     let mut graph = optimize(graph, folder, target.is_hopper())?;
     drop(span);
     let groups = fuse(&mut graph, families::opaque);
-    let (program, buffers, uses, sought, in_step) = Default::default();
-    let mut lowering = Lowering { graph: &graph, target, program, buffers, sought, step: 0, uses, in_step };
+    let (program, shared, buffers, uses, sought, in_step) = Default::default();
+    let mut lowering = Lowering { graph: &graph, target, program, shared, buffers, sought, step: 0, uses, in_step };
     for (number, &output) in graph.outputs.iter().enumerate() {
         let buffer = lowering.add_buffer(Role::Output(number), graph[output].bytes());
         lowering.place(graph.storage(output), Pointer { buffer, offset: Dim::ZERO });
     }
     families::extreme::prepare(&mut lowering, &groups);
     for group in &groups {
-        lowering.step += 1;
+        lowering.step = lowering.program.launches.len();
         match group.anchor {
             Some(anchor) => families::lower(&mut lowering, group, anchor)?,
             None => lowering.generate(group),
@@ -38,8 +38,10 @@ pub(crate) struct Lowering<'g> {
     pub target: Target,
     pub program: Program,
     pub sought: families::extreme::Sought,
+    /// The latest launch that another kernel may join.
+    pub shared: Shared,
     buffers: FxHashMap<Value, Pointer>,
-    /// The number of the current group, and the first and last group that uses each buffer.
+    /// The number of the current group's first launch, and that of the first and last group that uses each buffer.
     step: usize,
     uses: FxHashMap<BufferId, (usize, usize)>,
     /// The pairs `(stored, loaded)` of one kernel in which each thread overwrites only what it has read itself.
@@ -107,6 +109,28 @@ impl Lowering<'_> {
     pub fn allow_in_place(&mut self, stored: Value, loaded: Value) {
         let pair = (self.pointer(stored).buffer, self.pointer(loaded).buffer);
         self.in_step.push(pair);
+    }
+
+    /// Whether `stored` is an output that its kernel may write over the input `loaded`.
+    pub fn may_overwrite(&self, stored: BufferId, loaded: BufferId) -> bool {
+        let roles = (&self.program.buffers[stored].role, &self.program.buffers[loaded].role);
+        matches!(roles, (Role::Output(_), Role::Input(_))) && self.in_step.contains(&(stored, loaded))
+    }
+
+    /// Replaces the last two launches, each a group's only one, by a kernel that does the work of both at once.
+    pub fn merge_launches(&mut self, kernel: Kernel) {
+        let (Some(second), Some(first)) = (self.program.launches.pop(), self.program.launches.last_mut()) else {
+            unreachable!("there are two launches to merge")
+        };
+        let further: Vec<_> = second.origins.into_iter().filter(|origin| !first.origins.contains(origin)).collect();
+        first.origins.extend(further);
+        self.step -= 1;
+        for argument in &kernel.arguments {
+            if let Argument::Pointer(pointer) = argument {
+                self.uses.entry(pointer.buffer).and_modify(|span| *span = (self.step.min(span.0), self.step));
+            }
+        }
+        first.work = Work::Kernel(kernel);
     }
 
     /// The outputs and inputs where nothing of the input is needed once the output is written.

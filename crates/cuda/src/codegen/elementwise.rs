@@ -1,12 +1,13 @@
 //! The schedule of a kernel with no reduction: each thread computes a few runs of neighbouring elements.
 
 use rustc_hash::FxHashMap;
-use sardonyx_compiler::VECTOR_BYTES;
+use sardonyx_compiler::{VECTOR_BYTES, stacked_axis};
 use sardonyx_ir::{Dim, Value};
 
 use super::block::Block;
 use super::evaluate::{Element, Position};
 use super::gathering::{gathering, shared_axis};
+use super::parts::parts;
 use super::transposing::{read_axis, transposing};
 use super::writer::indented;
 use super::{Geometry, Writer};
@@ -23,6 +24,11 @@ const WAIT: &str = "wait_for_inputs();\n";
 
 /// A kernel over `count` elements, or with `tiles` over `count` short rows of each stored value.
 pub(crate) fn elementwise(mut writer: Writer, count: Dim, tiles: bool) {
+    if let [join] = writer.group.stores[..]
+        && let Some(axis) = stacked_axis(writer.graph, join)
+    {
+        return parts(writer, join, axis);
+    }
     if !tiles && let Some((axis, depth)) = shared_axis(&mut writer) {
         return gathering(writer, axis, depth);
     }
@@ -91,7 +97,7 @@ pub(crate) fn elementwise(mut writer: Writer, count: Dim, tiles: bool) {
     for ((stored, loaded), _) in overlaps.into_iter().filter(|&(_, is_safe)| is_safe) {
         writer.lowering.allow_in_place(stored, loaded);
     }
-    writer.launch("map", Geometry::new(count.div_ceil(block_span), THREADS as u32), &body);
+    writer.launch_beside("map", Geometry::new(count.div_ceil(block_span), THREADS as u32), &body);
 }
 
 /// For each stored and each loaded value, whether a thread loads only elements that it stores itself afterwards.

@@ -13,14 +13,17 @@ mod gathering;
 mod gelu;
 mod indices;
 mod quantize;
+mod parts;
 mod reader;
 mod row_layout;
 mod rows;
 mod scalars;
+mod side_by_side;
 mod transposing;
 mod writer;
 
 pub(crate) use elementwise::elementwise;
 pub(crate) use formulas::{combiner, computed_type, function, literal, stored_type};
 pub(crate) use rows::rows;
+pub(crate) use side_by_side::Shared;
 pub(crate) use writer::{Geometry, Writer, origins};

@@ -1,7 +1,5 @@
 //! The frame of one kernel: its name, parameters and launch.
 
-use std::fmt::Write;
-
 use sardonyx_compiler::{Group, Strided};
 use sardonyx_ir::{Dim, Graph, Op, Origin, Value};
 
@@ -11,6 +9,8 @@ use crate::program::{Argument, Kernel, Launch, Pointer, TensorMap, Work};
 
 /// Below this many elements, positions and the sums on the way to them fit in 32 bits.
 const NARROW_COUNT: i64 = (1 << 31) - (1 << 20);
+
+const MOST_WORDS: usize = 7;
 
 /// How a kernel is launched.
 #[derive(Debug, Clone, Copy)]
@@ -30,8 +30,82 @@ impl Geometry {
     }
 }
 
-/// Collects a kernel's parameters while its body is written. They are named in order of use, and no name from the model
-/// reaches the source, so layers that do the same work share one compiled kernel.
+pub(super) struct Parameter {
+    pub kind: String,
+    pub name: String,
+    pub argument: Argument,
+}
+
+/// A kernel's source in pieces. Parameters are named in order of use, and no name from the model reaches the source, so
+/// layers that do the same work share one compiled kernel.
+pub(super) struct Definition {
+    /// Of its name.
+    pub words: Vec<String>,
+    pub includes: Vec<&'static str>,
+    /// What stands between the includes and the kernel.
+    pub helpers: String,
+    pub parameters: Vec<Parameter>,
+    pub body: String,
+    pub geometry: Geometry,
+}
+
+impl Definition {
+    pub fn new(geometry: Geometry) -> Self {
+        let (words, helpers, parameters, body) = Default::default();
+        Self { words, includes: vec!["convert.cuh"], helpers, parameters, body, geometry }
+    }
+
+    pub fn add_word(&mut self, word: &str) {
+        if self.words.len() < MOST_WORDS && !self.words.iter().any(|known| known == word) {
+            self.words.push(word.into());
+        }
+    }
+
+    pub fn include(&mut self, header: &'static str) {
+        if !self.includes.contains(&header) {
+            self.includes.push(header);
+        }
+    }
+
+    pub fn parameter(&mut self, kind: &str, argument: Argument) -> String {
+        if let Some(known) = self.parameters.iter().find(|known| known.kind == kind && known.argument == argument) {
+            return known.name.clone();
+        }
+        let letter = if matches!(argument, Argument::I32(_) | Argument::I64(_)) { 'n' } else { 'p' };
+        let name = format!("{letter}{}", self.parameters.len());
+        self.parameters.push(Parameter { kind: kind.into(), name: name.clone(), argument });
+        name
+    }
+
+    pub fn int(&mut self, size: Dim) -> String {
+        size.as_constant().map_or_else(|| self.parameter("i32", Argument::I32(size)), |size| size.to_string())
+    }
+
+    pub fn signature(&self) -> String {
+        self.parameters
+            .iter()
+            .map(|Parameter { kind, name, .. }| format!("{kind} {name}"))
+            .collect::<Vec<_>>()
+            .join(", ")
+    }
+
+    pub fn kernel(&self) -> Kernel {
+        let (Geometry { grid, threads, shared_bytes, cluster, resident_blocks }, name) =
+            (self.geometry, self.words.join("_"));
+        let includes: String = self.includes.iter().map(|header| format!("#include \"{header}\"\n")).collect();
+        let bounds = if resident_blocks == 0 { format!("{threads}") } else { format!("{threads}, {resident_blocks}") };
+        let source = format!(
+            "{includes}\n{}extern \"C\" __global__ void __launch_bounds__({bounds}) {name}({}) {{\n{}}}\n",
+            self.helpers,
+            self.signature(),
+            indented(&self.body)
+        );
+        let arguments = self.parameters.iter().map(|parameter| parameter.argument.clone()).collect();
+        Kernel { name, source: source.into(), grid, threads, shared_bytes, cluster, arguments }
+    }
+}
+
+/// Collects a group's kernel while its body is written.
 pub(crate) struct Writer<'l, 'g> {
     pub lowering: &'l mut Lowering<'g>,
     pub graph: &'g Graph,
@@ -41,8 +115,7 @@ pub(crate) struct Writer<'l, 'g> {
     /// Whether positions need 64 bits. The source calls their types `Index` and `SignedIndex`.
     pub(super) is_wide: bool,
     pub(super) next_name: u32,
-    parameters: Vec<(String, String, Argument)>,
-    includes: Vec<&'static str>,
+    definition: Definition,
     /// The extremes that the kernel finds, each after the value that it ranges over.
     pub(super) found: Vec<(Value, Value)>,
 }
@@ -56,26 +129,18 @@ impl<'l, 'g> Writer<'l, 'g> {
         let generated = group.members.iter().filter(is_indexed);
         let values = generated.flat_map(|member| graph[*member].inputs.iter().chain([member])).chain(&group.stores);
         let is_wide = values.into_iter().any(|&value| !graph.sizes.less(graph[value].count(), NARROW_COUNT));
-        let (parameters, includes, found) = Default::default();
-        Self { lowering, graph, group, flops: Dim::ZERO, is_wide, next_name: 0, parameters, includes, found }
+        let definition = Definition::new(Geometry::new(Dim::ONE, 0));
+        Self { lowering, graph, group, flops: Dim::ZERO, is_wide, next_name: 0, definition, found: Vec::new() }
     }
 
     /// Includes a file of `kernels/`.
     pub fn include(&mut self, header: &'static str) {
-        if !self.includes.contains(&header) {
-            self.includes.push(header);
-        }
+        self.definition.include(header);
     }
 
     /// The name of the parameter of C++ type `kind` that carries `argument`.
     pub fn parameter(&mut self, kind: &str, argument: Argument) -> String {
-        if let Some((_, name, _)) = self.parameters.iter().find(|known| known.0 == kind && known.2 == argument) {
-            return name.clone();
-        }
-        let letter = if matches!(argument, Argument::I32(_) | Argument::I64(_)) { 'n' } else { 'p' };
-        let name = format!("{letter}{}", self.parameters.len());
-        self.parameters.push((kind.into(), name.clone(), argument));
-        name
+        self.definition.parameter(kind, argument)
     }
 
     /// A pointer to the memory of `value`, which is writable if this kernel stores it.
@@ -99,7 +164,7 @@ impl<'l, 'g> Writer<'l, 'g> {
 
     /// A size that the caller knows to fit an `i32`: a literal if it is constant, else a parameter.
     pub fn int(&mut self, size: Dim) -> String {
-        size.as_constant().map_or_else(|| self.parameter("i32", Argument::I32(size)), |size| size.to_string())
+        self.definition.int(size)
     }
 
     /// A size as an `i64`.
@@ -131,31 +196,30 @@ impl<'l, 'g> Writer<'l, 'g> {
 
     /// Adds the kernel with this body to the program. `family` starts its name.
     pub fn launch(mut self, family: &str, geometry: Geometry, body: &str) {
-        let body = &format!("{1}{body}{0}", self.store_scalars(), self.declare_extremes());
-        let Geometry { grid, threads, shared_bytes, cluster, resident_blocks } = geometry;
-        let mut words = vec![family.to_string()];
-        for &member in self.group.members.iter().filter(|&&member| Some(member) != self.group.anchor) {
-            words.extend(name_of(&self.graph[member].op).filter(|word| !words.contains(word) && words.len() < 7));
+        self.add_launch(family, geometry, body);
+    }
+
+    /// As [`Self::launch`], for a kernel that may share a launch with its neighbours. Its grid has one axis, which only the
+    /// body itself asks for, and its threads don't cooperate.
+    pub fn launch_beside(mut self, family: &str, geometry: Geometry, body: &str) {
+        let finds_extremes = !self.found.is_empty();
+        self.add_launch(family, geometry, body);
+        if !finds_extremes {
+            super::side_by_side::share(self.lowering, self.definition);
         }
-        let name = words.join("_");
-        let includes = ["convert.cuh"].iter().chain(&self.includes);
-        let mut source: String = includes.map(|header| format!("#include \"{header}\"\n")).collect();
-        let bits = if self.is_wide { 64 } else { 32 };
-        let bounds = if resident_blocks == 0 { format!("{threads}") } else { format!("{threads}, {resident_blocks}") };
-        let parameters: Vec<String> = self.parameters.iter().map(|(kind, name, _)| format!("{kind} {name}")).collect();
-        let _ = write!(
-            source,
-            "\nusing Index = u{bits};\nusing SignedIndex = i{bits};\n\n\
-             extern \"C\" __global__ void __launch_bounds__({bounds}) {name}({}) {{\n{}}}\n",
-            parameters.join(", "),
-            indented(body)
-        );
-        let arguments = self.parameters.into_iter().map(|(.., argument)| argument).collect();
-        let kernel = Kernel { name, source: source.into(), grid, threads, shared_bytes, cluster, arguments };
-        let origins = origins(self.graph, self.group);
+    }
+
+    fn add_launch(&mut self, family: &str, geometry: Geometry, body: &str) {
+        let body = format!("{1}{body}{0}", self.store_scalars(), self.declare_extremes());
+        let (definition, bits) = (&mut self.definition, if self.is_wide { 64 } else { 32 });
+        definition.add_word(family);
+        let others = self.group.members.iter().filter(|&&member| Some(member) != self.group.anchor);
+        others.filter_map(|&member| name_of(&self.graph[member].op)).for_each(|word| definition.add_word(&word));
+        definition.helpers = format!("using Index = u{bits};\nusing SignedIndex = i{bits};\n\n");
+        (definition.body, definition.geometry) = (body, geometry);
+        let (work, origins) = (Work::Kernel(definition.kernel()), origins(self.graph, self.group));
         let operands = self.group.anchor.and_then(|anchor| Some(self.graph[*self.graph[anchor].inputs.first()?].dtype));
-        let launch = Launch { work: Work::Kernel(kernel), origins, flops: self.flops, operands };
-        self.lowering.program.launches.push(launch);
+        self.lowering.program.launches.push(Launch { work, origins, flops: self.flops, operands });
     }
 }
 

@@ -27,7 +27,8 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
     let mut writer = Writer::new(lowering, group);
     writer.include("append.cuh");
     let body = format!(
-        "const auto rows = {};\nappend_rows<{lanes}, {}>({}, {}, {}, rows, {}, {}, {}, {});",
+        "const auto rows = {};\n\
+         append_rows<{lanes}, {}>({}, {}, {}, rows, {}, {}, {}, blockIdx.x, gridDim.x, {});",
         writer.reader(new, lanes),
         stored_type(node.dtype),
         writer.pointer(anchor),
@@ -38,5 +39,5 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
         writer.long(past_rows),
         writer.fault(format!("{}: the new rows lie outside the cache; it may be full", node.origin)),
     );
-    writer.launch("append", Geometry::new(blocks, THREADS), &body);
+    writer.launch_beside("append", Geometry::new(blocks, THREADS), &body);
 }
