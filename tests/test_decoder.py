@@ -154,6 +154,8 @@ ATTENTIONS = [
     (", rotary_interleaved=1, softcap=1.5", 12, 1, 80, 24, 1, [19, 40], 40, BF16),
     (", local_window_size=37", 3, 1, 128, 16, 1, [2100], 2200, F16),
     ("", 2, 1, 192, 96, 1, [9], 9, F16),
+    ("", 15, 3, 64, 32, 1, [1, 600, *range(20, 32)], 600, F16),
+    ("", 18, 2, 80, 0, 1, [150, *range(1, 36)], 150, BF16),
     ("", 4, 2, 16, 8, 1, [7, 3], 8, F32),
     (", smooth_softmax=1", 4, 2, 16, 8, 1, [7], 8, F16),
     (", local_window_size=5", 4, 2, 32, 8, 6, [20], 24, F16),
@@ -177,7 +179,7 @@ def attention_case(random: Random, case: tuple[Any, ...]) -> tuple[str, Feeds, F
     return f"com.microsoft.GroupQueryAttention<{attributes}>({', '.join(feeds | weights)})", feeds, weights
 
 
-@pytest.mark.parametrize("case", ATTENTIONS, ids=lambda case: "-".join(map(str, case)))
+@pytest.mark.parametrize("case", ATTENTIONS, ids=lambda case: "-".join(map(str, case))[:50])
 def test_group_query_attention(backend: Backend, random: Random, case: tuple[Any, ...]) -> None:
     operator, feeds, weights = attention_case(random, case)
     output, *caches = compare(backend, operator, 3, feeds, weights)

@@ -1,21 +1,22 @@
 // One token's attention over a cache, with its rotation and its entry into the cache.
 //
-// Eight blocks take the queries of up to eight heads that share a key head. Their warps divide the keys, which go from
-// memory straight into the tensor cores' registers, and each leaves a partial result for every query. Block `i` then
-// merges those of query `i`: within a cluster if there are clusters, and else in a second kernel.
+// A few blocks take the queries of up to eight heads that share a key head. Their warps divide the keys, which go from
+// memory straight into the tensor cores' registers, and each leaves a partial result for every query. The blocks then
+// merge those, taking the queries in turn: within a cluster if there are clusters, and else in a second kernel.
 #pragma once
 #include "append.cuh"
 
 // Size:  of a head.
 // Group: how many heads share a key head.
 // Pairs: how many pairs of a head's columns are rotated.
+// Tiles: how many times 16 keys a warp holds at once.
 // Early: the caches and the tables are no kernel's results, and may be read before `wait_for_inputs`.
-template <class T, int Size, int Group, int Pairs, bool Interleaved, int Warps, bool Early>
+template <class T, int Size, int Group, int Pairs, bool Interleaved, int Blocks, int Warps, int Tiles, bool Early>
 struct Step {
   using Element = T;
   using Piece = Vector<u32, 4>;
-  static constexpr int blocks = 8, parts = blocks * Warps, slabs = (Size - 1) / 64 + 1, width = 64 * slabs;
-  static constexpr int tiles = slabs == 1 && Warps == 4 ? 2 : 1, span = 16 * tiles, teams = (Group - 1) / 8 + 1;
+  static constexpr int blocks = Blocks, parts = blocks * Warps, slabs = (Size - 1) / 64 + 1, width = 64 * slabs;
+  static constexpr int tiles = Tiles, span = 16 * tiles, teams = (Group - 1) / 8 + 1;
   // How many lanes read a head of the new token, and how many queries are read at once.
   static constexpr int lanes = slabs == 3 ? 32 : 8 * slabs, queries_at_once = (Warps - 2) * 32 / lanes;
 
@@ -23,6 +24,9 @@ struct Step {
   struct alignas(16) Partial {
     float values[width + 4];
   };
+
+  // The partial results that one block merges.
+  using Partials = Partial[((Group < 8 ? Group : 8) - 1) / Blocks + 1][parts];
 
   struct Shared {
     // Eight queries, the key and the value. The padding spreads the queries over the banks.
@@ -168,29 +172,38 @@ struct Step {
   }
 
   // Each lane weighs some of the parts, and then each thread sums a column over all of them.
-  INLINE void merge(const Partial* partials, T* output) const {
-    if (rank >= queries || 32 * warp >= Size) return;
-    float weights[parts / 32], greatest = __uint_as_float(0xff800000), total = 0;
+  INLINE void merge_query(const Partial* partials, int first_column, T* output) const {
+    constexpr int each = (parts - 1) / 32 + 1;
+    float weights[each], greatest = __uint_as_float(0xff800000), total = 0;
 #pragma unroll
-    for (int i = 0; i < parts / 32; ++i) greatest = fmaxf(greatest, weights[i] = partials[32 * i + lane].values[width]);
-    const float base = finite_or_zero(lane_max<32>(greatest));
-#pragma unroll
-    for (int i = 0; i < parts / 32; ++i) {
-      weights[i] = quick_exp2(weights[i] - base);
-      total = fmaf(weights[i], partials[32 * i + lane].values[width + 1], total);
+    for (int i = 0; i < each; ++i) {
+      greatest = fmaxf(greatest, weights[i] = partials[(32 * i + lane) % parts].values[width]);
     }
-    total = lane_sum<32>(total);
+    const float base = finite_or_zero(lane_max<parts>(greatest));
 #pragma unroll
-    for (int first = 0; first < width; first += 32 * Warps) {
-      const int column = first + threadIdx.x;
-      float sums[4] = {};
+    for (int i = 0; i < each; ++i) {
+      weights[i] = quick_exp2(weights[i] - base);
+      total = fmaf(weights[i], partials[(32 * i + lane) % parts].values[width + 1], total);
+    }
+    total = lane_sum<parts>(total);
+    const int column = first_column + lane;
+    float sums[4] = {};
 #pragma unroll
-      for (int part = 0; part < parts; ++part) {
-        sums[part % 4] =
-            fmaf(__shfl_sync(~0u, weights[part / 32], part), partials[part].values[column % width], sums[part % 4]);
-      }
-      const float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
-      if (column < Size) output[u64(first_query + rank) * Size + column] = T(total == 0 ? 0 : __fdividef(sum, total));
+    for (int part = 0; part < parts; ++part) {
+      sums[part % 4] = fmaf(__shfl_sync(~0u, weights[part / 32], part), partials[part].values[column], sums[part % 4]);
+    }
+    const float sum = (sums[0] + sums[1]) + (sums[2] + sums[3]);
+    if (column < Size) output[column] = T(total == 0 ? 0 : __fdividef(sum, total));
+  }
+
+  INLINE int own_queries() const { return (queries + (blocks - 1) - int(rank)) / blocks; }
+
+  // A warp takes 32 columns of a query at a time.
+  INLINE void merge(const Partials& partials, T* output) const {
+    constexpr int strips = (Size - 1) / 32 + 1;
+#pragma unroll 1
+    for (int i = warp; i < own_queries() * strips; i += Warps) {
+      merge_query(partials[i / strips], i % strips * 32, output + u64(first_query + i / strips * blocks + rank) * Size);
     }
   }
 
@@ -215,7 +228,7 @@ struct Step {
     // The place has nearly always been computed by now. If not, this is a wrong guess, which the second look corrects.
     int guess = -1;
     if constexpr (Early) fetch_first(guess = min(load_bits_early(places + cache / key_heads), end - 1u));
-    exchange.begin();
+    exchange.begin(*this);
     wait_for_inputs();
     const u32 given = load_bits_early(places + cache / key_heads);
     const int place = min(given, end - 1u);
@@ -277,22 +290,43 @@ struct Step {
   }
 };
 
-// Hands the partial results over through global memory, to a second kernel.
+// Hands the partial results over where one block has them all.
+template <class Kernel>
+struct WithinBlock {
+  typename Kernel::Element* output;
+  typename Kernel::Partials& partials =
+      *reinterpret_cast<typename Kernel::Partials*>(dynamic_shared() + sizeof(typename Kernel::Shared));
+
+  INLINE void begin(const Kernel&) const {}
+
+  INLINE void send(const Kernel& kernel, int query, int at, Vector<float, 4> values) const {
+    store(partials[query][kernel.part].values + at, values);
+  }
+
+  INLINE void end(const Kernel& kernel) const {
+    __syncthreads();
+    kernel.merge(partials, output);
+  }
+};
+
+// Hands them over through global memory, to a second kernel.
 template <class Kernel>
 struct ThroughMemory {
-  typename Kernel::Partial* partials;
+  // For each block.
+  typename Kernel::Partials* partials;
 
-  INLINE void begin() const {}
+  INLINE void begin(const Kernel&) const {}
   INLINE void end(const Kernel&) const {}
 
   INLINE void send(const Kernel& kernel, int query, int at, Vector<float, 4> values) const {
-    store(partials[u64(kernel.first_query + query) * Kernel::parts + kernel.part].values + at, values);
+    auto& theirs = partials[blockIdx.x - kernel.rank + query % Kernel::blocks];
+    store(theirs[query / Kernel::blocks][kernel.part].values + at, values);
   }
 
   // The second kernel.
   INLINE void merge(const Kernel& kernel, typename Kernel::Element* output) const {
     release_dependents();
     wait_for_inputs();
-    kernel.merge(partials + u64(kernel.first_query + kernel.rank) * Kernel::parts, output);
+    kernel.merge(partials[blockIdx.x], output);
   }
 };

@@ -5,31 +5,30 @@
 
 template <class Kernel>
 struct ThroughCluster {
-  using Partial = typename Kernel::Partial;
-
   struct Shared {
-    Partial partials[Kernel::parts];
+    typename Kernel::Partials partials;
     Barrier arrived;
   };
 
   typename Kernel::Element* output;
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared() + sizeof(typename Kernel::Shared));
 
-  INLINE void begin() const {
+  INLINE void begin(const Kernel& kernel) const {
     if (threadIdx.x == 0) {
       shared.arrived.init(1);
-      shared.arrived.arrive_expecting(sizeof(shared.partials));
+      shared.arrived.arrive_expecting(kernel.own_queries() * sizeof(shared.partials[0]));
       fence_barrier_init();
     }
     sync_cluster();
   }
 
   INLINE void send(const Kernel& kernel, int query, int at, Vector<float, 4> values) const {
-    send_to_block(query, shared.partials[kernel.part].values + at, shared.arrived, values.at);
+    send_to_block(query % Kernel::blocks, shared.partials[query / Kernel::blocks][kernel.part].values + at,
+                  shared.arrived, values.at);
   }
 
   INLINE void end(const Kernel& kernel) const {
-    if (kernel.rank >= kernel.queries) return;
+    if (kernel.own_queries() == 0) return;
     shared.arrived.wait(0);
     kernel.merge(shared.partials, output);
   }

@@ -3,17 +3,43 @@
 use std::f64::consts::LOG2_E;
 
 use sardonyx_compiler::{Group, Opaque};
-use sardonyx_ir::{DType, Dim, Graph, Op, Step, StepOperands, StepResult, Value};
+use sardonyx_ir::{DType, Dim, Graph, Op, Sizes, Step, StepOperands, StepResult, Value};
 
 use crate::codegen::{Geometry, Writer, literal, stored_type};
 use crate::lower::Lowering;
-use crate::program::Pointer;
+use crate::program::{Pointer, Target};
 
-/// How many blocks share a key head, and how many of its queries they take.
-const BLOCKS: usize = 8;
+/// How many queries of a key head make a team, whose blocks read the cache once for all of them.
+const TEAM: usize = 8;
 
 /// A longer cache gets twice the warps, as do heads so wide that a warp holds half as many keys.
 const SHORT_CACHE: i64 = 2048;
+
+/// How a team divides its cache, as `Step` names it.
+#[derive(Clone, Copy)]
+struct Layout {
+    blocks: usize,
+    warps: usize,
+    tiles: usize,
+}
+
+impl Layout {
+    /// The more teams there are, the fewer blocks each needs to fill the GPU, and the less there is to merge.
+    fn choose(sizes: &Sizes, teams: Dim, size: usize, capacity: Dim, target: Target) -> Self {
+        if let Ok(knob) = std::env::var("SX_STEP") {
+            let v: Vec<usize> = knob.split(',').map(|x| x.parse().unwrap()).collect();
+            return Self { blocks: v[0], warps: v[1], tiles: v[2] };
+        }
+        let (multiprocessors, tiles) = (i64::from(target.multiprocessors), if size <= 64 { 2 } else { 1 });
+        if sizes.at_most(teams * 4, multiprocessors) {
+            Self { blocks: 8, warps: if size <= 64 && sizes.at_most(capacity, SHORT_CACHE) { 4 } else { 8 }, tiles }
+        } else if sizes.at_most(teams, multiprocessors) {
+            Self { blocks: 2, warps: 8, tiles }
+        } else {
+            Self { blocks: 1, warps: 4, tiles }
+        }
+    }
+}
 
 pub(in crate::families) fn opaque(graph: &Graph, value: Value) -> Opaque {
     if !super::is_first_result(graph, value) {
@@ -25,7 +51,7 @@ pub(in crate::families) fn opaque(graph: &Graph, value: Value) -> Opaque {
 }
 
 pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, step: Step) {
-    let (graph, is_clustered) = (lowering.graph, lowering.target.is_hopper());
+    let (graph, target) = (lowering.graph, lowering.target);
     let (node, sizes) = (&graph[anchor], &graph.sizes);
     let StepOperands { query, new, past, places, tables } = StepOperands::of(&node.inputs);
     let (&[batch, heads, _, size], &[_, key_heads, past_rows, _]) =
@@ -51,20 +77,22 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
     let (size, sharing) = (sizes.fix(size) as usize, (sizes.fix(heads) / sizes.fix(key_heads)) as usize);
     let (table_rows, pairs) =
         tables.map_or((Dim::ONE, 0), |[cos, _]| (graph[cos].shape[0], sizes.fix(graph[cos].shape[1])));
-    let warps = if size <= 64 && sizes.at_most(step.capacity, SHORT_CACHE) { 4 } else { 8 };
+    let teams = batch * key_heads * sharing.div_ceil(TEAM);
+    let Layout { blocks, warps, tiles } = Layout::choose(sizes, teams, size, step.capacity, target);
+    let is_clustered = blocks > 1 && target.is_hopper();
     let is_early = past.iter().chain(tables.iter().flatten()).all(|&given| super::is_given(graph, given));
     let width = size.next_multiple_of(64);
-    let partial_bytes = BLOCKS * warps * (width + 4) * 4;
-    let shared_bytes = 10 * (2 * width + 64) + if is_clustered { partial_bytes + 16 } else { 0 };
-    let scratch = (!is_clustered).then(|| lowering.scratch(batch * heads * partial_bytes));
+    let partial_bytes = sharing.min(TEAM).next_multiple_of(blocks) * warps * (width + 4) * 4;
+    let scratch = (blocks > 1 && !is_clustered).then(|| lowering.scratch(teams * blocks * partial_bytes));
+    let shared_bytes = 10 * (2 * width + 64) + if scratch.is_none() { partial_bytes + 16 } else { 0 };
     let (scale, cap) =
         if step.cap() > 0.0 { (step.scale() / step.cap(), step.cap() * LOG2_E) } else { (step.scale() * LOG2_E, 0.0) };
     let element = stored_type(node.dtype);
     let declare = |writer: &mut Writer| {
         writer.include(if is_clustered { "step_hopper.cuh" } else { "step.cuh" });
         format!(
-            "using Kernel = Step<{element}, {size}, {sharing}, {pairs}, {}, {warps}, {is_early}>;\n\
-             static_assert(sizeof(Kernel::Shared) <= {shared_bytes} && sizeof(Kernel::Partial) * Kernel::parts == {partial_bytes});\n\
+            "using Kernel = Step<{element}, {size}, {sharing}, {pairs}, {}, {blocks}, {warps}, {tiles}, {is_early}>;\n\
+             static_assert(sizeof(Kernel::Shared) <= {shared_bytes} && sizeof(Kernel::Partials) == {partial_bytes});\n\
              const Kernel kernel{{{}, {}, {}, {}, {}, {}, {}}};\n",
             step.interleaved,
             sizes.fix(key_heads),
@@ -77,7 +105,7 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
         )
     };
 
-    let geometry = Geometry::new(batch * key_heads * (sharing.div_ceil(BLOCKS) * BLOCKS), 32 * warps as u32);
+    let geometry = Geometry::new(teams * blocks, 32 * warps as u32);
     let mut writer = Writer::new(lowering, group);
     let mut body = declare(&mut writer);
     for (name, operand) in [("query", query), ("key", new[0]), ("value", new[1])] {
@@ -90,7 +118,8 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
         tables.map_or("nullptr, nullptr".into(), |tables| tables.map(|table| writer.pointer(table)).join(", ")),
         writer.pointer(places),
         match scratch {
-            None => format!("ThroughCluster<Kernel>{{{}}}", writer.memory(&element, output)),
+            None if is_clustered => format!("ThroughCluster<Kernel>{{{}}}", writer.memory(&element, output)),
+            None => format!("WithinBlock<Kernel>{{{}}}", writer.memory(&element, output)),
             Some(scratch) => through_memory(&mut writer, scratch),
         },
         writer.fault(format!(
@@ -98,10 +127,15 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
             node.origin
         )),
     );
-    let cluster = if is_clustered { BLOCKS as u32 } else { 1 };
+    let cluster = if is_clustered { blocks as u32 } else { 1 };
     writer.launch(
         "step",
-        Geometry { shared_bytes: shared_bytes as u32, cluster, resident_blocks: 1, ..geometry },
+        Geometry {
+            shared_bytes: shared_bytes as u32,
+            cluster,
+            resident_blocks: std::env::var("SX_RES").map_or(1, |x| x.parse().unwrap()),
+            ..geometry
+        },
         &body,
     );
     if let Some(scratch) = scratch {
@@ -113,5 +147,5 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
 }
 
 fn through_memory(writer: &mut Writer, scratch: Pointer) -> String {
-    format!("ThroughMemory<Kernel>{{static_cast<Kernel::Partial*>({})}}", writer.memory("void", scratch))
+    format!("ThroughMemory<Kernel>{{static_cast<Kernel::Partials*>({})}}", writer.memory("void", scratch))
 }
