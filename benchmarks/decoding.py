@@ -1,4 +1,4 @@
-"""Times the suite's decoders where its own rows do not look, in milliseconds with every tensor on the GPU.
+"""Times the suite's decoders where its own rows do not look, in milliseconds.
 
     decoding.py --engines sardonyx,ort,ort-tuned --only llama
 
@@ -9,6 +9,8 @@ cacheN    one token at the end of a cache of N
 growing   steps around 512 tokens whose attention mask is one longer each time, which ONNX Runtime can't replay
 generate  a token from Sardonyx's generator in Python, around 512 tokens, and its ratio to the step
 memory    the device memory that a generator holds, and its ratio to the weights and the cache
+bound     a step of GPT-2 or T5 whose caches grow and are fed back through IO binding, as Optimum does it
+plain     the same through `run`, with the caches in NumPy
 
 `error` is the relative distance of the logits from the first engine's. Nothing else should be using the GPU.
 """
@@ -29,9 +31,10 @@ import numpy as np
 import race
 import sardonyx
 from soak import device_bytes
-from workloads import F16, KV_CAPACITY, WORKLOADS
+from workloads import F16, KV_CAPACITY, WORKLOADS, Feeds
 
 MODELS = ("smollm2-135m-f16", "llama-1b-f16", "llama-1b-int4")
+FED_BACK = ("untuned/gpt2/small", "untuned/t5-decoder/small", "untuned/t5-decoder/large")
 PAST, GENERATED, LONG_CACHE = 512, 128, 8192
 COUNTS = (2, 4, 8, 16, 32, 64)
 # How many texts, new tokens and earlier tokens there are, and how many the cache has room for.
@@ -102,6 +105,44 @@ def time_rows(engine: str, model: Path, rows: list[str]) -> dict[str, tuple[floa
     return results
 
 
+def feed_back(api: Any, session: Any, first: Feeds, is_bound: bool) -> Iterator[None]:
+    """Steps without end. A text starts anew only once a session has forgotten its sizes."""
+    names = [port.name for port in session.get_outputs()]
+    start = {
+        name: api.OrtValue.ortvalue_from_numpy(x, "cuda", 0) for name, x in first.items() if is_bound and x.ndim == 4
+    }
+    while True:
+        feeds: dict[str, Any] = first | start
+        for _ in range(2 * GENERATED):
+            if is_bound:
+                binding = session.io_binding()
+                for name, x in feeds.items():
+                    (binding.bind_ortvalue_input if name in start else binding.bind_cpu_input)(name, x)
+                for name in names:
+                    binding.bind_output(name, "cuda")
+                session.run_with_iobinding(binding)
+                binding.synchronize_outputs()
+                outputs = binding.get_outputs()
+            else:
+                outputs = session.run(None, feeds)
+            feeds |= {
+                name.replace("present", "past_key_values"): x for name, x in zip(names[1:], outputs[1:], strict=True)
+            }
+            if "position_ids" in feeds:
+                feeds["position_ids"] = feeds["position_ids"] + 1
+                feeds["attention_mask"] = np.ones((1, feeds["attention_mask"].shape[1] + 1), np.int64)
+            yield
+
+
+def time_fed_back(engine: str, name: str, folder: Path) -> None:
+    feeds = WORKLOADS[name].feeds()
+    assert isinstance(feeds, dict)
+    api, session = race.open_session(engine, WORKLOADS[name].write(folder, feeds))
+    for label in ("bound", "plain"):
+        ms = race.median_ms(feed_back(api, session, feeds, label == "bound").__next__)
+        print(f"{f'{name}/{label}':31} {engine:9} ms={ms:.4g}", flush=True)
+
+
 def open_generator(model: Path, vocabulary: int) -> sardonyx.Generator:
     """Adds what the model builder writes beside a model. A token's text is its number."""
     decoder = {"filename": model.name, "head_size": cache_shape(model.parent.name)[2]}
@@ -168,6 +209,8 @@ def main() -> None:
             if engine == "sardonyx" and "step" in results:
                 step_ms, (shape, _) = results["step"]
                 apart(time_generator, model, shape[2], step_ms)
+    for name, engine in itertools.product(filter(re.compile(args.only).search, FED_BACK), args.engines.split(",")):
+        apart(time_fed_back, engine, name, args.models)
 
 
 if __name__ == "__main__":
