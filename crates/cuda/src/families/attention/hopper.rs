@@ -26,6 +26,11 @@ pub(super) struct Tiling {
 impl Tiling {
     pub fn choose(problem: &Problem, graph: &Graph, target: Target) -> Option<Self> {
         let (operands, sizes) = (&problem.operands, &graph.sizes);
+        match super::knob()[..] {
+            [groups, tile_keys, stages, query_stages] => return Some(Self { groups, tile_keys, stages, query_stages }),
+            [_, ..] => return None,
+            [] => {}
+        }
         let suits = target.is_hopper() && problem.dtype.is_half() && problem.head_size == problem.value_size;
         let suits = suits && (operands.spans.is_none() || problem.biases().next().is_none());
         // The copy engine only steps forward.

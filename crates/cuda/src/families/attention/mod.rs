@@ -159,6 +159,10 @@ fn operand(writer: &mut Writer, view: &Strided) -> String {
     heads(writer, &pointer, &view.strides)
 }
 
+fn knob() -> Vec<u32> {
+    std::env::var("SX_ATT").unwrap_or_default().split(',').filter_map(|x| x.parse().ok()).collect()
+}
+
 pub(super) fn opaque(graph: &Graph, value: Value, attention: Attention) -> Opaque {
     let AttentionOperands { query, key, value, bias, tiled_bias, spans } =
         Problem::of(graph, value, attention).operands;
