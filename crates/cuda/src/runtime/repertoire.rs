@@ -58,6 +58,8 @@ impl Repertoire {
 
     pub fn forget(&mut self, loaded: &Arc<Loaded>) {
         self.instances.retain(|instance| !Arc::ptr_eq(&instance.loaded, loaded));
+        // The next program may get this one's address.
+        self.scouted.clear();
     }
 
     pub fn has_scout(&self, loaded: &Arc<Loaded>) -> bool {

@@ -81,6 +81,26 @@ fn a_size_that_few_kernels_depend_on_is_patched_into_the_graph() {
 }
 
 #[test]
+fn new_sizes_build_no_graph_until_they_come_again() {
+    let gpu = gpu();
+    for (program, factor, library_calls) in [(doubling(30), 2f32.powi(30), 0), (products(), 4.0, 2)] {
+        let executable = gpu.compile(program).unwrap();
+        executable.rehearse(&[2000]).unwrap();
+        let run = |count: usize| {
+            take_counters();
+            assert_eq!(run_on_host(&executable, &ramp(count, 1.0)).unwrap(), ramp(count, factor).floats());
+            take_counters()
+        };
+        for count in (2..2000).step_by(74) {
+            let counters = run(count);
+            assert_eq!((counters.graphs_built, counters.allocations, counters.library_calls), (0, 0, library_calls));
+            assert!(counters.kernel_launches <= 4, "{counters:?}");
+        }
+        assert_eq!((run(76).graphs_built, run(76).graph_launches, run(76).patches), (1, 1, 0));
+    }
+}
+
+#[test]
 fn memory_stays_flat_over_many_sizes_and_long_chains() {
     let gpu = gpu();
     let executable = gpu.compile(doubling(40)).unwrap();

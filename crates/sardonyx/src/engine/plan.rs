@@ -3,6 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
+use parking_lot::RwLock;
 use sardonyx_ir::{DType, Dim, Graph, Guard, Op, Result, Tensor};
 use sardonyx_onnx::{End, Layout, Segment, Source};
 
@@ -22,6 +23,8 @@ pub(super) struct Plan {
     /// The cache's clock when this was last chosen.
     pub last_used: AtomicU64,
     pub guards: Vec<Guard>,
+    /// The guards that have turned a run away. Most never do, so these are asked first.
+    failed: RwLock<Vec<Guard>>,
     /// The values of the symbols that it was traced for.
     hints: Vec<i64>,
     probes: Vec<Probe>,
@@ -97,6 +100,7 @@ impl Plan {
             last_used: AtomicU64::default(),
             // Compiling has added to them.
             guards: graph.sizes.guards(),
+            failed: RwLock::default(),
             hints: graph.sizes.hints(),
             probes,
             outputs: graph.outputs.iter().map(|&output| (graph[output].dtype, graph[output].shape.clone())).collect(),
@@ -143,7 +147,17 @@ fn evaluate_shape(shape: &[Dim], symbols: &[i64]) -> Shape {
 impl Choice {
     /// `None` unless the plan is right for these symbols of its entry and these inputs.
     pub fn new(plan: &Arc<Plan>, symbols: &[i64], inputs: &[Register]) -> Result<Option<Self>> {
-        let hold = |guards: &[Guard], symbols: &[i64]| guards.iter().all(|guard| guard.holds(symbols));
+        if !plan.failed.read().iter().all(|guard| guard.holds(symbols)) {
+            return Ok(None);
+        }
+        let entry_symbols = symbols.len();
+        let hold = |guards: &[Guard], symbols: &[i64]| {
+            let failed = guards.iter().find(|guard| !guard.holds(symbols));
+            if let Some(&guard) = failed.filter(|_| symbols.len() == entry_symbols) {
+                plan.failed.write().push(guard);
+            }
+            failed.is_none()
+        };
         let (mut symbols, mut checked) = (symbols.to_vec(), 0);
         for probe in &plan.probes {
             if !hold(&plan.guards[checked..probe.guards], &symbols) {
