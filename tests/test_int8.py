@@ -98,6 +98,58 @@ def test_paired_weights_are_never_widened(backend: Backend, random: np.random.Ge
     assert take_counters("kernel_launches", "library_calls") == {"kernel_launches": 2}
 
 
+@pytest.mark.parametrize("k", [5, 256, 777])
+def test_batches_of_bytes_are_exact(backend: Backend, random: np.random.Generator, k: int) -> None:
+    x, w = byte_values(random, U8, 2, 3, 7, k), byte_values(random, I8, 2, 3, k, 9)
+    x[0], w[0] = 255, 127
+    signature = "(uint8[a, b, m, k] x, int8[a, b, k, n] w) => (int32[a, b, m, n] y)"
+    session = backend.open(model(signature, "y = MatMulInteger(x, w, u, v)", u=U8.type(0), v=I8.type(-128)))
+    assert_close(session.run(None, {"x": x, "w": w})[0], x.astype(np.int32) @ (w.astype(np.int32) + 128))
+
+
+def test_pairs_around_attention(backend: Backend, random: np.random.Generator) -> None:
+    def pair(source: str, result: str, scale: str = "s") -> str:
+        return f"{result}8 = QuantizeLinear({source}, {scale}, z) {result} = DequantizeLinear({result}8, {scale}, z)"
+
+    made = model(
+        "(float[2, n, 16] x) => (float[2, n, 16] y)",
+        f"{pair('x', 'q')} t = Transpose<perm = [0, 2, 1]>(q) {pair('t', 'k')} a = MatMul(q, k)",
+        f"{pair('a', 'p', 'coarse')} y = MatMul(p, q)",
+        s=F32.type(1 / 32),
+        coarse=F32.type(1 / 4),
+        z=I8.type(-7),
+    )
+    x = normal(random, F32, 2, 21, 16)
+    assert_close(backend.open(made).run(None, {"x": x})[0], reference(made, x))
+
+
+def dynamic_layers(random: np.random.Generator, activation: str) -> onnx.ModelProto:
+    """Two convolutions as `quantize_dynamic` writes them."""
+
+    def layer(x: str, y: str) -> str:
+        sums = f"{y}q, {y}s, {y}z = DynamicQuantizeLinear({x}) {y}i = ConvInteger<pads = [1, 1, 1, 1]>({y}q, w, {y}z)"
+        return f"{sums} {y}f = Cast<to = 1>({y}i) {y}m = Mul({y}s, scale) {y} = Mul({y}f, {y}m)"
+
+    signature, w = "(float[n, 16, h, v] x) => (float[n, 16, h, v] y)", byte_values(random, I8, 16, 16, 3, 3)
+    return model(signature, layer("x", "c"), f"r = {activation}(c)", layer("r", "y"), w=w, scale=F32.type(0.01))
+
+
+@pytest.mark.parametrize(("activation", "launches"), [("Relu", 7), ("Neg", 8)])
+def test_a_range_is_found_by_the_kernel_before(
+    backend: Backend, random: np.random.Generator, activation: str, launches: int
+) -> None:
+    made = dynamic_layers(random, activation)
+    session = backend.open(made)
+    # Each run is narrower than the last, so that a range left over from it would show.
+    for scale in 9, 3, 1, 0:
+        x = normal(random, F32, 2, 16, 13, 9, scale=scale)
+        assert_close(session.run(None, {"x": x})[0], reference(made, x))
+    if backend.name == "emulator":
+        take_counters()
+        backend.open(made).run(None, {"x": x})
+        assert take_counters("kernel_launches") == {"kernel_launches": launches}
+
+
 @pytest.mark.on("cpu")
 def test_the_published_quantized_minilm(backend: Backend, random: np.random.Generator) -> None:
     from huggingface_hub import hf_hub_download

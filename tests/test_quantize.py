@@ -80,6 +80,16 @@ def test_dequantize(
     assert_rounds_to(y, exact, dtype, magnitude=0)
 
 
+@pytest.mark.parametrize("zero", [np.uint8(131), np.int8(-7), np.uint16(40001)], ids=str)
+def test_quantize_beside_every_tie(backend: Backend, random: np.random.Generator, zero: np.integer) -> None:
+    scale, limits = F32.type(random.uniform(0.01, 0.1)), np.iinfo(zero.dtype)
+    ties = (np.arange(limits.min - 2, limits.max + 2, dtype=F32) - zero + 0.5) * scale
+    x = np.append((ties.view(np.int32)[:, None] + np.arange(-2, 3, dtype=np.int32)).view(F32), F32.type(np.nan))
+    signature = f"(float[n] x) => ({spell(zero.dtype)}[n] y)"
+    (y,) = backend.open(model(signature, "y = QuantizeLinear(x, s, z)", s=scale, z=zero)).run(None, {"x": x})
+    assert_close(y, np.nan_to_num(np.clip(np.rint(x / scale) + zero, limits.min, limits.max)).astype(zero.dtype))
+
+
 @each_view
 def test_dynamic_quantize(backend: Backend, random: np.random.Generator, view: View) -> None:
     signature = "(float[a, b, c] x) => (uint8[?, ?, ?] y, float scale, uint8 zero)"

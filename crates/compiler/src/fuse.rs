@@ -4,7 +4,7 @@
 //! computed inside those kernels if that wastes little, and is otherwise stored: by the first kernel that reads it, if
 //! that one visits each of its elements anyway, or by a new kernel.
 
-use sardonyx_ir::{Binary, Dim, Graph, Node, Op, Unary, Value};
+use sardonyx_ir::{Binary, DType, Dim, Graph, Node, Op, Unary, Value};
 
 use crate::Strided;
 use crate::route::{Middle, Route, reduced_lengths};
@@ -171,12 +171,15 @@ impl Fuser<'_> {
             _ => Domain::Elements(node.count()),
         };
         let first = demand.accesses.iter().max_by_key(|access| access.group);
-        let host = first.filter(|first| first.is_in_step() && Some(first.group) > demand.opaque_reader);
+        let earliest = first.filter(|first| Some(first.group) > demand.opaque_reader);
+        let host = earliest.filter(|first| first.is_in_step());
         let is_private = demand.accesses.len() == 1 && !demand.needs_memory();
         // A product hides the load of a residual behind its main loop, and then stores the sum in place of its own result.
         let is_norm = |host: &&Access| matches!(self.groups[host.group].domain, Domain::Rows { .. });
         let host = host.filter(|host| is_private || !is_norm(host) || !self.is_residual_sum(value));
-        if let Some(host) = host.filter(|host| self.takes_scalar(host.group, value)) {
+        if let Some(host) =
+            earliest.filter(|host| host.routes.len() <= MOST_VIEWED && self.takes_scalar(host.group, value))
+        {
             self.groups[host.group].scalars.extend((!is_private).then_some(value));
             return self.add_member(value, host);
         }
@@ -232,6 +235,7 @@ impl Fuser<'_> {
                             && node.inputs.len() <= MOST_INLINE_PARTS
                     }
                     Op::Cast if node.dtype.bits() >= self.graph[node.inputs[0]].dtype.bits() => routes <= MOST_VIEWED,
+                    _ if self.is_dequantized(value) => routes <= MOST_VIEWED,
                     _ if self.is_quantized_sum(value) => false,
                     Op::Cast
                         if self.graph[node.inputs[0]].dtype.is_float() && node.dtype.bits() <= 8 && is_repeated =>
@@ -254,6 +258,17 @@ impl Fuser<'_> {
         self.graph[value].op == Op::Cast
             && self.graph[value].dtype.bits() <= 8
             && chain.any(|value| matches!(self.graph[value].op, Op::Conv(_)))
+    }
+
+    /// Whether `value` is bytes with a zero point or a scale applied, which would be four times their size in memory.
+    fn is_dequantized(&self, value: Value) -> bool {
+        let (node, graph) = (&self.graph[value], self.graph);
+        let is_bytes = |value: Value| matches!(graph[value].dtype, DType::U8 | DType::I8);
+        match (&node.op, &node.inputs[..]) {
+            (Op::Cast, &[x]) => is_bytes(x),
+            (Op::Binary(Binary::Sub | Binary::Mul), &[x, by]) => graph.scalar(by).is_some() && self.is_dequantized(x),
+            _ => false,
+        }
     }
 
     /// Whether `value` is one number that each thread of a larger group should work out, which saves it a launch.
@@ -293,7 +308,7 @@ impl Fuser<'_> {
         let spans =
             |count: Dim, rows: Dim, columns: Dim| sizes.equal(count, rows * columns) || sizes.equal(count, rows);
         let merged = match (host.domain, domain, opaque) {
-            _ if !self.is_open(group, value) => None,
+            _ if !self.is_open(group, value) || crate::stacked_axis(self.graph, value).is_some() => None,
             _ if self.is_quantized_sum(value) && (host.anchor.is_some() || host.domain != domain) => None,
             (Domain::Elements(a), Domain::Elements(b), _) => {
                 let allowed = opaque.is_none_or(|opaque| opaque.takes_epilogue && host.anchor.is_none());

@@ -38,7 +38,11 @@ impl<'g> Quantized<'g> {
         let centred = value.node().op == Op::Binary(Binary::Sub);
         let (value, zero) = if centred { (value.operand(0), Some(value.operand(1))) } else { (value, None) };
         let bytes = widened_bytes(value)?;
-        zero.is_none_or(|zero| holds_bytes(zero, bytes.dtype())).then(|| Self { bytes, zero: zero.map(|zero| zero.cast(DType::I32)), scale })
+        zero.is_none_or(|zero| holds_bytes(zero, bytes.dtype())).then(|| Self {
+            bytes,
+            zero: zero.map(|zero| zero.cast(DType::I32)),
+            scale,
+        })
     }
 
     fn map(self, change: impl Fn(Expr<'g>) -> Expr<'g>) -> Self {

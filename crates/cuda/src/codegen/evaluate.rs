@@ -97,9 +97,10 @@ impl Block<'_, '_, '_> {
             }
             Op::Concat { axis } => self.concat(node, *axis, position, condition),
             Op::Gather { axis } => self.gather(node, *axis, position, condition),
-            Op::Cast if let Some((x, rest)) = quantized_operand(graph, group, value) => {
-                let (x, kind) = (self.evaluate(x, position, condition).text, computed_type(node.dtype));
-                Element::exact(self.variable(node.dtype, &format!("op::quantize<{kind}>({x}, {rest})")))
+            Op::Cast if let Some((x, scale, zero)) = quantized_operand(graph, group, value) => {
+                let x = self.evaluate(x, position, condition).text;
+                let call = self.writer.quantize(node.dtype, &x, scale, zero);
+                Element::exact(self.variable(node.dtype, &call))
             }
             _ => match gelu_operand(graph, group, value) {
                 Some(x) => {
@@ -107,8 +108,11 @@ impl Block<'_, '_, '_> {
                     Element::computed(self.variable(node.dtype, &format!("op::gelu({x})")), node.dtype)
                 }
                 None => {
-                    let operands: Vec<_> =
-                        node.inputs.iter().map(|&input| self.evaluate(input, position, condition)).collect();
+                    let operand = |&input: &Value| match self.writer.layer_constant(&node.op, input) {
+                        Some(parameter) => Element::exact(parameter),
+                        None => self.evaluate(input, position, condition),
+                    };
+                    let operands: Vec<_> = node.inputs.iter().map(operand).collect();
                     self.compute(value, &operands)
                 }
             },

@@ -20,7 +20,8 @@ impl Writer<'_, '_> {
         let mut code = String::new();
         for (number, (_, extreme)) in std::mem::take(&mut self.found).into_iter().enumerate() {
             self.include("extreme.cuh");
-            let (greatest, result) = (self.graph[extreme].op == Op::Extreme(Binary::Max), self.lowering.pointer(extreme));
+            let (greatest, result) =
+                (self.graph[extreme].op == Op::Extreme(Binary::Max), self.lowering.pointer(extreme));
             let result = self.memory("f32", result);
             code += &format!("Extreme<{greatest}> extreme{number}{{{result}}}, *const e{number} = &extreme{number};\n");
         }

@@ -60,7 +60,8 @@ fn dequantized_from<'g>(x: Expr<'g>, scale: Expr<'g>, zero: Expr<'g>) -> Option<
     let is_moderate = scale.as_scalar().is_some_and(|scale| (1e-30..1e30).contains(&scale));
     let source = x.before_views();
     let steps = std::iter::successors(Some(source), |step| step.operands().first().copied());
-    let bytes = steps.take(4).find(|step| step.dtype() == zero.dtype() && matches!(zero.dtype(), DType::U8 | DType::I8))?;
+    let bytes =
+        steps.take(4).find(|step| step.dtype() == zero.dtype() && matches!(zero.dtype(), DType::U8 | DType::I8))?;
     let is_scalar = scale.rank() == 0 && zero.rank() == 0;
     (is_moderate && is_scalar && dequantize(bytes, scale, Some(zero)).value == source.value).then(|| bytes.viewed_as(x))
 }
