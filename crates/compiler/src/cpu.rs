@@ -11,7 +11,7 @@ pub fn optimize_for_cpu(graph: &Graph, folder: &Folder) -> Result<Graph> {
     if !graph.nodes.iter().any(|node| matches!(node.op, Op::Conv(_) | Op::MatMul)) {
         return Ok(graph);
     }
-    let graph = crate::products::flatten_batches(&channels_last::carry(&graph)?)?;
+    let graph = crate::products::flatten_batches(&channels_last::carry(&graph, false)?)?;
     graph.rewrite(|builder, value, new| {
         let node = &graph[value];
         let (&[x, weights], true) = (&node.operands(new)[..], node.dtype.is_float()) else { return Ok(None) };

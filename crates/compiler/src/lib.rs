@@ -16,6 +16,7 @@ mod split;
 
 pub use attention::unfused_attention;
 pub use convolution::is_direct;
+pub use convolution::moments::MOMENT_VECTORS;
 pub use cpu::optimize_for_cpu;
 pub use fold::Folder;
 pub use fuse::{Domain, Group, Opaque, fuse};

@@ -38,6 +38,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "cell_hopper.cuh",
     "compact.cuh",
     "extreme.cuh",
+    "moments.cuh",
     "scan.cuh",
     "scatter.cuh",
     "sort.cuh",

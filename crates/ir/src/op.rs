@@ -92,6 +92,10 @@ pub enum Op {
     Projection(Projection),
     Recurrence(Recurrence),
     Conv(Conv),
+    /// For the floats `[batch, pixels, channels]`, with the pixels cut into pieces of the least length that covers them,
+    /// the float32 `[3, batch, channels, pieces]`: each piece's count, sum, and sum of squares around its own mean.
+    /// Only the GPU's rewrites make it.
+    Moments,
     /// See [`crate::Expr::choose`]. The first three inputs define it, and the others sum up each of their rows.
     Choose,
 }

@@ -7,12 +7,15 @@
 use sardonyx_ir::{Binary, Dim, Expr, Graph, Op, Result, Value};
 
 use super::layout::{Layout, inverse};
+use super::moments::{Sum, row_start};
 
 /// A reduction over more pixels than this is shared between blocks, in pieces of about the second number.
 const MANY_PIXELS: i64 = 1024;
 const PIECE: i64 = 256;
 
-pub(crate) fn carry(graph: &Graph) -> Result<Graph> {
+/// Sums over pixels become [`Op::Moments`] if the back end `has_moments`.
+pub(crate) fn carry(graph: &Graph, has_moments: bool) -> Result<Graph> {
+    let normalized = Sum::normalized(graph);
     let mut layouts: Vec<Option<Layout>> = Vec::with_capacity(graph.nodes.len());
     // Each value that has a layout, as it lies.
     let mut lying: Vec<Option<Value>> = Vec::with_capacity(graph.nodes.len());
@@ -26,7 +29,12 @@ pub(crate) fn carry(graph: &Graph) -> Result<Graph> {
         };
         let source = node.inputs.first().and_then(|&input| Some((input, layouts[input.0].as_ref()?)));
         if let (Op::Reduce(op), Some((input, layout))) = (&node.op, source) {
-            let reduced = reduce_pixels_first(*op, arranged(input, layout), layout, graph[input].columns());
+            let columns = graph[input].columns();
+            let by_moments = Sum::of(graph, value).filter(|_| has_moments).and_then(|sum| {
+                let (layout, is_normalized) = (layouts[sum.x.0].as_ref()?, normalized.contains(&graph.storage(sum.x)));
+                sum.by_moments(arranged(sum.x, layout), layout, columns, is_normalized, new)
+            });
+            let reduced = by_moments.or_else(|| reduce_pixels_first(*op, arranged(input, layout), layout, columns));
             return Ok(reduced.map(|reduced| reduced.reshape(&node.shape)));
         }
         let Some(layout) = layouts[value.0].as_ref().filter(|layout| !layout.order.is_sorted()) else {
@@ -73,7 +81,7 @@ fn layout_of(graph: &Graph, value: Value, layouts: &[Option<Layout>]) -> Option<
 /// neighbouring elements, and then over what is left. `None` if one step does as well.
 fn reduce_pixels_first<'g>(op: Binary, stored: Expr<'g>, layout: &Layout, columns: Dim) -> Option<Expr<'g>> {
     let (shape, sizes) = (&layout.shape, stored.builder.sizes());
-    let cut = (0..shape.len()).find(|&cut| Dim::product(&shape[cut..]) == columns)?;
+    let cut = row_start(shape, columns)?;
     let Some(channels) = layout.order.iter().rposition(|&axis| axis < cut && shape[axis] != Dim::ONE) else {
         return Some(stored.reduce(op, &layout.order));
     };

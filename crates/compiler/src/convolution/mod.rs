@@ -2,6 +2,7 @@
 
 pub(crate) mod channels_last;
 mod layout;
+pub(crate) mod moments;
 mod quantized;
 
 use sardonyx_ir::{Conv, DType, Dim, Expr, Graph, Op, Result, Slide};
@@ -51,7 +52,7 @@ pub(crate) fn prepare(graph: Graph, folder: &Folder) -> Result<Graph> {
         return Ok(graph);
     }
     tune_sizes(&graph);
-    let graph = channels_last::carry(&graph)?;
+    let graph = channels_last::carry(&graph, true)?;
     graph.rewrite(|builder, value, new| {
         let node = &graph[value];
         let Op::Conv(conv) = &node.op else { return Ok(None) };

@@ -31,7 +31,7 @@ pub(crate) fn opaque(graph: &Graph, value: Value) -> Option<Opaque> {
         Op::Projection(op) => Some(decoder::projection::opaque(graph, value, op)),
         Op::Recurrence(_) => Some(decoder::recurrence::opaque(graph, value)),
         Op::Scatter { axis, .. } => Some(scatter::opaque(graph, value, axis)),
-        Op::Scan { .. } | Op::Sort { .. } | Op::Compact { .. } | Op::Suppress | Op::Choose => {
+        Op::Scan { .. } | Op::Sort { .. } | Op::Compact { .. } | Op::Moments | Op::Suppress | Op::Choose => {
             Some(Opaque { reads: node.inputs.clone(), ..Opaque::default() })
         }
         _ => None,
@@ -44,6 +44,7 @@ pub(crate) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) -> Re
     match &node.op {
         Op::Conv(op) => conv::lower(lowering, group, anchor, op),
         Op::Cell(cell) => cell::lower(lowering, group, anchor, cell)?,
+        Op::Moments => conv::moments::lower(lowering, group, anchor),
         Op::Extreme(_) => extreme::lower(lowering, group, anchor),
         Op::MatMul => product::lower(lowering, group, anchor),
         Op::Attention(op) => attention::lower(lowering, group, anchor, *op),

@@ -1,6 +1,7 @@
 //! Convolutions: as products whose rows are windows, or term by term where a group has few channels.
 
 mod direct;
+pub(super) mod moments;
 mod windows;
 
 use sardonyx_compiler::{Group, Opaque, Strided, is_direct};

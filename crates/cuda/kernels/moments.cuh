@@ -1,0 +1,60 @@
+// The statistics of each channel of `[batch, pixels, Channels]` over pieces of its pixels, as `Op::Moments` defines them.
+#pragma once
+#include "reduce.cuh"
+
+// A block takes one piece of `Across` vectors of `V` channels, and reads it once. Squares are taken around the piece's
+// first pixel, which is near enough to its mean that little cancels.
+template <class T, int Channels, int V, int Across, int Threads>
+struct Moments {
+  static constexpr int down = Threads / Across, width = Across * V, slabs = (Channels - 1) / width + 1;
+  static constexpr int ahead = 4;
+
+  // For each channel: the sum, and those of the differences from the first pixel and of their squares.
+  using Sums = float[3][V];
+
+  static INLINE void add_pixels(Sums& sums, const T* x, u32 count) {
+    const auto first = load<V>(x);
+#pragma unroll 2
+    for (u32 pixel = threadIdx.x / Across; pixel < count; pixel += ahead * down) {
+      Vector<T, V> values[ahead];
+#pragma unroll
+      for (int i = 0; i < ahead; ++i) values[i] = load<V>(x + i64(min(pixel + i * down, count - 1)) * Channels);
+#pragma unroll
+      for (int i = 0; i < ahead; ++i) {
+        if (pixel + i * down >= count) break;
+#pragma unroll
+        for (int c = 0; c < V; ++c) {
+          const float value = float(values[i].at[c]), difference = value - float(first.at[c]);
+          sums[0][c] += value, sums[1][c] += difference, sums[2][c] += difference * difference;
+        }
+      }
+    }
+  }
+
+  static INLINE void run(const T* x, float* moments, u32 batch, u32 pixels, u32 pieces) {
+    __shared__ float partial[Threads / 32][3][width];
+    release_dependents();
+    const u32 slab = blockIdx.x % slabs * width, piece = blockIdx.x / slabs % pieces, image = blockIdx.x / slabs / pieces;
+    const u32 length = (pixels - 1) / pieces + 1, start = min(piece * length, pixels), count = min(length, pixels - start);
+    const u32 own = threadIdx.x % Across * V;
+    Sums sums = {};
+    wait_for_inputs();
+    if (count > 0 && slab + own < Channels) add_pixels(sums, x + (i64(image) * pixels + start) * Channels + slab + own, count);
+#pragma unroll
+    for (int i = 0; i < 3 * V; ++i) {
+      const float sum = lane_sum<32 / Across, Across>(sums[i / V][i % V]);
+      if (threadIdx.x % 32 < Across) partial[threadIdx.x / 32][i / V][own + i % V] = sum;
+    }
+    __syncthreads();
+
+    if (threadIdx.x >= width || slab + threadIdx.x >= Channels) return;
+    float totals[3] = {};
+#pragma unroll
+    for (int i = 0; i < Threads / 32 * 3; ++i) totals[i % 3] += partial[i / 3][i % 3][threadIdx.x];
+    const i64 plane = i64(batch) * Channels * pieces;
+    moments += (i64(image) * Channels + slab + threadIdx.x) * pieces + piece;
+    moments[0] = float(count);
+    moments[plane] = totals[0];
+    moments[2 * plane] = op::max(totals[2] - totals[1] * (totals[1] / float(max(count, 1u))), 0.0f);
+  }
+};
