@@ -107,6 +107,11 @@ CASES = {
         {"x": ones(F32, 71, 145)},
         {"w": ones(np.int8, 145, 72)},
     ),
+    "norm over pixels": Case(
+        "c = Conv(x, w) y = InstanceNormalization(c, v, v)",
+        {"x": ones(F16, 2, 8, 33, 21)},
+        {"w": ones(F16, 72, 8, 1, 1), "v": ones(F16, 72)},
+    ),
     "convolution": conv(F16, (1, 64, 13, 11), (72, 64, 3, 3)),
     "convolution, tf32": conv(F32, (1, 32, 13, 11), (40, 32, 3, 3), tf32=True),
     "convolution, many pixels": conv(F16, (4, 64, 61, 67), (64, 64, 3, 3)),

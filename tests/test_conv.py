@@ -7,7 +7,7 @@ import onnx
 import onnxruntime
 import pytest
 
-from harness import CPU, F16, F32, Backend, assert_close, each_float, model, spell, take_counters
+from harness import CPU, F16, F32, Backend, assert_close, each_float, model, normal, spell, take_counters
 
 
 @dataclass(frozen=True)
@@ -181,6 +181,24 @@ def test_layout_is_carried(backend: Backend, random: np.random.Generator, nodes:
     )
     feeds = {"x": integers(random, *shape)}
     assert_close(backend.open(made).run(None, feeds)[0], reference(made, feeds)[0], rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize(("channels", "groups"), [(3, 3), (70, 7), (72, 72)])
+def test_a_norm_far_from_zero(backend: Backend, random: np.random.Generator, channels: int, groups: int) -> None:
+    made = model(
+        f"(float[n, {channels}, h, w] x) => (float[n, {channels}, h, w] y)",
+        f"c = Conv<group = {channels}>(x, w) y = GroupNormalization<num_groups = {groups}>(c, v, v)",
+        w=np.ones((channels, 1, 1, 1), F32),
+        v=np.ones(channels, F32),
+    )
+    session = backend.open(made)
+    # The second image has fewer pixels than its plan has pieces.
+    for height, width in (41, 37), (2, 3):
+        x = normal(random, F32, 2, channels, height, width) + 1000
+        x[0, 0, 0, 0] = 0
+        rows = x.astype(np.float64).reshape(2, groups, -1)
+        want = (rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + 1e-5) + 1
+        assert_close(session.run(None, {"x": x})[0], want.reshape(x.shape).astype(F32), rtol=1e-4, atol=1e-3)
 
 
 def random_case(random: np.random.Generator) -> Case:

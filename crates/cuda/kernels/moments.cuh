@@ -1,4 +1,5 @@
-// The statistics of each channel of `[batch, pixels, Channels]` over pieces of its pixels, as `Op::Moments` defines them.
+// The statistics of each channel of `[batch, pixels, Channels]` over pieces of its pixels, as `Op::Moments` defines
+// them.
 #pragma once
 #include "reduce.cuh"
 
@@ -34,12 +35,15 @@ struct Moments {
   static INLINE void run(const T* x, float* moments, u32 batch, u32 pixels, u32 pieces) {
     __shared__ float partial[Threads / 32][3][width];
     release_dependents();
-    const u32 slab = blockIdx.x % slabs * width, piece = blockIdx.x / slabs % pieces, image = blockIdx.x / slabs / pieces;
-    const u32 length = (pixels - 1) / pieces + 1, start = min(piece * length, pixels), count = min(length, pixels - start);
+    const u32 slab = blockIdx.x % slabs * width, piece = blockIdx.x / slabs % pieces,
+              image = blockIdx.x / slabs / pieces;
+    const u32 length = (pixels - 1) / pieces + 1, start = min(piece * length, pixels),
+              count = min(length, pixels - start);
     const u32 own = threadIdx.x % Across * V;
     Sums sums = {};
     wait_for_inputs();
-    if (count > 0 && slab + own < Channels) add_pixels(sums, x + (i64(image) * pixels + start) * Channels + slab + own, count);
+    if (count > 0 && slab + own < Channels)
+      add_pixels(sums, x + (i64(image) * pixels + start) * Channels + slab + own, count);
 #pragma unroll
     for (int i = 0; i < 3 * V; ++i) {
       const float sum = lane_sum<32 / Across, Across>(sums[i / V][i % V]);

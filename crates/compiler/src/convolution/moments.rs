@@ -34,9 +34,11 @@ impl Sum {
         let operands = |value: Value, op: Op| (graph[value].op == op).then(|| &graph[value].inputs[..]);
         let rows = operands(value, Op::Reduce(Binary::Add))?[0];
         let centred = || {
-            let square = operands(graph.storage(rows), Op::Binary(Binary::Mul)).filter(|factors| factors[0] == factors[1])?;
+            let square =
+                operands(graph.storage(rows), Op::Binary(Binary::Mul)).filter(|factors| factors[0] == factors[1])?;
             let &[x, centre] = operands(square[0], Op::Binary(Binary::Sub))? else { return None };
-            let along_row = &crate::Strided::of(graph, centre).strides[row_start(&graph[x].shape, graph[rows].columns())?..];
+            let along_row =
+                &crate::Strided::of(graph, centre).strides[row_start(&graph[x].shape, graph[rows].columns())?..];
             along_row.iter().all(|&stride| stride == Dim::ZERO).then_some(Self { x, centre: Some(centre) })
         };
         Some(centred().unwrap_or(Self { x: graph.storage(rows), centre: None }))
@@ -62,7 +64,8 @@ impl Sum {
         let is_summed = |place: &usize| layout.order[*place] >= cut;
         let (images, rest) = wide.split_at(wide.iter().position(is_summed)?);
         let (pixels, channels) = rest.split_at(rest.iter().position(|place| !is_summed(place))?);
-        let counts = [images, pixels, channels].map(|places| places.iter().fold(Dim::ONE, |n, &place| n * shape[place]));
+        let counts =
+            [images, pixels, channels].map(|places| places.iter().fold(Dim::ONE, |n, &place| n * shape[place]));
         let (batch, length, depth) = (sizes.usual(counts[0])?, sizes.usual(counts[1])?, counts[2].as_constant()?);
         let is_small = length <= FEW_PIXELS && batch.saturating_mul(length * depth) <= FEW_ELEMENTS;
         let is_countable = || [counts[0] * counts[2], counts[1]].iter().all(|&count| sizes.less(count, MOST_SIZE));
