@@ -143,6 +143,9 @@ CASES = {
     "top of long rows": along_rows("y, y1 = TopK(x, k)", 2, 20_001, k=np.array([40])),
     "scatter": scatter("none"),
     "scatter with sums": scatter("add"),
+    "scatter in lines": along_rows(
+        "y = ScatterElements<axis=1>(x, i, x)", 7, 301, i=np.arange(2107).reshape(7, 301) % 29
+    ),
     "choice": along_rows("y = ai.sardonyx.ChooseToken(x, settings)", 1, 9001, settings=np.array([2, 50, 0.9, 1], F32)),
     "suppression": Case(
         "y = NonMaxSuppression(b, s, k)", {"b": ones(F32, 1, 70, 4), "s": ones(F32, 1, 2, 70)}, {"k": np.array([50])}

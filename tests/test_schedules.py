@@ -1,4 +1,4 @@
-"""Reductions, scans, gathers and sorts at the shapes where threads divide the work differently."""
+"""Reductions, scans, gathers, scatters and sorts at the shapes where threads divide the work differently."""
 
 from typing import Any
 
@@ -135,3 +135,33 @@ def test_suppression_among_many_boxes(backend: Backend, random: np.random.Genera
     feeds = {"boxes": normal(random, F32, 2, 333, 4), "scores": normal(random, F32, 2, 3, 333)}
     (want,) = onnxruntime.InferenceSession(built.SerializeToString()).run(None, feeds)
     assert_close(backend.open(built).run(None, feeds)[0], want)
+
+
+@pytest.mark.parametrize(("size", "count"), [(1, 40), (5, 300), (1000, 1001), (3000, 700)])
+@pytest.mark.parametrize(("reduction", "dtype"), [("none", np.float16), ("add", np.float32), ("max", np.int64)])
+def test_scatters_with_collisions(
+    backend: Backend, random: np.random.Generator, size: int, count: int, reduction: str, dtype: type
+) -> None:
+    x, updates = (random.integers(-99, 99, (6, length)).astype(dtype) for length in (size, count))
+    places, want = random.integers(-size, size, (6, count)), x.copy()
+    combine = {"none": lambda _, b: b, "add": np.add, "max": np.maximum}[reduction]
+    for (row, _), place, update in zip(np.ndindex(6, count), places.flat, updates.flat, strict=True):
+        want[row, place] = combine(want[row, place], update)
+    nodes = f'y = ScatterElements<axis=1, reduction="{reduction}">(x, places, updates)'
+    assert_close(run(backend, nodes, x, places=places, updates=updates)[0], want)
+
+
+@pytest.mark.parametrize("shape", [(1031, 1027), (40, 1002, 33)])
+def test_a_large_odd_transpose(backend: Backend, random: np.random.Generator, shape: Shape) -> None:
+    x, order = normal(random, F32, *shape), [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+    assert_close(run(backend, f"y = Transpose<perm={order}>(x)", x)[0], x.transpose(order))
+
+
+def test_many_aligned_regions(backend: Backend, random: np.random.Generator) -> None:
+    x, regions = normal(random, F32, 2, 30, 20, 20), np.sort(random.uniform(0, 19, (200, 2, 2)), 1).reshape(200, 4)
+    nodes = "y = RoiAlign<output_height=7, output_width=7, sampling_ratio=2>(x, regions, images)"
+    built = model(
+        "(float[2, 30, 20, 20] x) => (y)", nodes, opset=20, regions=regions.astype(F32), images=np.arange(200) % 2
+    )
+    (want,) = onnxruntime.InferenceSession(built.SerializeToString()).run(None, {"x": x})
+    assert_close(backend.open(built).run(None, {"x": x})[0], want, atol=2e-5)

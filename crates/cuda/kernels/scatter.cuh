@@ -45,6 +45,50 @@ struct Scatter {
   INLINE Position in_data(Place at, Position target) const { return (at.outer * size + target) * inner + at.inner; }
   INLINE Position in_updates(Place at, Position step) const { return (at.outer * count + step) * inner + at.inner; }
 
+  // For data whose last axis is the line, and at most `Room` long. A warp holds it in shared memory and applies 32
+  // updates at a time. Of those that name one element, the first applies them all in order.
+  template <int Warps, int Room, class Computed, class T, class Combine>
+  INLINE void by_warp(const T* from, T* to, const T* updates, Combine combine) const {
+    constexpr int kAhead = 8;
+    __shared__ Computed lines[Warps][Room];
+    release_dependents();
+    const Position lane = threadIdx.x % 32, line = Position(blockIdx.x) * Warps + threadIdx.x / 32;
+    Computed* data = lines[threadIdx.x / 32];
+    wait_for_inputs();
+    if (line >= outer) return;
+
+#pragma unroll 16
+    for (Position i = lane; i < size; i += 32) data[i] = Computed(from[line * size + i]);
+    for (Position start = 0; start < count; start += 32 * kAhead) {
+      Given given[kAhead];
+      T values[kAhead];
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const Position step = line * count + op::min(start + 32 * i + lane, count - 1);
+        given[i] = indices[step], values[i] = updates[step];
+      }
+#pragma unroll
+      for (int i = 0; i < kAhead; ++i) {
+        const Position own = checked_index<Position>(given[i], size, true, fault, code);
+        u32 peers = __ballot_sync(~0u, start + 32 * i + lane < count);
+#pragma unroll
+        for (int bit = 1; bit < Room; bit *= 2) peers &= __ballot_sync(~0u, own & bit) ^ (own & bit ? 0 : ~0u);
+        const bool is_first = __ffs(peers) == lane + 1;
+        __syncwarp();
+        Computed value = combine(data[own], Computed(values[i]));
+        for (u32 rest = is_first ? peers & (peers - 1) : 0; __any_sync(~0u, rest); rest &= rest - 1) {
+          const Computed next = Computed(__shfl_sync(~0u, +Computed(values[i]), __ffs(rest) - 1));
+          if (rest) value = combine(value, next);
+        }
+        __syncwarp();
+        if (is_first) data[own] = value;
+      }
+    }
+    __syncwarp();
+#pragma unroll 8
+    for (Position i = lane; i < size; i += 32) to[line * size + i] = T(data[i]);
+  }
+
   // For short lines: the first update of each element finds the others by looking at all.
   template <class Computed, class T, class Combine>
   INLINE void by_search(T* data, const T* updates, Combine combine) const {

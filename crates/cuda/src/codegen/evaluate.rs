@@ -7,6 +7,7 @@ use super::formulas::{computed_type, converted, element, function, literal, narr
 use super::gelu::gelu_operand;
 use super::indices::Condition;
 use super::quantize::quantized_operand;
+use super::row_layout::short_length;
 
 /// A C++ expression for one element, of its computed type.
 #[derive(Debug, Clone)]
@@ -95,6 +96,15 @@ impl Block<'_, '_, '_> {
                 let position = Position::at(map.iter().map(|axis| axis.apply(&at)).collect(), &graph[source].shape);
                 self.evaluate(source, &position, condition)
             }
+            // Longer rows are provided by their schedule.
+            Op::Reduce(op) if let Some(length) = short_length(graph[node.inputs[0]].columns()) => {
+                let (operand, row) = (node.inputs[0], self.coordinates(node, position));
+                let at = |column: usize| {
+                    Position::at([&row[..row.len() - 1], &[column.into()]].concat(), &graph[operand].shape)
+                };
+                let total = self.combined(*op, operand, &(0..length).map(at).collect::<Vec<_>>(), condition);
+                Element::computed(self.variable(node.dtype, &total), node.dtype)
+            }
             Op::Concat { axis } => self.concat(node, *axis, position, condition),
             Op::Gather { axis } => self.gather(node, *axis, position, condition),
             Op::Cast if let Some((x, scale, zero)) = quantized_operand(graph, group, value) => {
@@ -129,6 +139,17 @@ impl Block<'_, '_, '_> {
             (stored, positions[0].flat, elements.collect())
         };
         group.stores.iter().map(run).collect()
+    }
+
+    /// An expression that combines the elements of `value` at `positions`, pair by pair.
+    pub fn combined(&mut self, op: Binary, value: Value, positions: &[Position], condition: &Condition) -> String {
+        let mut terms: Vec<String> = positions.iter().map(|at| self.evaluate(value, at, condition).text).collect();
+        let combine = function(&Op::Binary(op));
+        while terms.len() > 1 {
+            let pair = |pair: &[String]| if let [a, b] = pair { format!("{combine}({a}, {b})") } else { pair.concat() };
+            terms = terms.chunks(2).map(pair).collect();
+        }
+        terms.concat()
     }
 
     fn variable(&mut self, dtype: DType, expression: &str) -> String {

@@ -1,4 +1,4 @@
-//! The schedule of an elementwise kernel whose gathered indices don't vary along some axis, such as a resized image's
+//! The schedule of a kernel whose gathered indices don't vary along some axis, such as a resized image's
 //! channels. Each thread takes several places on that axis, and so works its indices and weights out only once.
 
 use sardonyx_ir::{Dim, Op, index};
@@ -15,7 +15,7 @@ const LEAST_DEPTH: i64 = 3;
 const MOST_DEPTH: i64 = 8;
 
 /// A bound on the kernel's gathers times the places that a thread takes, which keeps its source short.
-const MOST_UNROLLED: i64 = 128;
+const MOST_UNROLLED: i64 = 160;
 
 /// A thread stores this many bits at a time. Wider runs would spread each of a warp's loads over more cache lines.
 const STORED_BITS: usize = 32;
@@ -24,13 +24,13 @@ const STORED_BITS: usize = 32;
 /// none if the last axis is one, since a thread's vector then shares its indices already.
 pub(super) fn shared_axis(writer: &mut Writer) -> Option<(usize, i64)> {
     let (graph, group) = (writer.graph, writer.group);
-    let gathers = group.members.iter().filter(|&&member| matches!(graph[member].op, Op::Gather { .. })).count();
-    let knob = std::env::var("SX_DEPTH").map_or(MOST_DEPTH, |x| x.parse().unwrap());
-    let most = MOST_UNROLLED.checked_div(gathers as i64)?.clamp(LEAST_DEPTH, knob);
-    let shape = writer.stored_shape().filter(|_| writer.is_bulky())?;
+    let has_gathers = group.members.iter().any(|&member| matches!(graph[member].op, Op::Gather { .. }));
+    let shape = writer.stored_shape().filter(|_| has_gathers && writer.is_bulky())?;
     let mut probe = Block::new(writer, 1);
     let at: Vec<Dim> = shape.iter().map(|&size| Dim::index(probe.fresh(), size)).collect();
     probe.evaluate_run(&[Position::at(at.clone(), shape)]);
+    let knob = std::env::var("SX_DEPTH").map_or(MOST_DEPTH, |x| x.parse().unwrap());
+    let most = MOST_UNROLLED.checked_div(probe.checked.len() as i64)?.clamp(LEAST_DEPTH, knob);
     let mut is_free = |&axis: &usize| {
         let (mut moved, known) = (at.clone(), probe.checked.len());
         moved[axis] = Dim::index(probe.fresh(), shape[axis]);

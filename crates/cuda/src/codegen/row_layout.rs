@@ -42,6 +42,11 @@ pub(super) struct Layout {
     pub held: Option<usize>,
 }
 
+/// The length of rows that one thread takes alone.
+pub(super) fn short_length(columns: Dim) -> Option<usize> {
+    columns.as_constant().filter(|&columns| columns <= SHORT_ROW).map(|columns| columns as usize)
+}
+
 impl Layout {
     /// `first_read` has the operands of the reductions that need no other.
     pub fn choose(writer: &mut Writer, rows: Dim, columns: Dim, inner: Dim, first_read: &[Value]) -> Self {
@@ -56,7 +61,7 @@ impl Layout {
             cluster: 1,
             held: None,
         };
-        let short = columns.as_constant().filter(|&columns| columns <= SHORT_ROW);
+        let short = short_length(columns);
         let is_across =
             inner != Dim::ONE || short.is_none() && rows != Dim::ONE && plain.lies_across(writer, first_read);
         let mut lanes = if is_across { 1 } else { writer.lanes() };
@@ -64,7 +69,7 @@ impl Layout {
             lanes /= 2;
         }
         let layout = match short {
-            Some(short) => Self { lanes, held: Some(short as usize / lanes), ..plain },
+            Some(short) => Self { lanes, held: Some(short / lanes), ..plain },
             None if is_across => plain.across(writer),
             None => Self { lanes, ..plain }.along(writer),
         };

@@ -7,8 +7,9 @@ use sardonyx_ir::{Binary, Dim, Op, Value, index};
 use super::block::{Block, Stage};
 use super::evaluate::{Element, Position};
 use super::formulas::{combiner, computed_type, function, literal};
+use super::gathering::{gathering, shared_axis};
 use super::indices::Condition;
-use super::row_layout::Layout;
+use super::row_layout::{Layout, short_length};
 use super::writer::indented;
 use super::{Geometry, Writer};
 
@@ -23,6 +24,14 @@ pub(crate) fn rows(mut writer: Writer, rows: Dim, columns: Dim, inner: Dim) {
     let (per_row, whole): (Vec<Value>, Vec<Value>) =
         group.stores.iter().partition(|&&stored| graph.sizes.equal(graph[stored].count(), rows));
     let levels = levels(&writer);
+    if whole.is_empty()
+        && levels.len() == 1
+        && inner == Dim::ONE
+        && short_length(columns).is_some()
+        && let Some((axis, depth)) = shared_axis(&mut writer)
+    {
+        return gathering(writer, axis, depth);
+    }
     let first_read: Vec<Value> = levels[0].iter().map(|&(reduction, _)| graph[reduction].inputs[0]).collect();
     let layout = Layout::choose(&mut writer, rows, columns, inner, &first_read);
     let passes = levels.into_iter().map(Pass::Reduce).chain((!whole.is_empty()).then_some(Pass::Store(whole)));
@@ -142,18 +151,13 @@ impl Layout {
         match pass {
             Pass::Reduce(reductions) => {
                 for (&(value, op), total) in reductions.iter().zip(totals) {
-                    let (input, combine) = (block.writer.graph[value].inputs[0], function(&Op::Binary(op)));
-                    let term = |lane: usize| {
-                        let position = block.in_row(input, self.row(), column + lane, self.columns);
-                        block.evaluate(input, &position, inside).text
-                    };
-                    let mut terms: Vec<String> = (0..self.lanes).map(term).collect();
-                    while terms.len() > 1 {
-                        terms = terms.chunks(2).map(|pair| format!("{combine}({})", pair.join(", "))).collect();
-                    }
+                    let input = block.writer.graph[value].inputs[0];
+                    let at = |lane: usize| block.in_row(input, self.row(), column + lane, self.columns);
+                    let terms = block.combined(op, input, &(0..self.lanes).map(at).collect::<Vec<_>>(), inside);
+                    let combine = function(&Op::Binary(op));
                     let guard =
                         if inside.is_empty() { String::new() } else { format!("if ({}) ", block.test(inside).0) };
-                    block.line(Stage::Arithmetic, format!("{guard}{total} = {combine}({total}, {});", terms[0]));
+                    block.line(Stage::Arithmetic, format!("{guard}{total} = {combine}({total}, {terms});"));
                 }
             }
             Pass::Store(values) => {

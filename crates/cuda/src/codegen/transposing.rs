@@ -14,6 +14,9 @@ const SIDE: usize = 16;
 /// The most elements of a thread's patch.
 const MOST_PATCH: usize = 32;
 
+/// Where odd sizes leave a patch fewer elements than this, a thread of a large kernel takes several.
+const LEAST_PATCH: usize = 8;
+
 /// Below this many elements the cache hides a poor order.
 const LARGE: i64 = 1 << 16;
 
@@ -50,10 +53,14 @@ pub(super) fn transposing(mut writer: Writer, axis: usize) {
     (others[axis], others[last]) = (Dim::ONE, Dim::ONE);
     let mut at = index::unflatten(Dim::index(0, Dim::product(&others)), &others, Dim::div_floor);
 
+    let wanted = if wide * deep < LEAST_PATCH && writer.is_bulky() { LEAST_PATCH / (wide * deep) } else { 1 };
+    let patches = down.div_ceil(SIDE).as_constant().map_or(wanted.min(4), |most| wanted.min(most as usize));
+
     let mut block = Block::new(&mut writer, wide.max(deep));
+    let ids: Vec<u32> = (0..patches).map(|_| block.fresh()).collect();
     let mut results = Vec::new();
-    for row in 0..deep {
-        at[axis] = Dim::index(1, down) * deep + row;
+    for (id, row) in ids.iter().flat_map(|&id| (0..deep).map(move |row| (id, row))) {
+        at[axis] = Dim::index(id, down) * deep + row;
         let position = |lane: usize| {
             at[last] = Dim::index(2, across) * wide + lane;
             Position::at(at.clone(), shape)
@@ -61,13 +68,17 @@ pub(super) fn transposing(mut writer: Writer, axis: usize) {
         results.extend(block.evaluate_run(&(0..wide).map(position).collect::<Vec<_>>()));
     }
     results.iter().for_each(|(stored, start, elements)| block.store(*stored, *start, elements, &Vec::new()));
-    let blocks = [down, across].map(|threads| threads.div_ceil(SIDE));
+    let blocks = [down.div_ceil(SIDE * patches), across.div_ceil(SIDE)];
     let [rows, columns, tall, broad] = [down, across, blocks[0], blocks[1]].map(|size| block.index(size).0);
+    // A patch past the end repeats the last one.
+    let start = |(patch, id)| format!("  const Index i{id} = op::min<Index>(i1 + {}, {rows} - 1);\n", patch * SIDE);
+    let starts: String = ids.iter().enumerate().map(start).collect();
     let body = format!(
         "release_dependents();\nconst Index t = threadIdx.x, strip = blockIdx.x / ({broad}), i0 = strip / ({tall});\n\
-         const Index i1 = strip % ({tall}) * {SIDE} + t / 64 * 4 + t / 8 % 4;\n\
+         const Index i1 = strip % ({tall}) * {} + t / 64 * 4 + t / 8 % 4;\n\
          const Index i2 = blockIdx.x % ({broad}) * {SIDE} + t / 32 % 2 * 8 + t % 8;\n\
-         if (i1 < {rows} && i2 < {columns}) {{\n{}}}",
+         if (i1 < {rows} && i2 < {columns}) {{\n{starts}{}}}",
+        SIDE * patches,
         indented(&block.finish_with("wait_for_inputs();\n"))
     );
     let geometry = Geometry::new(Dim::product(&others) * blocks[0] * blocks[1], (SIDE * SIDE) as u32);

@@ -1,4 +1,5 @@
-//! Scatters (`kernels/scatter.cuh`): a copy of the data, then one of three ways to settle indices that collide.
+//! Scatters (`kernels/scatter.cuh`): short lines of the data in shared memory, or else a copy of it and then one of three
+//! ways to settle indices that collide.
 
 use sardonyx_compiler::{Group, Opaque, Strided};
 use sardonyx_ir::{Binary, Dim, Graph, Value, index};
@@ -12,6 +13,10 @@ const THREADS: u32 = 256;
 const MOST_SEARCHED: i64 = 32;
 /// The most updates of one element that a thread combines one by one.
 const CHUNK: usize = 256;
+/// A warp takes a line alone if it has at most this many bytes and updates. A block has so many warps.
+const WARP_BYTES: usize = 8 * 1024;
+const WARP_UPDATES: i64 = 2048;
+const WARPS: usize = 4;
 
 /// The indices without their broadcast over the axes after `axis`, if they have one and are dense otherwise.
 fn row_indices(graph: &Graph, indices: Value, axis: usize) -> Option<Strided> {
@@ -55,9 +60,15 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, axis:
     }
     let bits = if is_narrow { 32 } else { 64 };
     let scatter = Scatter { group, anchor, axis, indices, outer, size, count, inner, varying, bits };
+    let is_searched = count.as_constant().is_some_and(|count| count <= MOST_SEARCHED);
+    let room = WARP_BYTES / node.dtype.widened().bytes(1).max(4);
+    if !is_searched && inner == Dim::ONE && graph.sizes.at_most(size, room) && graph.sizes.at_most(count, WARP_UPDATES)
+    {
+        return scatter.by_warp(lowering, size.as_constant().unwrap_or(room as i64), combine);
+    }
     scatter.copy(lowering);
     match combine {
-        _ if count.as_constant().is_some_and(|count| count <= MOST_SEARCHED) => scatter.by_search(lowering, combine),
+        _ if is_searched => scatter.by_search(lowering, combine),
         None => scatter.by_claim(lowering),
         Some(op) => scatter.by_sort(lowering, op),
     }
@@ -76,8 +87,16 @@ impl Scatter<'_> {
         writer.launch("copy", Geometry::new(blocks, THREADS), &format!("copy_unless_in_place({from}, {to}, {bytes});"));
     }
 
+    fn by_warp(&self, lowering: &mut Lowering, room: i64, combine: Option<Binary>) {
+        let mut writer = Writer::new(lowering, self.group);
+        let (from, [to, updates]) = (writer.pointer(writer.graph[self.anchor].inputs[0]), self.tensors(&mut writer));
+        let (object, computed, combine) = (self.object(&mut writer), self.computed(&writer), combiner_or_last(combine));
+        let body = format!("{object}.by_warp<{WARPS}, {room}, {computed}>({from}, {to}, {updates}, {combine});");
+        writer.launch("scatter_lines", Geometry::new(self.outer.div_ceil(WARPS), 32 * WARPS as u32), &body);
+    }
+
     fn by_search(&self, lowering: &mut Lowering, combine: Option<Binary>) {
-        let combine = combine.map_or_else(|| "[](auto, auto b) { return b; }".into(), combiner);
+        let combine = combiner_or_last(combine);
         self.launch(lowering, "scatter", self.count * self.inner, |writer| {
             let ([data, updates], computed) = (self.tensors(writer), self.computed(writer));
             format!("by_search<{computed}>({data}, {updates}, {combine})")
@@ -143,4 +162,8 @@ impl Scatter<'_> {
     fn computed(&self, writer: &Writer) -> String {
         computed_type(writer.graph[self.anchor].dtype)
     }
+}
+
+fn combiner_or_last(combine: Option<Binary>) -> String {
+    combine.map_or_else(|| "[](auto, auto b) { return b; }".into(), combiner)
 }

@@ -5,6 +5,7 @@ use std::f64::consts::TAU;
 use sardonyx_ir::{Binary, DType, Dim, Expr, Result, ensure};
 
 use super::Table;
+use super::arguments::flat;
 use super::ranking::position_of;
 use crate::node::Node;
 use crate::node::Operator::{Many, One};
@@ -77,11 +78,14 @@ fn uniform<'g>(node: &Node<'g>, (shape, dtype): (Vec<Dim>, DType)) -> Result<Exp
     Ok((fractions(node, &shape, dtype)? * (high - low) + low).cast(dtype))
 }
 
-/// The Box-Muller transform.
+/// The Box-Muller transform, which makes two neighbours at a time.
 fn normal<'g>(node: &Node<'g>, (shape, dtype): (Vec<Dim>, DType)) -> Result<Expr<'g>> {
-    let pairs = fractions(node, &[&[2.into()], &shape[..]].concat(), dtype)?;
-    let standard = (pairs.slice(0, 0, 1).log() * -2.0).sqrt() * (pairs.slice(0, 1, 1) * TAU).cos();
-    Ok((standard.squeeze(0) * node.attribute("scale", 1.0)? + node.attribute("mean", 0.0)?).cast(dtype))
+    let count = Dim::product(&shape);
+    let first = bits(state(node, node.optional_attribute("seed")?), &[count.div_ceil(2), Dim::ONE]);
+    let second = if dtype == DType::F64 { mix(first) } else { first << 32.0 };
+    let (radius, angle) = ((fraction(first, dtype).log() * -2.0).sqrt(), fraction(second, dtype) * TAU);
+    let standard = flat(node.builder.concat(&[radius * angle.cos(), radius * angle.sin()], 1)).slice(0, 0, count);
+    Ok((standard.reshape(&shape) * node.attribute("scale", 1.0)? + node.attribute("mean", 0.0)?).cast(dtype))
 }
 
 fn bernoulli<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
