@@ -38,9 +38,13 @@ def test_valid(backend: Backend, case: Path) -> None:
             assert_close(got, want, settings["rtol"], settings["atol"])
 
 
+def assert_names_the_cause(case: Path, message: str) -> None:
+    message = message.replace(str(case), "").lower()
+    assert any(word in message for word in json.loads((case / "expect.json").read_text())["mentions_any"]), message
+
+
 @each_case("broken")
 def test_broken(backend: Backend, case: Path) -> None:
     with pytest.raises((sardonyx.Error, OSError)) as refusal:
         backend.open(case / "model.onnx")
-    message = str(refusal.value).replace(str(case), "").lower()
-    assert any(word in message for word in json.loads((case / "expect.json").read_text())["mentions_any"]), message
+    assert_names_the_cause(case, str(refusal.value))

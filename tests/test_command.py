@@ -13,7 +13,8 @@ import onnx
 import pytest
 import safetensors.numpy
 
-from harness import BF16, DIGITS, F32, ROOT, Backend, assert_close, model, spell
+from harness import BF16, DIGITS, F32, Backend, assert_close, model, spell
+from test_cases import assert_names_the_cause, each_case
 
 COMMAND = [sys.executable, "-m", "sardonyx"]
 EXAMPLE = [str(DIGITS / "model.onnx"), "--input", f"pixels={DIGITS / '42.json'}"]
@@ -137,8 +138,9 @@ def test_progress_shows_on_a_terminal_only() -> None:
 
 
 @on_cpu
-def test_a_broken_model_is_explained() -> None:
-    assert "LFS" in command("run", ROOT / "tests/cases/broken/git_lfs_pointer/model.onnx", status=1)
+@each_case("broken")
+def test_a_broken_model_is_explained(case: Path) -> None:
+    assert_names_the_cause(case, command("run", case / "model.onnx", status=1))
 
 
 @on_cpu

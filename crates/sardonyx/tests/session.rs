@@ -80,6 +80,22 @@ fn errors_have_their_kinds() {
 }
 
 #[test]
+fn each_broken_case_is_refused_with_its_cause() {
+    let folders = std::fs::read_dir(format!("{ROOT}/tests/cases/broken")).unwrap().map(|entry| entry.unwrap().path());
+    let cases: Vec<_> = folders.filter(|path| path.is_dir()).collect();
+    assert!(!cases.is_empty());
+    for case in cases {
+        let expected: serde_json::Value =
+            serde_json::from_slice(&std::fs::read(case.join("expect.json")).unwrap()).unwrap();
+        let error =
+            Session::open(case.join("model.onnx"), &Options { device: Device::Cpu, ..Options::default() }).err();
+        let message = error.unwrap().to_string().replace(case.to_str().unwrap(), "").to_lowercase();
+        let mut words = expected["mentions_any"].as_array().unwrap().iter().map(|word| word.as_str().unwrap());
+        assert!(words.any(|word| message.contains(word)), "{case:?}: {message}");
+    }
+}
+
+#[test]
 fn a_fallback_says_why() {
     assert!(digits(Device::Auto).gpu().is_some());
     let session = digits(Device::CudaOrCpu(9));
