@@ -4,7 +4,8 @@
 //! value is computed with its axes in the same order, and transposed back as a view. At the next convolution the two
 //! transposes cancel.
 
-use sardonyx_ir::{Binary, Dim, Expr, Graph, Op, Result, Value};
+use sardonyx_ir::index::Affine;
+use sardonyx_ir::{Binary, Dim, Expr, Graph, Node, Op, Result, Value};
 
 use super::layout::{Layout, inverse};
 use super::moments::{Sum, row_start};
@@ -60,6 +61,15 @@ pub(crate) fn carry(graph: &Graph, has_moments: bool) -> Result<Graph> {
     })
 }
 
+/// Whether the node transposes images that have their channels last, which then carry a layout as a convolution's do.
+pub(super) fn shows_channels_first(node: &Node) -> bool {
+    let Op::Reindex(map) = &node.op else { return false };
+    let follows = |(source, axis): (&Affine, usize)| {
+        *source == Affine::fixed(0, 4).plus(axis, i64::from(axis > 0 || node.shape[0] != Dim::ONE))
+    };
+    map.len() == 4 && node.shape.len() == 4 && map.iter().zip([0, 2, 3, 1]).all(follows)
+}
+
 /// The layout that `value` inherits from a convolution, if any.
 fn layout_of(graph: &Graph, value: Value, layouts: &[Option<Layout>]) -> Option<Layout> {
     let node = &graph[value];
@@ -69,6 +79,9 @@ fn layout_of(graph: &Graph, value: Value, layouts: &[Option<Layout>]) -> Option<
         || inherited.map(|(shape, layout)| if layout.shape == *shape { layout.clone() } else { Layout::plain(shape) });
     match &node.op {
         Op::Conv(_) => Some(Layout::plain(&node.shape)),
+        Op::Reindex(map) if inherited.is_none() && shows_channels_first(node) => {
+            Layout::plain(&graph[node.inputs[0]].shape).viewed(map, &node.shape)
+        }
         Op::Reindex(map) => whole()?.viewed(map, &node.shape),
         Op::Reshape => inherited.map(|(_, layout)| layout.reshaped(&node.shape).unwrap_or(Layout::plain(&node.shape))),
         Op::Concat { .. } | Op::Gather { .. } => Some(Layout { shape: node.shape.clone(), ..whole()? }),

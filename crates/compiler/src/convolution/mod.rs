@@ -48,7 +48,7 @@ pub fn is_direct(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
 pub(crate) fn prepare(graph: Graph, folder: &Folder) -> Result<Graph> {
     let has_bytes = graph.nodes.iter().any(|node| matches!(node.dtype, DType::U8 | DType::I8));
     let graph = if has_bytes { quantized::recognize(&graph, folder)? } else { graph };
-    if !graph.nodes.iter().any(|node| matches!(node.op, Op::Conv(_))) {
+    if !graph.nodes.iter().any(|node| matches!(node.op, Op::Conv(_)) || channels_last::shows_channels_first(node)) {
         return Ok(graph);
     }
     tune_sizes(&graph);

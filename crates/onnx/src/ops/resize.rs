@@ -63,6 +63,14 @@ struct Stretch<'g> {
     times: Option<i64>,
 }
 
+impl Stretch<'_> {
+    /// Whether the axis of `x` has a constant size before and after, and few enough positions to keep a table of.
+    fn is_fixed(&self, x: Expr) -> bool {
+        const MOST_POSITIONS: i64 = 1 << 14;
+        [self.size, x.dim(self.axis)].iter().all(|size| size.as_constant().is_some_and(|size| size <= MOST_POSITIONS))
+    }
+}
+
 struct Settings {
     mapping: Mapping,
     /// `None` for the nearest neighbour.
@@ -157,9 +165,17 @@ fn resize<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
         if region.is_some() {
             inside = inside & on_axis(places.at_least(0.0) & places.at_most(last), axis, x.rank());
         }
+        let is_fixed = region.is_none() && stretches.iter().all(|stretch| stretch.is_fixed(x));
+        // A table that is the same in every run is worked out now, which saves its kernels.
+        let table = |table: Expr<'g>| {
+            if is_fixed { node.tensor(table).map(|known| node.builder.constant(known)) } else { Ok(table) }
+        };
         y = match settings.filter {
-            Some(filter) => interpolate(node, y, stretch, places, filter, &settings)?,
-            None => y.take(axis, clamped(nearest(places, settings.rounding), last)),
+            Some(filter) => {
+                let [neighbours, weights] = taps(node, stretch, last, places, filter, &settings)?;
+                interpolate(y, axis, table(neighbours)?, table(weights.cast(y.dtype()))?)
+            }
+            None => y.take(axis, table(clamped(nearest(places, settings.rounding), last))?),
         };
     }
     y = inside.select(y, settings.extrapolation);
@@ -214,19 +230,19 @@ fn clamped(places: Expr, last: Dim) -> Expr {
     places.max(0.0).min(last).cast(if is_narrow { DType::I32 } else { DType::I64 })
 }
 
-fn interpolate<'g>(
+/// The neighbours of each of `places` on an axis that ends at `last`, and their weights. These tables are
+/// `[taps, positions]`, so that neighbouring outputs read neighbouring entries.
+fn taps<'g>(
     node: &Node<'g>,
-    x: Expr<'g>,
     stretch: &Stretch<'g>,
+    last: Dim,
     places: Expr<'g>,
     filter: Filter,
     settings: &Settings,
-) -> Result<Expr<'g>> {
-    let (axis, last) = (stretch.axis, x.dim(stretch.axis) - 1);
+) -> Result<[Expr<'g>; 2]> {
     let is_widened = settings.antialias && stretch.size != Dim::ZERO;
     let narrowing = if is_widened { node.float(stretch.grown / stretch.original)?.min(1.0) } else { 1.0 };
     let radius = (filter.radius() as f64 / narrowing).ceil();
-    // The tables are `[taps, positions]`, so that neighbouring outputs read neighbouring entries.
     let offsets = node.builder.iota((2.0 * radius) as i64).cast(DType::F64) - (radius - 1.0);
     let neighbours = places.floor() + offsets.unsqueeze(1);
     let mut weights = filter.weight((neighbours - places) * narrowing);
@@ -236,10 +252,13 @@ fn interpolate<'g>(
     if settings.exclude_outside || settings.antialias {
         weights = weights / weights.sum(&[0]);
     }
-    let taps = [clamped(neighbours, last), weights.cast(x.dtype())].map(Expr::transposed);
-    Ok(combine_taps(Binary::Add, &taps, 1, &|taps| {
+    Ok([clamped(neighbours, last), weights])
+}
+
+fn interpolate<'g>(x: Expr<'g>, axis: usize, neighbours: Expr<'g>, weights: Expr<'g>) -> Expr<'g> {
+    combine_taps(Binary::Add, &[neighbours, weights].map(Expr::transposed), 1, &|taps| {
         let rank = taps[1].rank();
         let terms = x.take(axis, taps[0]) * regroup(taps[1], rank..rank, &vec![Dim::ONE; x.rank() - axis - 1]);
         if rank == 2 { move_axis(terms, axis + 1, x.rank()) } else { terms }
-    }))
+    })
 }
