@@ -188,12 +188,31 @@ FUZZED = {
         model("(int32[3, 4] x) => (y)", 'y = Pad<mode="reflect">(x, p)', p=np.array([0, -255, 0, 1])),
         "negative size",
     ),
+    "a split into a million": (model("(float[1000000] x) => (y)", "y = SplitToSequence(x)"), "the limit is 65536"),
 }
 
 
 @pytest.mark.parametrize(("source", "words"), FUZZED.values(), ids=FUZZED)
 def test_what_fuzzing_found_is_refused(backend: Backend, source: onnx.ModelProto, words: str) -> None:
     assert words in refusal(backend, source)
+
+
+def test_formulas_that_double_with_each_node(backend: Backend) -> None:
+    squares = [f"s{i + 1} = Mul(s{i}, s{i})" for i in range(60)]
+    session = backend.open(
+        model("(float[n] x) => (y)", "n = Shape(x) s0 = Sub(n, five) y = Neg(s60)", *squares, five=5)
+    )
+    for length in (4, 5, 6):
+        assert session.run(None, {"x": X[:length]})[0].tolist() == [-abs(length - 5)]
+
+
+def test_formulas_that_double_with_each_axis(backend: Backend) -> None:
+    pads = [f"x{i + 1} = Pad(x{i}, p{i})" for i in range(3)]
+    signature = "(float[a, b, c, d, e, f] x0, int64[12] p0, int64[12] p1, int64[12] p2) => (y)"
+    session = backend.open(model(signature, *pads, "y = ReduceSum<keepdims=0>(x3)"))
+    for width in (2, 3):
+        feeds = {f"p{i}": np.full(12, 2) for i in range(3)}
+        assert session.run(None, {"x0": np.ones([2] * 5 + [width], F32), **feeds})[0] == 32 * width
 
 
 def with_nodes(nodes: list[onnx.NodeProto]) -> onnx.ModelProto:

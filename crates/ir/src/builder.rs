@@ -145,7 +145,7 @@ impl Builder {
 
     /// Adds a node, or finds a simpler or an existing one with the same result.
     pub fn add<'g>(&'g self, mut op: Op, inputs: &[Expr<'g>], dtype: DType, shape: &[Dim]) -> Expr<'g> {
-        let shape: Vec<Dim> = shape.iter().map(|&size| self.sizes.classify(size)).collect();
+        let shape = self.sizes.classify(shape);
         if let Op::Reindex(map) = &mut op {
             for (step, size) in map.iter_mut().flat_map(|axis| axis.steps.iter_mut().zip(&shape)) {
                 *step *= i64::from(*size != Dim::ONE);

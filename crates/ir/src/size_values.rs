@@ -93,6 +93,7 @@ fn evaluate(sizes: &Sizes, node: &Node, inputs: &[Expr]) -> Option<Vec<Dim>> {
 
 fn combine(sizes: &Sizes, op: Binary, a: Dim, b: Dim) -> Option<Dim> {
     let truth = |holds: bool| Dim::from(i64::from(holds));
+    let [a, b] = sizes.shorten([a, b]);
     let constants = a.as_constant().zip(b.as_constant());
     Some(match op {
         Binary::Add => a + b,

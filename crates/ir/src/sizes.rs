@@ -5,6 +5,10 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::{Atom, Dim};
 
+/// A formula can double with each node or axis. These bound the terms of a tensor's count, and the length of one size.
+const MOST_TERMS: usize = 400;
+const MOST_LENGTH: usize = 1 << 13;
+
 /// A fact about sizes that a plan relies on.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum Guard {
@@ -161,9 +165,27 @@ impl Sizes {
         self.usual(dim).map_or_else(|| self.at_most(least, dim), |usual| usual >= least)
     }
 
-    /// The form that a size takes in a shape: a constant if it is below 2, else under a guard that it stays above 1.
-    pub(crate) fn classify(&self, size: Dim) -> Dim {
-        if size.as_constant().is_none() && self.less(size, 2) { self.fix(size).into() } else { size }
+    /// The form that sizes take in a shape: a constant if it is below 2, else under a guard that it stays above 1. A size
+    /// that would make the formulas too long is a constant too.
+    pub(crate) fn classify(&self, shape: &[Dim]) -> Vec<Dim> {
+        let mut terms = 1;
+        let classify = |&size: &Dim| {
+            if size.as_constant().is_some() {
+                size
+            } else if terms * size.term_count() > MOST_TERMS || size.length() > MOST_LENGTH || self.less(size, 2) {
+                self.fix(size).into()
+            } else {
+                terms *= size.term_count();
+                size
+            }
+        };
+        shape.iter().map(classify).collect()
+    }
+
+    /// The operands of a model's own arithmetic on sizes, as constants if their product would be too long a formula.
+    pub(crate) fn shorten(&self, operands: [Dim; 2]) -> [Dim; 2] {
+        let is_short = operands[0].length() * operands[1].length() <= MOST_LENGTH;
+        operands.map(|operand| if is_short { operand } else { self.fix(operand).into() })
     }
 
     fn record(&self, guard: Guard) {

@@ -7,7 +7,7 @@ use crate::node::Operator::{Any, One};
 use crate::node::{Item, Node};
 
 /// The most tensors that a split may make.
-const MOST_PARTS: i64 = 1 << 20;
+const MOST_PARTS: i64 = 1 << 16;
 
 pub(super) const OPERATORS: Table = &[
     ("", "ConcatFromSequence", One(concat)),
