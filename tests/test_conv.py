@@ -79,6 +79,8 @@ CASES = {
     "wide groups": Case((2, 48, 7, 7), (96, 16, 3, 3), {"group": 3, "pads": [1, 1, 1, 1]}),
     "wide pointwise groups": Case((1, 128, 5, 9), (96, 64, 1, 1), {"group": 2}),
     "many pixels": Case((1, 8, 45, 40), (40, 8, 2, 2)),
+    "patches of few channels": Case((5, 8, 19, 21), (40, 8, 3, 3), {"pads": [1, 2, 0, 1]}),
+    "patches of few filters": Case((5, 40, 37, 35), (6, 40, 2, 3), {"strides": [1, 2], "dilations": [2, 1]}),
     "given weights": Case((1, 16, 6, 6), (20, 16, 3, 3), weights_vary=True),
     "given depthwise weights": Case((1, 8, 6, 6), (8, 1, 3, 3), {"group": 8}, weights_vary=True),
     "upsampled line": transposed((2, 16, 9), (16, 8, 16), strides=[8], pads=[4, 4]),

@@ -59,6 +59,16 @@ struct Pending {
   }
 };
 
+// Loads 16 rows by 32 bytes of an operand of `mma`. Unless they are to stay `Exact`, floats are rounded to TF32.
+template <class T, bool Exact = false>
+__device__ __forceinline__ void load_operand(u32 (&words)[4], const void* row) {
+  load_matrices(words, row);
+  if constexpr (same_type<T, f32> && !Exact) {
+#pragma unroll
+    for (u32& word : words) word = round_to_tf32(__uint_as_float(word));
+  }
+}
+
 // The SiLU of one product times another.
 __device__ __forceinline__ float gated(float gate, float other) { return gate * quick::sigmoid(gate) * other; }
 

@@ -67,11 +67,7 @@ struct MmaProduct {
   // Reads 16 rows by 32 bytes: the upper rows are in words 0 and 2.
   template <int Height>
   __device__ __forceinline__ void read(u32 (&words)[4], const Tile<Height>& tile, int top, int slice) const {
-    load_matrices(words, &tile[top + lane % 16][panel * 8 + ((slice * 2 + lane / 16) ^ lane % 8)]);
-    if constexpr (same_type<T, f32> && !Exact) {
-#pragma unroll
-      for (u32& word : words) word = round_to_tf32(__uint_as_float(word));
-    }
+    load_operand<T, Exact>(words, &tile[top + lane % 16][panel * 8 + ((slice * 2 + lane / 16) ^ lane % 8)]);
   }
 
   __device__ __forceinline__ void multiply(Sums& sums, Sums& corrections, int stage) const {

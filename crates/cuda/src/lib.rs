@@ -44,6 +44,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "sort.cuh",
     "suppression.cuh",
     "conv_direct.cuh",
+    "conv_patch.cuh",
     "convert.cuh",
     "math.cuh",
     "reduce.cuh",

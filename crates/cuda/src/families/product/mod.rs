@@ -4,6 +4,7 @@ mod gemv;
 mod hopper;
 mod library;
 mod mma;
+mod patch;
 mod windows;
 
 use sardonyx_compiler::{Group, Opaque, Strided, VECTOR_BYTES};

@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use sardonyx_compiler::{Group, Strided};
 use sardonyx_ir::{DType, Dim, Graph, Value};
 
-use super::{Operand, PANEL_BYTES, Product, Workload, gemv, hopper, mma, usual_rows};
+use super::{Operand, PANEL_BYTES, Product, Workload, gemv, hopper, mma, patch, usual_rows};
 use crate::codegen::Writer;
 use crate::families::conv::Windows;
 use crate::lower::Lowering;
@@ -47,6 +47,10 @@ pub(in crate::families) fn lower_windows(
     let writer = Writer::new(lowering, group);
     if dtype.is_float() && product.windows.is_none() && gemv::suits(product) {
         gemv::launch(writer, product);
+    } else if let Some(windows) = &product.windows
+        && let Some(patch) = patch::Patch::choose(graph, windows, work, target)
+    {
+        patch.launch(writer, product, windows, work);
     } else if let Some(tile) = fits_hopper.then(|| hopper::Tile::choose(by_taps, target)).flatten() {
         tile.launch(writer, product, by_taps);
     } else {
