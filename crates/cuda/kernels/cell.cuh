@@ -150,6 +150,7 @@ struct Cell {
         T* const next = hidden + ((~step & 1) * Sequences + own_sequence()) * kRow + unit(round);
         team.template share<Sequences>(step + 1, next, unit(round) < Hidden ? values[0] : T(0));
         const bool is_stored = threadIdx.x % kSplit < Sequences && sequence < batch && unit(round) < Hidden;
+#pragma unroll
         for (int s = 0; s < States; ++s) {
           states[round][s] = values[s];
           if (is_stored)
