@@ -283,6 +283,26 @@ def test_a_gated_pair_of_products(backend: Backend, random: Random, rows: int, k
     assert_near(got, want, 3)
 
 
+@pytest.mark.parametrize(
+    "norm", ["LayerNormalization(x, gain, shift)", "LayerNormalization(x, gain)", "RMSNormalization(x, gain)"]
+)
+def test_a_norm_before_a_product_of_one_row(backend: Backend, random: Random, norm: str) -> None:
+    def graph(dtype: np.dtype) -> onnx.ModelProto:
+        signature, typed = (
+            f"({spell(dtype)}[1,1,2120] x) => ({spell(dtype)}[] y)",
+            {k: w.astype(dtype) for k, w in weights.items()},
+        )
+        return model(signature, f"n = {norm} y = MatMul(n, w)", **typed)
+
+    weights = {name: normal(random, F16, 2120) for name in ("gain", "shift")} | {"w": normal(random, F16, 2120, 40)}
+    x, session = normal(random, F16, 1, 1, 2120) + F16.type(30), backend.open(graph(F16))
+    assert_near(session.run(None, {"x": x})[0], expected(graph(F32), {"x": x.astype(F32)})[0], 3)
+    if backend.name == "emulator":
+        take_counters()
+        session.run(None, {"x": x})
+        assert take_counters("kernel_launches", "graph_launches") == {"kernel_launches": 1}
+
+
 @pytest.mark.parametrize(("bits", "has_zeros"), [(4, False), (4, True), (8, True)])
 def test_gather_block_quantized(backend: Backend, random: Random, bits: int, has_zeros: bool) -> None:
     weights = {"data": random.integers(0, 256, (10, 48 * bits // 8), np.uint8), "s": normal(random, F16, 10, 3)}

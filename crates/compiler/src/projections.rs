@@ -129,7 +129,7 @@ fn quantized(matrix: Expr<'_>) -> Option<(Expr<'_>, Expr<'_>, Expr<'_>)> {
 
 /// The norm that gives `row`, its input and its factors.
 fn norm(row: Expr<'_>) -> Option<(RunNorm, Expr<'_>, Expr<'_>)> {
-    let scaled = (any("x") * any("inverse") * any("factors")).cast().reshaped();
+    let scaled = (any("x") * any("inverse") * any("factors")).maybe(|x| x + any("shifts")).cast().reshaped();
     let sum = Pattern::Node(Op::Reduce(Binary::Add), vec![(any("x") * any("x")).reshaped().named("squares")]);
     let root = Pattern::Node(Op::Unary(Unary::Sqrt), vec![sum.reshaped() / scalar("count") + scalar("epsilon")]);
     let inverse = (Pattern::Number(1.0) / root).reshaped();
@@ -139,12 +139,28 @@ fn norm(row: Expr<'_>) -> Option<(RunNorm, Expr<'_>, Expr<'_>)> {
         let is_norm = inner["x"].value == x.value
             && inner["squares"].node().columns() == length.into()
             && inner.number("count")? == length as f64;
-        let fits = x.dtype() == DType::F32 && (row.dim(1) == length.into() || SHORT_RUNS.contains(&length));
-        (is_norm && fits && is_sum_of(x, row.dtype(), 2)).then_some(())?;
+        let is_whole = row.dim(1) == length.into();
+        let uncentred = uncentred(x).filter(|_| is_whole);
+        let (x, is_centred) = (uncentred.unwrap_or(x), uncentred.is_some());
+        let fits = x.dtype() == DType::F32 && (is_whole || SHORT_RUNS.contains(&length));
+        (is_norm && fits && is_sum_of(x, row.dtype(), 2) && (is_centred || outer.get("shifts").is_none()))
+            .then_some(())?;
         let narrow = if x.node().op == Op::Cast { x.operand(0) } else { x.cast(row.dtype()) };
-        let norm = RunNorm { length, epsilon_bits: (inner.number("epsilon")? as f32).to_bits() };
-        Some((norm, narrow.reshape(&row.shape()), outer["factors"].reshape(&row.shape())))
+        let norm = RunNorm { length, is_centred, epsilon_bits: (inner.number("epsilon")? as f32).to_bits() };
+        let shifts =
+            is_centred.then(|| outer.get("shifts").unwrap_or_else(|| x.builder.full(DType::F32, &x.shape(), 0.0)));
+        let factors: Vec<_> = [outer["factors"]].into_iter().chain(shifts).map(|x| x.reshape(&row.shape())).collect();
+        Some((norm, narrow.reshape(&row.shape()), x.builder.concat(&factors, 0)))
     })
+}
+
+/// The value that gives `centred` when the mean of its last axis is taken off.
+fn uncentred(centred: Expr<'_>) -> Option<Expr<'_>> {
+    let outer = (any("x") - any("mean")).matches(centred).ok()?.remove(0);
+    let sum = Pattern::Node(Op::Reduce(Binary::Add), vec![any("terms")]);
+    let inner = (sum.reshaped() / scalar("count")).reshaped().matches(unrepeated(outer["mean"])?).ok()?.remove(0);
+    let (x, length) = (outer["x"], centred.node().columns().as_constant()?);
+    (inner["terms"].value == x.value && inner.number("count")? == length as f64).then_some(x)
 }
 
 /// Whether `x` is a widened `dtype`, or a sum of those at most `depth` deep: a residual, which models keep in `dtype`.

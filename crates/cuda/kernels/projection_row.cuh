@@ -11,7 +11,8 @@
 // Across: how many groups of those a block has, each for `Pairs` pairs of the matrix's rows.
 // Gated:  a pair is the same row of two matrices, which give one result.
 // Run:    the length of the runs that are normalized, or 0.
-template <class Matrix, int Along, int Across, int Pairs, bool Gated, int Run>
+// Centred: the norm takes off the mean of the whole row, and its factors have a second row that it adds.
+template <class Matrix, int Along, int Across, int Pairs, bool Gated, int Run, bool Centred>
 struct RowProjection {
   using T = typename Matrix::Element;
   using Piece = Vector<u32, 4>;
@@ -22,7 +23,7 @@ struct RowProjection {
 
   struct Shared {
     alignas(16) float partial[rows][8 * Along + 4];
-    alignas(16) float squares[32];
+    alignas(16) float warp_sums[2][16];
     // The padding keeps a fragment's pieces in different banks.
     Piece input[Matrix::pieces][is_staged ? fragments + 2 : 1];
   };
@@ -32,34 +33,45 @@ struct RowProjection {
   static INLINE u32 piece_number(int i) { return min(i * threads + int(threadIdx.x), pieces - 1); }
   static INLINE bool holds(int i) { return (i + 1) * threads <= pieces || i * threads + threadIdx.x < pieces; }
 
+  // The sum of all threads' `parts`, through memory that serves just this call.
+  static INLINE float block_sum(const float (&parts)[held], float* warp_sums) {
+    float total = 0;
+#pragma unroll
+    for (int i = 0; i < held; ++i) total += holds(i) ? parts[i] : 0;
+    warp_sums[threadIdx.x / 32] = lane_sum<32>(total);
+    __syncthreads();
+    total = 0;
+#pragma unroll
+    for (int warp = 0; warp < threads / 32; ++warp) total += warp_sums[warp];
+    return total;
+  }
+
   template <class Step>
-  INLINE void normalize(Piece (&input)[held], Kept<Step> (&early)[held], float epsilon) const {
-    Vector<float, 8> factors[held];
-    float squares[held] = {}, total = 0;
+  INLINE void normalize(Piece (&input)[held], Kept<Step> (&early)[1 + Centred][held], float epsilon) const {
+    Vector<float, 8> factors[1 + Centred][held];
 #pragma unroll
-    for (int i = 0; i < held; ++i) factors[i] = early[i].step()();
+    for (int i = 0; i < (1 + Centred) * held; ++i) factors[i / held][i % held] = early[i / held][i % held].step()();
+    float mean = 0, sums[held] = {}, squares[held] = {}, total = 0;
+    const auto element = [&](int i, int e) { return float(bit_cast<Vector<T, 8>>(input[i]).at[e]) - mean; };
+    if constexpr (Centred) {
 #pragma unroll
-    for (int i = 0; i < held; ++i) {
-      const auto x = bit_cast<Vector<T, 8>>(input[i]);
-#pragma unroll
-      for (int e = 0; e < 8; ++e) squares[i] = fmaf(float(x.at[e]), float(x.at[e]), squares[i]);
-      if (holds(i)) total += squares[i];
+      for (int i = 0; i < 8 * held; ++i) sums[i / 8] += element(i / 8, i % 8);
+      mean = block_sum(sums, shared.warp_sums[0]) * (1.0f / Run);
     }
-    if constexpr (Run == Matrix::k) {
-      shared.squares[threadIdx.x / 32] = lane_sum<32>(total);
-      __syncthreads();
-      total = 0;
 #pragma unroll
-      for (int warp = 0; warp < threads / 32; ++warp) total += shared.squares[warp];
-    }
+    for (int i = 0; i < 8 * held; ++i)
+      squares[i / 8] = fmaf(element(i / 8, i % 8), element(i / 8, i % 8), squares[i / 8]);
+    if constexpr (Run == Matrix::k) total = block_sum(squares, shared.warp_sums[1]);
 #pragma unroll
     for (int i = 0; i < held; ++i) {
       if constexpr (Run != Matrix::k) total = lane_sum<Run / 8>(squares[i]);
       const float inverse = rsqrtf(fmaf(total, 1.0f / Run, epsilon));
-      const auto x = bit_cast<Vector<T, 8>>(input[i]);
-      const auto scaled = [&](int e) { return float(x.at[e]) * inverse * factors[i].at[e]; };
+      const auto normed = [&](int e) {
+        const float scaled = element(i, e) * inverse * factors[0][i].at[e];
+        return Centred ? scaled + factors[Centred][i].at[e] : scaled;
+      };
 #pragma unroll
-      for (int e = 0; e < 4; ++e) input[i].at[e] = pack<T>(scaled(2 * e), scaled(2 * e + 1));
+      for (int e = 0; e < 4; ++e) input[i].at[e] = pack<T>(normed(2 * e), normed(2 * e + 1));
     }
   }
 
@@ -83,9 +95,10 @@ struct RowProjection {
       return (step + 1) * 32 * Along <= fragments || step * 32 * Along + place < fragments;
     };
 
-    Kept<decltype(factors(0, 0))> early[held];
+    Kept<decltype(factors(0, 0))> early[1 + Centred][held];
 #pragma unroll
-    for (int i = 0; i < held; ++i) early[i].keep(factors(0, piece_number(i) * 8));
+    for (int i = 0; i < (1 + Centred) * held; ++i)
+      early[i / held][i % held].keep(factors(i / held, piece_number(i % held) * 8));
     typename Matrix::Fragment weights[steps][2 * Pairs] = {};
 #pragma unroll
     for (int row = 0; row < 2 * Pairs; ++row) {

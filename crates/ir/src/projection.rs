@@ -14,6 +14,8 @@ pub struct Projection {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RunNorm {
     pub length: i64,
+    /// Whether the mean is taken off first, and the factors have a second row that is added last.
+    pub is_centred: bool,
     /// The bits of the float32 that is added to the mean square.
     pub epsilon_bits: u32,
 }
@@ -31,7 +33,7 @@ pub struct Weights<T> {
 #[derive(Debug, Clone)]
 pub struct ProjectionOperands<T> {
     pub input: T,
-    /// Float32 of the input's shape, if there is a norm.
+    /// Float32 rows as long as the input, which is one row, if there is a norm.
     pub factors: Option<T>,
     pub matrices: Vec<Weights<T>>,
 }
@@ -66,10 +68,12 @@ impl Projection {
 
     pub(crate) fn decompose<'g>(self, inputs: &[Expr<'g>]) -> Expr<'g> {
         let ProjectionOperands { mut input, factors, matrices } = self.operands(inputs);
-        if let Some((RunNorm { length, epsilon_bits }, factors)) = self.norm.zip(factors) {
+        if let Some((RunNorm { length, is_centred, epsilon_bits }, factors)) = self.norm.zip(factors) {
             let runs = input.widen().reshape(&[input.count().div_floor(length), Dim::from(length)]);
+            let runs = if is_centred { runs - runs.mean(&[1]) } else { runs };
             let roots = ((runs * runs).mean(&[1]) + f64::from(f32::from_bits(epsilon_bits))).sqrt();
-            input = ((runs / roots).reshape(&input.shape()) * factors).cast(input.dtype());
+            let scaled = (runs / roots).reshape(&input.shape()) * factors.slice(0, 0, 1);
+            input = if is_centred { scaled + factors.slice(0, 1, 1) } else { scaled }.cast(input.dtype());
         }
         let products = matrices.into_iter().map(|matrix| input.matmul(matrix.dequantized().transposed()));
         products.reduce(|gate, other| gate * gate.sigmoid() * other).unwrap_or(input)

@@ -43,13 +43,14 @@ pub(super) fn launch(mut writer: Writer, problem: &Problem) {
     let shared_bytes = rows * (8 * along + 4) * 4 + 256 + if is_staged { 2 * k } else { 0 };
     let body = format!(
         "{}const auto factors = {};\n\
-         using Kernel = RowProjection<Matrix, {along}, {across}, {pairs}, {}, {}>;\n\
+         using Kernel = RowProjection<Matrix, {along}, {across}, {pairs}, {}, {}, {}>;\n\
          static_assert(sizeof(Kernel::Shared) <= {shared_bytes});\n\
          Kernel{{}}.run({}, {}, factors, {}, epilogue);",
         problem.prelude(&mut writer, "projection_row.cuh", 1),
         problem.operands.factors.map_or("[](Index, Index) { return 0; }".into(), |factors| writer.reader(factors, 8)),
         op.is_gated,
         op.norm.map_or(0, |norm| norm.length),
+        op.norm.is_some_and(|norm| norm.is_centred),
         problem.arguments(&mut writer),
         problem.n,
         literal(DType::F32, op.norm.map_or(0.0, |norm| f32::from_bits(norm.epsilon_bits).into())),
