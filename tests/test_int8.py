@@ -1,11 +1,14 @@
 """Products and convolutions of 8-bit operands, against onnxruntime."""
 
+from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import onnxruntime
 import pytest
+from onnxruntime import quantization
 
 from harness import CPU, F32, Backend, assert_close, model, normal, spell, take_counters
 
@@ -148,6 +151,43 @@ def test_a_range_is_found_by_the_kernel_before(
         take_counters()
         backend.open(made).run(None, {"x": x})
         assert take_counters("kernel_launches") == {"kernel_launches": launches}
+
+
+def quantizable(random: np.random.Generator) -> onnx.ModelProto:
+    """With an operator for each that onnxruntime's quantizer emits."""
+    shapes = {
+        "w1": (16, 3, 7, 7),
+        "w2": (16, 16, 3, 3),
+        "w3": (16, 1, 3, 3),
+        "b": (16,),
+        "w4": (16, 32),
+        "w5": (16, 16),
+    }
+    return model(
+        "(float[n, 3, 20, 20] x) => (float[n, 16] y)",
+        "c1 = Conv<strides = [2, 2], pads = [3, 3, 3, 3]>(x, w1, b) r = Relu(c1) p = MaxPool<kernel_shape = [2, 2]>(r)",
+        "c2 = Conv<pads = [1, 1, 1, 1]>(p, w2, b) s = Add(c2, p) l = LeakyRelu(s)",
+        "c3 = Conv<group = 16, pads = [1, 1, 1, 1]>(l, w3) g = Sigmoid(c3) m = Mul(l, g) j = Concat<axis = 1>(m, l)",
+        "a = AveragePool<kernel_shape = [3, 3]>(j) t = GlobalAveragePool(a) f = Flatten(t)",
+        "h = Gemm<transB = 1>(f, w4, b) u = Softmax(h) y = MatMul(u, w5)",
+        opset=21,
+        **{name: normal(random, F32, *shape, scale=np.prod(shape[1:]) ** -0.5) for name, shape in shapes.items()},
+    )
+
+
+@pytest.mark.parametrize("form", ["dynamic", "QDQ", "QOperator"])
+def test_what_the_quantizer_writes(backend: Backend, random: np.random.Generator, tmp_path: Path, form: str) -> None:
+    source, path, x = tmp_path / "float.onnx", tmp_path / "bytes.onnx", normal(random, F32, 4, 3, 20, 20)
+    onnx.save(quantizable(random), source)
+    if form == "dynamic":
+        quantization.quantize_dynamic(source, path, weight_type=quantization.QuantType.QUInt8)
+    else:
+        calibration = SimpleNamespace(get_next=partial(next, iter([{"x": x}]), None))
+        types = {"activation_type": quantization.QuantType.QUInt8, "weight_type": quantization.QuantType.QUInt8}
+        quantization.quantize_static(source, path, calibration, quantization.QuantFormat[form], **types)
+    want = reference(onnx.load(path), x)
+    # A value beside a tie may round the other way, which moves the result by a few of its 255 steps.
+    assert_close(backend.open(path).run(None, {"x": x})[0], want, atol=float(np.ptp(want)) / 100)
 
 
 @pytest.mark.on("cpu")

@@ -10,12 +10,12 @@ from harness import CPU, F32, Backend, assert_close, model, normal, take_counter
 
 
 def test_a_mask_is_searched_once(backend: Backend, random: np.random.Generator) -> None:
-    nodes = "m = Greater(x, zero) o = Not(m) a = NonZero(m) b = NonZero(o) c = NonZero(m) d = NonZero(o)"
+    nodes = "m = Greater(x, zero) o = Not(m) a = NonZero(o) b = NonZero(m) c = NonZero(o) d = NonZero(m)"
     signature = "(float[n, 3] x) => (int64[2, ?] y)"
     session = backend.open(model(signature, nodes, "y = Concat<axis = 1>(a, b, c, d)", zero=F32.type(0)))
-    once = backend.open(model(signature, nodes.split(" c =")[0], "y = Concat<axis = 1>(a, b)", zero=F32.type(0)))
-    for x in normal(random, F32, 7, 3), normal(random, F32, 12, 3), np.ones((5, 3), F32):
-        want = np.concatenate([np.argwhere(x > 0), np.argwhere(x <= 0)] * 2).T
+    once = backend.open(model(signature, nodes.split(" b =")[0], "y = Concat<axis = 1>(a, a)", zero=F32.type(0)))
+    for x in normal(random, F32, 7, 3), normal(random, F32, 12, 3), np.ones((5, 3), F32), np.zeros((5, 3), F32):
+        want = np.concatenate([np.argwhere(x <= 0), np.argwhere(x > 0)] * 2).T
         assert_close(session.run(None, {"x": x})[0], want)
     if backend.name == "emulator":
         waits = []

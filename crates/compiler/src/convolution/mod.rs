@@ -39,6 +39,7 @@ const LENGTH_CLASSES: [(i64, i64, i64); 3] = [(4096, 256, 32768), (384, 224, 640
 pub fn is_direct(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
     let at_most = |size: Dim, most: usize| size.as_constant().is_some_and(|size| size <= most as i64);
     let is_short = at_most(weights[weights.len() - 1], NARROW) && at_most(Dim::product(&weights[1..]), SHORT_SUM);
+    let is_short = is_short && (conv.groups != Dim::ONE || std::env::var("SX_SHORT").is_err());
     let is_wide = |size: Dim| size.as_constant().is_some_and(|size| size % WIDE_GROUP == 0);
     let has_wide_groups = is_wide(weights[weights.len() - 1]) && is_wide(weights[0].div_floor(conv.groups));
     dtype.is_float() && (is_short || conv.groups != Dim::ONE && !has_wide_groups)
@@ -117,6 +118,7 @@ fn has_kernel(conv: &Conv, x: Expr, weights: Expr, result: &[Dim]) -> bool {
 fn for_tensor_cores<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> (Conv, Expr<'g>, Expr<'g>) {
     let last = x.rank() - 1;
     if last == 1
+        || std::env::var("SX_STEM").is_ok()
         || x.builder.sizes().less(NARROW, weights.dim(last))
         || conv.slides.iter().any(|slide| slide.dilation != 1)
     {

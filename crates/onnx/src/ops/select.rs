@@ -1,6 +1,6 @@
 //! Operators whose result's size depends on the data. Each ends a segment to read one count.
 
-use sardonyx_ir::{Binary, DType, Dim, Expr, Result};
+use sardonyx_ir::{Binary, DType, Dim, Expr, Op, Result, Unary};
 
 use super::Table;
 use super::arguments::{at, flat, merge, move_axis, positions};
@@ -24,7 +24,17 @@ pub(super) fn find_true<'g, const N: usize>(
 
 fn non_zero<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let x = node.input(0)?;
-    node.coordinates(x, || Ok(find_true(node, x.cast(DType::Bool), [])?.0))
+    node.coordinates(x, || {
+        // Indexing by a mask's negation goes with indexing by the mask, whose count then needs no read of its own.
+        let is_negation = x.dtype() == DType::Bool && x.node().op == Op::Unary(Unary::Not);
+        let opposite = if is_negation { x.operand(0) } else { node.builder.scalar(DType::F32, 0.0) };
+        let (found, [opposite]) = find_true(node, x.cast(DType::Bool), [opposite])?;
+        if opposite.dtype() == DType::Bool {
+            let ([words, ends, _], rest) = (opposite.count_true(), node.sizes.max(x.count() - found.dim(1), 0));
+            node.coordinates(opposite, || Ok(node.builder.compact(words, ends, &x.shape(), rest)))?;
+        }
+        Ok(found)
+    })
 }
 
 /// The first input and the axis to work on. Without the attribute `axis`, the input is flattened.
