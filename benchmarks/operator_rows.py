@@ -99,6 +99,7 @@ MEMORY_BOUND = [
     Row("transpose/to-last", 20, "y = Transpose<perm=[0, 2, 3, 1]>(a)", [MAPS]),
     Row("transpose/image", 28, "y = Transpose<perm=[0, 3, 1, 2]>(a)", [floats(N, 224, 224, 3)]),
     Row("transpose/odd", 4099, "y = Transpose(a)", [ODD_MATRIX]),
+    Row("transpose/small-maps", 40, "y = Transpose<perm=[0, 2, 3, 1]>(a)", [floats(N, 2048, 7, 7)]),
     Row("transpose/half", 40, "y = Transpose<perm=[0, 2, 3, 1]>(a)", [HALF_MAPS]),
     Row("transpose/bytes", 112, "y = Transpose<perm=[0, 2, 3, 1]>(a)", [octets(N, 3, 224, 224)]),
     Row("depth-to-space", 20, "y = DepthToSpace<blocksize=2>(a)", [MAPS]),

@@ -151,9 +151,18 @@ def test_scatters_with_collisions(
     assert_close(run(backend, nodes, x, places=places, updates=updates)[0], want)
 
 
-@pytest.mark.parametrize("shape", [(1031, 1027), (40, 1002, 33)])
-def test_a_large_odd_transpose(backend: Backend, random: np.random.Generator, shape: Shape) -> None:
-    x, order = normal(random, F32, *shape), [*range(len(shape) - 2), len(shape) - 1, len(shape) - 2]
+@pytest.mark.parametrize(
+    ("shape", "order"),
+    [
+        ((1031, 1027), [1, 0]),
+        ((40, 1002, 33), [0, 2, 1]),
+        ((9, 40, 14, 14), [0, 2, 3, 1]),
+        ((9, 7, 7, 160), [0, 3, 1, 2]),
+        ((18, 5, 6, 7, 20), [3, 4, 0, 1, 2]),
+    ],
+)
+def test_a_large_odd_transpose(backend: Backend, random: np.random.Generator, shape: Shape, order: list[int]) -> None:
+    x = normal(random, F32, *shape)
     assert_close(run(backend, f"y = Transpose<perm={order}>(x)", x)[0], x.transpose(order))
 
 
@@ -165,3 +174,16 @@ def test_many_aligned_regions(backend: Backend, random: np.random.Generator) -> 
     )
     (want,) = onnxruntime.InferenceSession(built.SerializeToString()).run(None, {"x": x})
     assert_close(backend.open(built).run(None, {"x": x})[0], want, atol=2e-5)
+
+
+@pytest.mark.parametrize("count", [20, 700])
+@pytest.mark.parametrize(("reduction", "dtype"), [("none", np.uint8), ("add", np.float16), ("add", np.float64)])
+def test_scatters_of_whole_rows(
+    backend: Backend, random: np.random.Generator, count: int, reduction: str, dtype: type
+) -> None:
+    x, updates = (random.integers(9, size=(length, 48)).astype(dtype) for length in (15, count))
+    places, want = random.integers(15, size=(count, 1)), x.copy()
+    for (place,), update in zip(places, updates, strict=True):
+        want[place] = update if reduction == "none" else want[place] + update
+    nodes = f'y = ScatterND<reduction="{reduction}">(x, places, updates)'
+    assert_close(run(backend, nodes, x, places=places, updates=updates)[0], want)

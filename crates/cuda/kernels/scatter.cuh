@@ -14,6 +14,29 @@ INLINE void copy_unless_in_place(const u8* from, u8* to, i64 bytes) {
   if (first < bytes % 16) to[bytes - 1 - first] = from[bytes - 1 - first];
 }
 
+// Neighbouring elements of a row that moves as a whole, which pass for one element.
+template <class T, int N>
+struct alignas(sizeof(T) * N) Strip {
+  T at[N];
+
+  Strip() = default;
+
+  template <class From>
+  INLINE explicit Strip(Strip<From, N> from) {
+#pragma unroll
+    for (int i = 0; i < N; ++i) at[i] = T(from.at[i]);
+  }
+};
+
+template <class Combine>
+INLINE auto for_strips(Combine combine) {
+  return [=](auto a, auto b) {
+#pragma unroll
+    for (int i = 0; i < sizeof(a) / sizeof(a.at[0]); ++i) a.at[i] = combine(a.at[i], b.at[i]);
+    return a;
+  };
+}
+
 // The data is `[outer, size, inner]`, the updates `[outer, count, inner]` and the indices `[outer, count, varying]`,
 // where `varying` is `inner`, or 1 if whole rows move together. The indices that may collide form a *line*.
 template <class Position, class Given>

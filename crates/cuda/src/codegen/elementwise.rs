@@ -8,7 +8,7 @@ use super::block::Block;
 use super::evaluate::{Element, Position};
 use super::gathering::{gathering, shared_axis};
 use super::parts::parts;
-use super::transposing::{read_axis, transposing};
+use super::transposing::{crossed_axes, transposing};
 use super::writer::indented;
 use super::{Geometry, Writer};
 
@@ -32,8 +32,8 @@ pub(crate) fn elementwise(mut writer: Writer, count: Dim, tiles: bool) {
     if !tiles && let Some((axis, depth)) = shared_axis(&mut writer) {
         return gathering(writer, axis, depth);
     }
-    if !tiles && let Some(axis) = read_axis(&mut writer) {
-        return transposing(writer, axis);
+    if !tiles && let Some(runs) = crossed_axes(&mut writer) {
+        return transposing(writer, runs);
     }
     let (graph, group) = (writer.graph, writer.group);
     let per_byte = group.stores.iter().map(|&stored| (8 / graph[stored].dtype.bits()).max(1)).max().unwrap_or(1);

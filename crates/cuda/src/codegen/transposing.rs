@@ -1,7 +1,9 @@
 //! The schedule of an elementwise kernel that reads along one axis and writes along another. Each thread takes a small
 //! patch of the two, so that its loads and its stores are both vectors, and a warp takes a patch of patches.
 
-use sardonyx_ir::{Dim, index};
+use std::ops::Range;
+
+use sardonyx_ir::{Dim, Term, index};
 
 use super::block::Block;
 use super::evaluate::Position;
@@ -20,37 +22,50 @@ const LEAST_PATCH: usize = 8;
 /// Below this many elements the cache hides a poor order.
 const LARGE: i64 = 1 << 16;
 
-/// The axis of the stored values along which the kernel's bulk lies in memory, if that is not their last.
-pub(super) fn read_axis(writer: &mut Writer) -> Option<usize> {
+/// Two runs of the stored values' axes, each of which can be taken as one axis: that along which the kernel's bulk lies
+/// in memory, and the last. `None` if these are the same.
+pub(super) fn crossed_axes(writer: &mut Writer) -> Option<[Range<usize>; 2]> {
     let (shape, sizes) = (writer.stored_shape()?, &writer.graph.sizes);
     let last = shape.len().checked_sub(1)?;
     let mut probe = Block::new(writer, 1);
     let axes: Vec<Dim> = shape.iter().map(|&size| Dim::index(probe.fresh(), size)).collect();
     probe.evaluate_run(&[Position::at(axes.clone(), shape)]);
+    let part = |position: Dim, axis: usize| {
+        let has_axis = |term: &Term| term.atoms.iter().any(|&atom| Dim::from(atom) == axes[axis]);
+        Dim::sum(position.terms().into_iter().filter(has_axis))
+    };
     let is_across = |position: Dim| {
         let terms = position.terms();
         let follows = |axis: &usize| axes[*axis].terms().first().is_some_and(|term| terms.contains(term));
-        let strides_along_last = terms.iter().any(|term| term.atoms.iter().any(|&atom| Dim::from(atom) == axes[last]));
-        (0..last).find(follows).filter(|_| strides_along_last && !follows(&last))
+        let axis = (0..last).find(follows).filter(|_| part(position, last) != Dim::ZERO && !follows(&last))?;
+        Some((position, axis))
     };
-    let axis = probe.loaded().find_map(|(_, position)| is_across(position))?;
-    let is_roomy = |axis: usize| sizes.at_most(SIDE, shape[axis]);
+    let (position, axis) = probe.loaded().find_map(|(_, position)| is_across(position))?;
+    let continues = |&outer: &usize| {
+        let inner = outer + 1;
+        shape[outer] != Dim::ONE
+            && part(position, outer) * axes[inner] == part(position, inner) * shape[inner] * axes[outer]
+    };
+    let run =
+        |least: usize, inner: usize| (least..inner).rev().take_while(continues).last().unwrap_or(inner)..inner + 1;
+    let runs = [run(0, axis), run(axis + 1, last)];
+    let is_roomy = |run: &Range<usize>| sizes.at_most(SIDE, Dim::product(&shape[run.clone()]));
     let is_large = Dim::product(shape).as_constant().map_or_else(|| writer.is_bulky(), |count| count >= LARGE);
-    (is_large && is_roomy(axis) && is_roomy(last)).then_some(axis)
+    (is_large && runs.iter().all(is_roomy)).then_some(runs)
 }
 
-pub(super) fn transposing(mut writer: Writer, axis: usize) {
+pub(super) fn transposing(mut writer: Writer, [read, written]: [Range<usize>; 2]) {
     let (graph, stores) = (writer.graph, &writer.group.stores);
     let shape = &graph[stores[0]].shape;
-    let last = shape.len() - 1;
-    let run = |axis: usize, most: usize| {
-        [16, 8, 4, 2].into_iter().find(|&run| run <= most && writer.is_multiple(shape[axis], run)).unwrap_or(1)
+    let [height, width] = [&read, &written].map(|run| Dim::product(&shape[run.clone()]));
+    let run = |size: Dim, most: usize| {
+        [16, 8, 4, 2].into_iter().find(|&run| run <= most && writer.is_multiple(size, run)).unwrap_or(1)
     };
-    let wide = run(last, writer.lanes().min(8));
-    let deep = run(axis, writer.lanes().min(MOST_PATCH / wide));
-    let (down, across) = (shape[axis].div_floor(deep), shape[last].div_floor(wide));
+    let wide = run(width, writer.lanes().min(8));
+    let deep = run(height, writer.lanes().min(MOST_PATCH / wide));
+    let (down, across) = (height.div_floor(deep), width.div_floor(wide));
     let mut others = shape.clone();
-    (others[axis], others[last]) = (Dim::ONE, Dim::ONE);
+    read.clone().chain(written.clone()).for_each(|axis| others[axis] = Dim::ONE);
     let mut at = index::unflatten(Dim::index(0, Dim::product(&others)), &others, Dim::div_floor);
 
     let wanted = if wide * deep < LEAST_PATCH && writer.is_bulky() { LEAST_PATCH / (wide * deep) } else { 1 };
@@ -60,12 +75,15 @@ pub(super) fn transposing(mut writer: Writer, axis: usize) {
     let ids: Vec<u32> = (0..patches).map(|_| block.fresh()).collect();
     let mut results = Vec::new();
     for (id, row) in ids.iter().flat_map(|&id| (0..deep).map(move |row| (id, row))) {
-        at[axis] = Dim::index(id, down) * deep + row;
         let position = |lane: usize| {
-            at[last] = Dim::index(2, across) * wide + lane;
+            let places = [Dim::index(id, down) * deep + row, Dim::index(2, across) * wide + lane];
+            for (run, place) in [read.clone(), written.clone()].into_iter().zip(places) {
+                at.splice(run.clone(), index::unflatten(place, &shape[run], |a, b| block.divide(a, b)));
+            }
             Position::at(at.clone(), shape)
         };
-        results.extend(block.evaluate_run(&(0..wide).map(position).collect::<Vec<_>>()));
+        let positions: Vec<Position> = (0..wide).map(position).collect();
+        results.extend(block.evaluate_run(&positions));
     }
     results.iter().for_each(|(stored, start, elements)| block.store(*stored, *start, elements, &Vec::new()));
     let blocks = [down.div_ceil(SIDE * patches), across.div_ceil(SIDE)];

@@ -1,11 +1,11 @@
 //! Scatters (`kernels/scatter.cuh`): short lines of the data in shared memory, or else a copy of it and then one of three
 //! ways to settle indices that collide.
 
-use sardonyx_compiler::{Group, Opaque, Strided};
+use sardonyx_compiler::{Group, Opaque, Strided, VECTOR_BYTES};
 use sardonyx_ir::{Binary, Dim, Graph, Value, index};
 
 use super::sort::Sort;
-use crate::codegen::{Geometry, Writer, combiner, computed_type};
+use crate::codegen::{Geometry, Writer, combiner, computed_type, stored_type};
 use crate::lower::Lowering;
 
 const THREADS: u32 = 256;
@@ -43,6 +43,8 @@ struct Scatter<'a> {
     count: Dim,
     inner: Dim,
     varying: Dim,
+    /// The elements of a `Strip`, in which `inner` is counted.
+    lanes: usize,
     /// Of a position.
     bits: usize,
 }
@@ -59,7 +61,21 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, axis:
         lowering.allow_in_place(anchor, data);
     }
     let bits = if is_narrow { 32 } else { 64 };
-    let scatter = Scatter { group, anchor, axis, indices, outer, size, count, inner, varying, bits };
+    let widest = VECTOR_BYTES / node.dtype.widened().bytes(1);
+    let lanes = if varying == Dim::ONE && inner.mod_floor(widest) == Dim::ZERO { widest } else { 1 };
+    let scatter = Scatter {
+        group,
+        anchor,
+        axis,
+        indices,
+        outer,
+        size,
+        count,
+        inner: inner.div_floor(lanes),
+        varying,
+        lanes,
+        bits,
+    };
     let is_searched = count.as_constant().is_some_and(|count| count <= MOST_SEARCHED);
     let room = WARP_BYTES / node.dtype.widened().bytes(1).max(4);
     if !is_searched && inner == Dim::ONE && graph.sizes.at_most(size, room) && graph.sizes.at_most(count, WARP_UPDATES)
@@ -89,8 +105,10 @@ impl Scatter<'_> {
 
     fn by_warp(&self, lowering: &mut Lowering, room: i64, combine: Option<Binary>) {
         let mut writer = Writer::new(lowering, self.group);
-        let (from, [to, updates]) = (writer.pointer(writer.graph[self.anchor].inputs[0]), self.tensors(&mut writer));
-        let (object, computed, combine) = (self.object(&mut writer), self.computed(&writer), combiner_or_last(combine));
+        let node = &writer.graph[self.anchor];
+        let [from, to, updates] = [node.inputs[0], self.anchor, node.inputs[2]].map(|value| writer.pointer(value));
+        let (object, computed, combine) =
+            (self.object(&mut writer), computed_type(node.dtype), combiner_or_last(combine));
         let body = format!("{object}.by_warp<{WARPS}, {room}, {computed}>({from}, {to}, {updates}, {combine});");
         writer.launch("scatter_lines", Geometry::new(self.outer.div_ceil(WARPS), 32 * WARPS as u32), &body);
     }
@@ -99,7 +117,7 @@ impl Scatter<'_> {
         let combine = combiner_or_last(combine);
         self.launch(lowering, "scatter", self.count * self.inner, |writer| {
             let ([data, updates], computed) = (self.tensors(writer), self.computed(writer));
-            format!("by_search<{computed}>({data}, {updates}, {combine})")
+            format!("by_search<{computed}>({data}, {updates}, for_strips({combine}))")
         });
     }
 
@@ -122,14 +140,14 @@ impl Scatter<'_> {
         sort.lower(lowering, (&entry, sorted), |writer| format!("{}.target(row, column)", self.object(writer)));
 
         let (chunks, dtype) = (self.count.div_ceil(CHUNK), lowering.graph[self.anchor].dtype);
-        let heads = lowering.scratch(self.outer * chunks * self.inner * dtype.widened().bytes(1));
+        let heads = lowering.scratch(self.outer * chunks * self.inner * dtype.widened().bytes(self.lanes));
         let rest = |writer: &mut Writer| {
             let (heads, updates) = (writer.memory(&self.computed(writer), heads), self.updates(writer));
-            format!("{heads}, {updates}, {}, {combine}", writer.memory(&entry, sorted))
+            format!("{heads}, {updates}, {}, for_strips({combine})", writer.memory(&entry, sorted))
         };
         self.launch(lowering, "scatter_heads", chunks * self.inner, |w| format!("combine_heads<{CHUNK}>({})", rest(w)));
         self.launch(lowering, "scatter_by_sort", self.count * self.inner, |writer| {
-            format!("by_sort<{CHUNK}>({}, {})", writer.pointer(self.anchor), rest(writer))
+            format!("by_sort<{CHUNK}>({}, {})", self.strips(writer, self.anchor), rest(writer))
         });
     }
 
@@ -151,16 +169,21 @@ impl Scatter<'_> {
         format!("Scatter<u{bits}, {given}>{{{indices}, {sizes}, {fault}}}")
     }
 
+    fn strips(&self, writer: &mut Writer, value: Value) -> String {
+        let pointer = writer.lowering.pointer(value);
+        writer.memory(&format!("Strip<{}, {}>", stored_type(writer.graph[value].dtype), self.lanes), pointer)
+    }
+
     fn updates(&self, writer: &mut Writer) -> String {
-        writer.pointer(writer.graph[self.anchor].inputs[2])
+        self.strips(writer, writer.graph[self.anchor].inputs[2])
     }
 
     fn tensors(&self, writer: &mut Writer) -> [String; 2] {
-        [writer.pointer(self.anchor), self.updates(writer)]
+        [self.strips(writer, self.anchor), self.updates(writer)]
     }
 
     fn computed(&self, writer: &Writer) -> String {
-        computed_type(writer.graph[self.anchor].dtype)
+        format!("Strip<{}, {}>", computed_type(writer.graph[self.anchor].dtype), self.lanes)
     }
 }
 
