@@ -134,6 +134,7 @@ CASES = {
     "recurrence in chunks": linear_attention(70),
     "cell": cell("GRU", 3, 5),
     "cell across a cluster": cell("LSTM", 4, 256),
+    "cell across the GPU": cell("LSTM", 4, 300),
     "scan": along_rows("y = CumSum(x, axis)", 7, 301, axis=np.array(1)),
     "scan of long rows": along_rows("y = CumSum(x, axis)", 2, 70_001, axis=np.array(1)),
     "scan of columns": along_rows("y = CumSum(x, axis)", 4500, 37, axis=np.array(0)),

@@ -86,7 +86,9 @@ def test_decoder(capability: str, new: int, bits: int | None, random: np.random.
     compile_kernels(tmp_path / "model.onnx", capability, *sizes)
 
 
-@pytest.mark.parametrize(("dtype", "hidden", "batch"), [(F32, 256, 1), (F32, 256, 64), (F32, 601, 9), (F64, 128, 40)])
+@pytest.mark.parametrize(
+    ("dtype", "hidden", "batch"), [(F32, 256, 1), (F32, 256, 64), (F32, 601, 9), (F64, 128, 40), (F64, 300, 2)]
+)
 def test_recurrent_layer(capability: str, dtype: np.dtype, hidden: int, batch: int, tmp_path: Path) -> None:
     weights = {"w": np.ones((1, 4 * hidden, 8), dtype), "r": np.ones((1, 4 * hidden, hidden), dtype)}
     signature = f"({spell(dtype)}[n, b, 8] x) => ({spell(dtype)}[n, 1, b, {hidden}] y)"

@@ -99,6 +99,8 @@ CASES = [
     case("float x[n,2,3]", "y, y1 = GRU<hidden_size=131, linear_before_reset=1>(x, k, r)", k=w(1, 393, 3), r=w(1, 393, 131) / 9),
     case("float x[3,19*n+4,3]", 'y, y1, y2 = LSTM<hidden_size=128, direction="bidirectional">(x, k, r)', k=w(2, 512, 3), r=w(2, 512, 128) / 6),
     case("float x[2,67*n,3]", "y, y1 = GRU<hidden_size=36>(x, k, r)", k=w(1, 108, 3), r=w(1, 108, 36) / 3),
+    case("float x[3,5*n,3]", 'y, y1 = LSTM<hidden_size=600, direction="bidirectional">(x, k, r)', k=w(2, 2400, 3), r=w(2, 2400, 600) / 15),
+    case("float x[n,1,3]", "y, y1 = RNN<hidden_size=2201>(x, k, r)", k=w(1, 2201, 3), r=w(1, 2201, 2201) / 30),
     case("float x[n,2,3]", "y, y1 = RNN<hidden_size=520>(x, k, r)", k=w(1, 520, 3), r=w(1, 520, 520) / 15),
     case("float x[n+3,2,3]", 'y, y1 = GRU<hidden_size=5, direction="reverse", linear_before_reset=1>(x, k, r, b, l)', k=w(1, 15, 3), r=w(1, 15, 5), b=w(1, 30), l=np.array([2, 4], np.int32)),
     case("float x[n,2,3]", 'y, y1 = GRU<hidden_size=5, direction="bidirectional">(x, k, r, b)', k=w(2, 15, 3), r=w(2, 15, 5), b=w(2, 30)),
@@ -272,3 +274,23 @@ def test_a_recurrent_layer_takes_a_long_sequence(backend: Backend) -> None:
     node = 'v, y = RNN<hidden_size=1, activations=["Relu"]>(x, k, r)'
     session = backend.open(build("float x[n,1,1]", (node,), 22, {"k": one, "r": one}))
     assert session.run(None, {"x": np.ones((10_000, 1, 1), F32)})[0].item() == 10_000
+
+
+@pytest.mark.parametrize("hidden", [5, 100, 500])
+def test_a_recurrent_layer_in_float64_follows_its_formula(
+    backend: Backend, random: np.random.Generator, hidden: int
+) -> None:
+    """A state passes unchanged through the steps after its sequence's end, even a NaN with every bit set."""
+    x, k, r = (
+        random.normal(size=(4, 3, 2)),
+        random.normal(size=(1, hidden, 2)),
+        random.normal(size=(1, hidden, hidden)) / hidden,
+    )
+    start, lengths = random.normal(size=(1, 3, hidden)), np.array([4, 2, 0], np.int32)
+    start.view(np.int64)[0, 2] = -1
+    node = f'v, y = RNN<hidden_size={hidden}, direction="reverse">(x, k, r, "", l, h)'
+    session = backend.open(build("double x[n,b,2]", (node,), 22, {"k": k, "r": r, "l": lengths, "h": start}))
+    state = start[0]
+    for step in reversed(range(4)):
+        state = np.where((step < lengths)[:, None], np.tanh(x[step] @ k[0].T + state @ r[0].T), state)
+    assert_close(session.run(None, {"x": x})[0], state[None], atol=1e-12)

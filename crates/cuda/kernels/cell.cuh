@@ -15,19 +15,31 @@ struct CellOperand {
   }
 };
 
-// The neighbouring threads that share the sums of one unit.
-constexpr int kSplit = 8;
-
-// A team hands on the hidden state. `share` takes a value of each thread, which lane `unit * kSplit + copy * Sequences
-// + sequence` has for every copy, and `wait` returns once the state that `step` starts from is complete.
+// A team hands the hidden state on from step to step. `kSplit` neighbouring threads share the sums of one unit.
 struct OneBlock {
-  static constexpr int kBlocks = 1;
+  static constexpr int kBlocks = 1, kSplit = 8;
+  // Whether the team goes on to other sequences when it is done.
+  static constexpr bool kIsPersistent = false;
+
   INLINE void start(u32) {}
-  INLINE void wait(i64) { __syncthreads(); }
   INLINE void finish(i64) {}
+
+  // Takes a thread's part of the state that a step starts from. Lanes `Sequences` apart have the same part of a unit.
   template <int Sequences, class T>
   INLINE void share(i64, T* to, T value) {
     if (threadIdx.x % kSplit < Sequences) *to = value;
+  }
+
+  // Stores an element of the result.
+  template <class T>
+  static INLINE void keep(T* to, T value) {
+    *to = value;
+  }
+
+  // Returns once the state that a step starts from is in shared memory. The last argument finds it in the result.
+  template <int Sequences, int Hidden, int Row, int Threads, class Source>
+  INLINE void wait(i64, const void*, Source) {
+    __syncthreads();
   }
 };
 
@@ -36,8 +48,10 @@ struct OneBlock {
 template <class T, class Team, int States, int Products, int Operands, int Hidden, int Threads, int Rounds,
           int Sequences, int Held>
 struct Cell {
-  static constexpr int kLanes = 16 / sizeof(T), kTerms = (Hidden + kSplit * kLanes - 1) / (kSplit * kLanes);
-  static constexpr int kUnits = Rounds * Threads / kSplit, kRow = (Team::kBlocks * kUnits + 31) / 32 * 32;
+  static constexpr int kSplit = Team::kSplit, kLanes = 16 / sizeof(T),
+                       kTerms = (Hidden + kSplit * kLanes - 1) / (kSplit * kLanes);
+  static constexpr int kUnits = Rounds * Threads / kSplit,
+                       kRow = (Team::kBlocks * kUnits + 4 * kSplit - 1) / (4 * kSplit) * (4 * kSplit);
   static_assert(Held == 0 || Rounds == 1);
   using Terms = Vector<T, kLanes>;
 
@@ -48,9 +62,11 @@ struct Cell {
   i64 steps, batch, layers;
   u32 backwards;
   bool are_weights_constant;
+  // The layer and the sequences at hand.
+  u32 job = blockIdx.x / Team::kBlocks;
 
-  INLINE i64 layer() const { return blockIdx.x / Team::kBlocks % layers; }
-  INLINE i64 first_sequence() const { return blockIdx.x / Team::kBlocks / layers * Sequences; }
+  INLINE i64 layer() const { return job % layers; }
+  INLINE i64 first_sequence() const { return job / layers * Sequences; }
   static INLINE int own_sequence() { return threadIdx.x % Sequences; }
   static INLINE int unit(int round) {
     return blockIdx.x % Team::kBlocks * kUnits + (round * Threads + threadIdx.x) / kSplit;
@@ -113,9 +129,18 @@ struct Cell {
   // A unit's values are its states, products and operands. `fetch(values, at)` loads the operands, and
   // `formula(values)` replaces the states by the next ones.
   template <class Fetch, class Formula>
-  INLINE void run(Fetch fetch, Formula formula) const {
+  INLINE void run(Fetch fetch, Formula formula) {
     release_dependents();
     if (!are_weights_constant) wait_for_inputs();
+    if constexpr (Team::kIsPersistent) {
+      for (; first_sequence() < batch; job += gridDim.x / Team::kBlocks) run_job(fetch, formula);
+    } else {
+      run_job(fetch, formula);
+    }
+  }
+
+  template <class Fetch, class Formula>
+  INLINE void run_job(Fetch fetch, Formula formula) const {
     Terms held[Held + (Held == 0)][Products];
 #pragma unroll
     for (int i = 0; i < Held * Products; ++i)
@@ -135,16 +160,24 @@ struct Cell {
     Team team;
     team.start(Team::kBlocks * kUnits * Sequences * sizeof(T));
 
-    const i64 own_layer = layer(), sequence = first_sequence() + own_sequence();
+    const i64 own_layer = layer(), first = first_sequence(), sequence = first + own_sequence();
+    const int direction = backwards >> own_layer & 1 ? -1 : 1;
+    const auto row = [&](int state, i64 time, i64 sequence) {
+      return result + (((state * steps + time) * batch + sequence) * layers + own_layer) * Hidden;
+    };
     for (i64 step = 0; step < steps; ++step) {
-      const i64 time = backwards >> own_layer & 1 ? steps - 1 - step : step;
+      const i64 time = direction < 0 ? steps - 1 - step : step;
+      T* const current = hidden + (step & 1) * Sequences * kRow;
 #pragma unroll 1
       for (int round = 0; round < Rounds; ++round) {
         T values[States + Products + Operands];
         const i64 at[4] = {time, min(sequence, batch - 1), own_layer, min(unit(round), Hidden - 1)};
         fetch(values, at);
-        if (round == 0) team.wait(step);
-        multiply(round, hidden + (step & 1) * Sequences * kRow, held, values + States);
+        if (round == 0) {
+          team.template wait<Sequences, Hidden, kRow, Threads>(
+              step, current, [&](int s) { return row(0, time - direction, min(first + s, batch - 1)); });
+        }
+        multiply(round, current, held, values + States);
         for (int s = 0; s < States; ++s) values[s] = states[round][s];
         formula(values);
         T* const next = hidden + ((~step & 1) * Sequences + own_sequence()) * kRow + unit(round);
@@ -153,8 +186,7 @@ struct Cell {
 #pragma unroll
         for (int s = 0; s < States; ++s) {
           states[round][s] = values[s];
-          if (is_stored)
-            result[(((s * steps + time) * batch + sequence) * layers + own_layer) * Hidden + at[3]] = values[s];
+          if (is_stored) Team::keep(row(s, time, sequence) + at[3], values[s]);
         }
       }
     }

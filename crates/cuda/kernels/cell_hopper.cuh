@@ -5,7 +5,7 @@
 #include "ptx_hopper.cuh"
 
 template <int Blocks>
-struct ClusterTeam {
+struct ClusterTeam : OneBlock {
   static constexpr int kBlocks = Blocks;
   // One for each copy of the hidden state.
   Barrier* arrived;
@@ -25,7 +25,8 @@ struct ClusterTeam {
   }
 
   // No warp can be two steps ahead of another, since each step needs a part from every one.
-  INLINE void wait(i64 step) {
+  template <int, int, int, int, class Source>
+  INLINE void wait(i64 step, const void*, Source) {
     arrived[step & 1].wait(step >> 1 & 1);
     if (threadIdx.x == 0) arrived[step & 1].arrive_expecting(state_bytes);
   }

@@ -35,6 +35,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "attention_hopper.cuh",
     "attention_softmax.cuh",
     "cell.cuh",
+    "cell_grid.cuh",
     "cell_hopper.cuh",
     "compact.cuh",
     "extreme.cuh",

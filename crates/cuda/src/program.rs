@@ -113,6 +113,8 @@ pub struct Kernel {
     pub shared_bytes: u32,
     /// The blocks of a cluster, along the grid's first axis; 1 for none.
     pub cluster: u32,
+    /// Whether all blocks must run at once, since they wait for each other.
+    pub is_cooperative: bool,
     pub arguments: Vec<Argument>,
 }
 

@@ -29,6 +29,8 @@ pub struct Geometry {
     pub shared_bytes: u32,
     /// The blocks of a cluster, along the grid's first axis; 1 for none.
     pub cluster: u32,
+    /// Whether all blocks must run at once, since they wait for each other. Such a kernel never starts early.
+    pub is_cooperative: bool,
 }
 
 impl Kernel {
@@ -73,15 +75,20 @@ impl Kernel {
         arguments: &Arguments,
         early: bool,
     ) -> Result<()> {
-        let Geometry { grid, threads, shared_bytes, cluster } = *geometry;
+        let Geometry { grid, threads, shared_bytes, cluster, is_cooperative } = *geometry;
         let blank =
             |id| sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } };
-        let mut attributes =
-            [CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION].map(blank);
-        attributes[0].value.programmaticStreamSerializationAllowed = 1;
+        let start = if is_cooperative {
+            CU_LAUNCH_ATTRIBUTE_COOPERATIVE
+        } else {
+            CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        };
+        let mut attributes = [start, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION].map(blank);
+        // Both kinds of start are an int at the head of the union.
+        attributes[0].value.cooperative = 1;
         attributes[1].value.clusterDim = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: cluster, y: 1, z: 1 };
-        let early = early && self.context.properties.capability >= 90;
-        let attributes = &mut attributes[usize::from(!early)..1 + usize::from(cluster > 1)];
+        let has_start = is_cooperative || early && self.context.properties.capability >= 90;
+        let attributes = &mut attributes[usize::from(!has_start)..1 + usize::from(cluster > 1)];
         let config = sys::CUlaunchConfig {
             gridDimX: grid[0],
             gridDimY: grid[1],

@@ -11,7 +11,7 @@ fn run(mode: u64, threads: u32, shared_bytes: u32, arguments: usize) -> Result<[
     let (mut arguments, mut sums) = (Arguments::new(&vec![false; arguments]), [0; 2]);
     arguments.set_word(0, memory.address());
     arguments.set_word(1, mode);
-    let geometry = Geometry { grid: [1; 3], threads, shared_bytes, cluster: 1 };
+    let geometry = Geometry { grid: [1; 3], threads, shared_bytes, cluster: 1, is_cooperative: false };
     // SAFETY: the emulator confines the kernel's faults, and we wait before anything is dropped.
     unsafe {
         let kernel = Kernel::load(context, &cubin, "faults")?;

@@ -20,13 +20,21 @@ pub(crate) struct Geometry {
     /// Dynamic shared memory.
     pub shared_bytes: u32,
     pub cluster: u32,
+    pub is_cooperative: bool,
     /// How many blocks should fit on a multiprocessor, which bounds the registers; 0 leaves that to the compiler.
     pub resident_blocks: u32,
 }
 
 impl Geometry {
     pub fn new(blocks: Dim, threads: u32) -> Self {
-        Self { grid: [blocks, Dim::ONE, Dim::ONE], threads, shared_bytes: 0, cluster: 1, resident_blocks: 0 }
+        Self {
+            grid: [blocks, Dim::ONE, Dim::ONE],
+            threads,
+            shared_bytes: 0,
+            cluster: 1,
+            is_cooperative: false,
+            resident_blocks: 0,
+        }
     }
 }
 
@@ -90,7 +98,7 @@ impl Definition {
     }
 
     pub fn kernel(&self) -> Kernel {
-        let (Geometry { grid, threads, shared_bytes, cluster, resident_blocks }, name) =
+        let (Geometry { grid, threads, shared_bytes, cluster, is_cooperative, resident_blocks }, name) =
             (self.geometry, self.words.join("_"));
         let includes: String = self.includes.iter().map(|header| format!("#include \"{header}\"\n")).collect();
         let bounds = if resident_blocks == 0 { format!("{threads}") } else { format!("{threads}, {resident_blocks}") };
@@ -101,7 +109,7 @@ impl Definition {
             indented(&self.body)
         );
         let arguments = self.parameters.iter().map(|parameter| parameter.argument.clone()).collect();
-        Kernel { name, source: source.into(), grid, threads, shared_bytes, cluster, arguments }
+        Kernel { name, source: source.into(), grid, threads, shared_bytes, cluster, is_cooperative, arguments }
     }
 }
 

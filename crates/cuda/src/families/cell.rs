@@ -8,12 +8,15 @@ use crate::lower::Lowering;
 use crate::program::Target;
 
 const MOST_THREADS: usize = 512;
+/// The most threads of a block that each have as many registers as a thread can.
+const ROOMY_THREADS: usize = 256;
 /// The largest cluster that every Hopper GPU can launch.
-const MOST_BLOCKS: usize = 8;
-/// The threads that share the sums of one unit, and so the most sequences of one team.
-const SPLIT: usize = 8;
-/// The registers of a thread that hold anything but weights.
+const MOST_CLUSTERED: usize = 8;
+/// The fewest threads that share the sums of one unit, and so the most sequences of one team.
+const LEAST_SPLIT: usize = 8;
+/// The least registers of a thread that hold anything but weights, and the most that hold weights.
 const WORKING_REGISTERS: usize = 80;
+const MOST_WEIGHT_REGISTERS: usize = 144;
 /// Shared memory that every supported GPU has.
 const MOST_SHARED_BYTES: usize = 96 << 10;
 
@@ -26,31 +29,51 @@ pub(super) fn opaque(graph: &Graph, value: Value) -> Opaque {
 /// How a layer's work is shared out, as the parameters of the kernels' `Cell`.
 struct Team {
     blocks: usize,
+    /// Whether the blocks lie all over the GPU, rather than in a cluster.
+    is_grid: bool,
+    split: usize,
     threads: usize,
     rounds: usize,
-    /// How many of a thread's vectors of weights stay in registers, for each product.
+    /// A thread's vectors of weights for each product, and how many of them stay in registers.
+    terms: usize,
     held: usize,
 }
 
 impl Team {
     /// The fewest blocks whose registers hold the weights, or else as many as can work together.
     fn choose(dtype: DType, products: usize, hidden: usize, target: Target) -> Self {
-        let terms = dtype.bytes(hidden).div_ceil(16 * SPLIT);
-        let of = |blocks: usize| {
-            let wanted = hidden.div_ceil(blocks) * SPLIT;
+        let of = |blocks: usize, split: usize, is_grid: bool| {
+            let (wanted, terms) = (hidden.div_ceil(blocks) * split, dtype.bytes(hidden).div_ceil(16 * split));
             let rounds = wanted.div_ceil(MOST_THREADS);
             let threads = wanted.div_ceil(rounds).next_multiple_of(32);
             // Each quarter of a multiprocessor has a quarter of its registers.
-            let spare = (65536 / threads.next_multiple_of(128)).min(256) - WORKING_REGISTERS;
-            Self { blocks, threads, rounds, held: if rounds == 1 { terms.min(spare / (4 * products)) } else { 0 } }
+            let spare = (65536 / threads.next_multiple_of(128) - WORKING_REGISTERS).min(MOST_WEIGHT_REGISTERS);
+            let held = if rounds == 1 { terms.min(spare / (4 * products)) } else { 0 };
+            Self { blocks, is_grid, split, threads, rounds, terms, held }
         };
-        let most = if target.is_hopper() { MOST_BLOCKS } else { 1 };
-        (0..most.ilog2()).map(|power| of(1 << power)).find(|team| team.held == terms).unwrap_or_else(|| of(most))
+        if !target.is_hopper() {
+            return of(1, LEAST_SPLIT, false);
+        }
+        let clusters = (0..=MOST_CLUSTERED.ilog2()).map(|power| of(1 << power, LEAST_SPLIT, false));
+        let grid = |split: usize| {
+            of((hidden * split).div_ceil(ROOMY_THREADS).min(target.multiprocessors as usize), split, true)
+        };
+        let mut teams = clusters.chain([LEAST_SPLIT, 2 * LEAST_SPLIT].map(grid));
+        teams.find(|team| team.held == team.terms).unwrap_or_else(|| grid(32))
     }
 
     /// The two copies of the hidden state of one sequence.
     fn shared_bytes(&self, dtype: DType) -> usize {
-        dtype.bytes(2 * (self.blocks * self.rounds * self.threads / SPLIT).next_multiple_of(32))
+        dtype.bytes(2 * (self.blocks * self.rounds * self.threads / self.split).next_multiple_of(4 * self.split))
+    }
+
+    /// The C++ type, and the file that defines it.
+    fn source(&self) -> (String, &'static str) {
+        match self.blocks {
+            blocks if self.is_grid => (format!("GridTeam<{blocks}, {}>", self.split), "cell_grid.cuh"),
+            1 => ("OneBlock".into(), "cell.cuh"),
+            blocks => (format!("ClusterTeam<{blocks}>"), "cell_hopper.cuh"),
+        }
     }
 }
 
@@ -59,17 +82,25 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, cell:
     let sizes = [node.shape[0], graph[node.inputs[1]].shape[1], node.shape[4]];
     let ([states, products, hidden], operands) = (sizes.map(|size| graph.sizes.fix(size) as usize), &node.inputs[2..]);
     let [steps, batch, layers] = [1, 2, 3].map(|axis| node.shape[axis]);
-    let team @ Team { blocks, threads, rounds, held } = Team::choose(node.dtype, products, hidden, target);
+    let team @ Team { blocks, is_grid, threads, rounds, held, .. } = Team::choose(node.dtype, products, hidden, target);
     // Sequences share a team only when there are too few multiprocessors to give each its own.
     let blocks_for = |sequences: usize| batch.div_ceil(sequences) * layers * blocks;
     let is_enough = |&sequences: &usize| {
         2 * sequences * team.shared_bytes(node.dtype) > MOST_SHARED_BYTES
             || graph.sizes.at_most(blocks_for(sequences), target.multiprocessors as usize)
     };
-    let sequences = (0..SPLIT.ilog2()).map(|power| 1 << power).find(is_enough).unwrap_or(SPLIT);
+    let sequences = (0..LEAST_SPLIT.ilog2()).map(|power| 1 << power).find(is_enough).unwrap_or(LEAST_SPLIT);
 
+    let (kind, header) = team.source();
+    if is_grid {
+        let mut writer = Writer::new(lowering, group);
+        writer.include(header);
+        let (result, count) = (writer.pointer(anchor), writer.long(steps * batch * layers * hidden));
+        let geometry = Geometry::new((target.multiprocessors as usize).into(), MOST_THREADS as u32);
+        writer.launch("cell_marks", geometry, &format!("mark_missing({result}, {count});"));
+    }
     let mut writer = Writer::new(lowering, group);
-    writer.include(if blocks == 1 { "cell.cuh" } else { "cell_hopper.cuh" });
+    writer.include(header);
     writer.flops = steps * batch * layers * (2 * products * hidden * hidden);
     let (element, mut fetch) = (stored_type(node.dtype), String::new());
     for (&operand, number) in operands.iter().zip(states + products..) {
@@ -78,23 +109,24 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, cell:
         let (data, strides) = (writer.operand(&view), strides.join(", "));
         fetch += &format!("  values[{number}] = CellOperand<{element}>{{{data}, {{{strides}}}}}(at);\n");
     }
-    let kind = if blocks == 1 { "OneBlock".into() } else { format!("ClusterTeam<{blocks}>") };
     let pointers = [anchor, node.inputs[0], node.inputs[1]].map(|value| writer.pointer(value)).join(", ");
     let sizes = [steps, batch, layers].map(|size| writer.long(size)).join(", ");
     let backwards = cell.backwards.iter().rfold(0, |bits, &is_backwards| 2 * bits + u32::from(is_backwards));
     let body = format!(
-        "const Cell<{element}, {kind}, {states}, {products}, {}, {hidden}, {threads}, {rounds}, {sequences}, {held}> \
+        "Cell<{element}, {kind}, {states}, {products}, {}, {hidden}, {threads}, {rounds}, {sequences}, {held}> \
          cell{{{pointers}, {sizes}, {backwards}, {}}};\n\
          cell.run([=](auto& values, const auto& at) {{\n{fetch}}}, [](auto& values) {{\n{}}});",
         operands.len(),
         writer.is_weight(node.inputs[1]),
         statements(&cell.formula)?
     );
+    let grid = if is_grid { (target.multiprocessors as usize / blocks * blocks).into() } else { blocks_for(sequences) };
     let geometry = Geometry {
         shared_bytes: (sequences * team.shared_bytes(node.dtype)) as u32,
-        cluster: blocks as u32,
+        cluster: if is_grid { 1 } else { blocks as u32 },
+        is_cooperative: is_grid,
         resident_blocks: 1,
-        ..Geometry::new(blocks_for(sequences), threads as u32)
+        ..Geometry::new(grid, threads as u32)
     };
     writer.launch("cell", geometry, &body);
     Ok(())

@@ -35,7 +35,7 @@ impl Step {
             kernel.allow_large_shared_memory().map_err(failed)?;
         }
         let is_map: Vec<_> = work.arguments.iter().map(|argument| matches!(argument, Argument::TensorMap(_))).collect();
-        let geometry = Geometry { grid: [1; 3], threads, shared_bytes, cluster };
+        let geometry = Geometry { grid: [1; 3], threads, shared_bytes, cluster, is_cooperative: work.is_cooperative };
         Ok(Self::Kernel { kernel, geometry, arguments: Arguments::new(&is_map) })
     }
 

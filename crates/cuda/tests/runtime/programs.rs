@@ -46,7 +46,19 @@ pub fn call_over(count: Dim, program: &mut Program, function: &str, pointers: &[
     let name = format!("{function}_kernel");
     let source = format!("{base}extern \"C\" __global__ void {name}({parameters}) {{ {function}({names}); }}").into();
     let grid = [count.div_ceil(64), Dim::ONE, Dim::ONE];
-    launch(program, Work::Kernel(Kernel { name, source, grid, threads: 64, shared_bytes: 0, cluster: 1, arguments }));
+    launch(
+        program,
+        Work::Kernel(Kernel {
+            name,
+            source,
+            grid,
+            threads: 64,
+            shared_bytes: 0,
+            cluster: 1,
+            is_cooperative: false,
+            arguments,
+        }),
+    );
 }
 
 /// One kernel from input 0 to output 0.
