@@ -27,12 +27,7 @@ const NOISE: f64 = f64::EPSILON / 4.0;
 fn complex<'g>(node: &Node<'g>, x: Expr<'g>) -> Result<Complex<'g>> {
     let (last, x) = (x.rank() - 1, x.cast(DType::F64));
     let parts = node.sizes.fix(x.dim(last));
-    ensure!(
-        parts == 1 || parts == 2,
-        Input,
-        "the input is {}, but its last size must be 1 or 2",
-        node.show(&x.shape())
-    );
+    ensure!(parts == 1 || parts == 2, Input, "the input's last size is {parts}, but must be 1 or 2");
     let real = at(x, last, 0);
     Ok(Complex {
         real,
@@ -115,10 +110,8 @@ fn stft<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
         node.sizes.hint(samples)
     );
     let window = node.optional_shaped("the window", 2, &[size.into()])?;
-    let frames = complex(node, x)?.map(&|part| {
-        let frames = part.sliding(1, (samples - size).div_floor(step) + 1, step, size.into(), 1);
-        window.map_or(frames, |window| frames * window.cast(DType::F64))
-    });
+    let frames = x.sliding(1, (samples - size).div_floor(step) + 1, step, size.into(), 1).cast(DType::F64);
+    let frames = complex(node, window.map_or(frames, |window| frames * window.cast(DType::F64)).transposed())?;
     let bins = if node.attribute("onesided", true)? { size / 2 + 1 } else { size };
     Ok(interleaved(spectrum(frames, x.dim(2) == Dim::ONE, size)).slice(2, 0, bins).cast(x.dtype()))
 }
