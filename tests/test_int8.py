@@ -42,6 +42,16 @@ def test_matmul_integer_is_exact(
     )
 
 
+def test_products_of_one_input(backend: Backend, random: np.random.Generator) -> None:
+    weights = {name: byte_values(random, I8, 48, columns) for name, columns in (("u", 32), ("v", 7), ("w", 16))}
+    nodes = (f"y{name} = MatMulInteger(x, {name}, zero)" for name in weights)
+    signature = "(uint8[m, 48] x) => (int32[m, ?] yu, int32[m, ?] yv, int32[m, ?] yw)"
+    x = byte_values(random, U8, 21, 48)
+    results = backend.open(model(signature, *nodes, zero=U8.type(9), **weights)).run(None, {"x": x})
+    for got, w in zip(results, weights.values(), strict=True):
+        assert_close(got, (x.astype(np.int32) - 9) @ w)
+
+
 def test_sums_beyond_float32_are_exact(backend: Backend) -> None:
     x, w = np.full((3, 4099), 255, U8), np.full((4099, 8), 127, I8)
     made = model("(uint8[3, 4099] x) => (int32[3, 8] y)", "y = MatMulInteger(x, w)", w=w)

@@ -48,7 +48,7 @@ pub fn is_direct(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
 /// The graph with channels last around its convolutions. Those that no kernel covers are spelled out.
 pub(crate) fn prepare(graph: Graph, folder: &Folder) -> Result<Graph> {
     let has_bytes = graph.nodes.iter().any(|node| matches!(node.dtype, DType::U8 | DType::I8));
-    let graph = if has_bytes { quantized::recognize(&graph, folder)? } else { graph };
+    let graph = if has_bytes { quantized::merge_siblings(&quantized::recognize(&graph, folder)?)? } else { graph };
     if !graph.nodes.iter().any(|node| matches!(node.op, Op::Conv(_)) || channels_last::shows_channels_first(node)) {
         return Ok(graph);
     }

@@ -3,7 +3,8 @@
 //! The operands arrive widened, less their zero points, and perhaps times their scales. Over `terms` products,
 //! `Σ (x - a)(w - b) = Σ x w - a Σ (w - b) - b Σ x`, so the bytes are multiplied as they are and the rest follows.
 
-use sardonyx_ir::{Binary, Conv, DType, Dim, Expr, Graph, Op, Result, Slide};
+use rustc_hash::FxHashMap;
+use sardonyx_ir::{Binary, Conv, DType, Dim, Expr, Graph, Op, Result, Slide, Value};
 
 use super::{has_kernel, is_direct};
 use crate::Folder;
@@ -17,6 +18,8 @@ const MOST_FLOAT_TERMS: i64 = 256;
 
 /// An integer product in floats is cut into at most this many, each short enough to be exact.
 const MOST_PIECES: i64 = 32;
+
+const FEW_ROWS: i64 = 512;
 
 /// The value `(bytes - zero) * scale`. All three have its shape.
 #[derive(Clone, Copy)]
@@ -147,6 +150,30 @@ pub(super) fn recognize(graph: &Graph, folder: &Folder) -> Result<Graph> {
             Op::MatMul => batched(),
             _ => None,
         })
+    })
+}
+
+/// Joins the int8 products of a few rows by several constant matrices into one, since each is mostly its launch.
+pub(super) fn merge_siblings(graph: &Graph) -> Result<Graph> {
+    let mut families: FxHashMap<Value, Vec<Value>> = FxHashMap::default();
+    for node in &graph.nodes {
+        if let (Op::Conv(_), DType::I32, &[x, weights]) = (&node.op, node.dtype, &node.inputs[..])
+            && matches!(graph[weights].op, Op::Constant(_))
+            && node.shape.len() == 2
+        {
+            families.entry(x).or_default().push(weights);
+        }
+    }
+    let has_few_rows = |x: Value| graph.sizes.at_most(graph[x].shape[0], FEW_ROWS);
+    graph.rewrite(|builder, value, new| {
+        let (Op::Conv(conv), &[x, own]) = (&graph[value].op, &graph[value].inputs[..]) else { return Ok(None) };
+        let family = families.get(&x).filter(|family| family.len() > 2 && family.contains(&own) && has_few_rows(x));
+        Ok(family.filter(|_| std::env::var("SX_APART").is_err()).map(|family| {
+            let weights: Vec<Expr> = family.iter().map(|&weights| builder.import(graph, weights)).collect();
+            let before = family.iter().take_while(|&&weights| weights != own);
+            let start = before.fold(Dim::ZERO, |start, &weights| start + graph[weights].shape[0]);
+            conv.clone().apply(new[x.0], builder.concat(&weights, 0)).slice(1, start, graph[own].shape[0])
+        }))
     })
 }
 

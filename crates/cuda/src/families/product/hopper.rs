@@ -2,7 +2,7 @@
 
 use sardonyx_ir::{DType, Dim};
 
-use super::{Operand, PANEL_BYTES, Product, VECTOR_BYTES, Workload};
+use super::{Operand, PANEL_BYTES, Product, Workload};
 use crate::codegen::{Geometry, Writer};
 use crate::program::{Target, TensorMap};
 
@@ -121,8 +121,8 @@ impl Tile {
     }
 
     /// How many neighbouring columns the epilogue gets.
-    fn lanes(self, product: &Product, work: Workload) -> usize {
-        let lanes = VECTOR_BYTES / product.element_bytes().max(2);
+    fn lanes(self, writer: &Writer, product: &Product, work: Workload) -> usize {
+        let lanes = product.most_lanes(writer);
         let fits = work.has_bands(lanes) && self.width(work).is_multiple_of(4 * lanes * self.tall);
         if fits && self.splits == 1 { lanes } else { 4 }
     }
@@ -130,7 +130,7 @@ impl Tile {
     pub fn launch(self, mut writer: Writer, product: &Product, work: Workload) {
         let Self { group_rows, groups, take_turns, columns, tall, splits } = self;
         let (&Product { m, n, k, ref a, ref b, .. }, target) = (product, writer.lowering.target);
-        let lanes = self.lanes(product, work);
+        let lanes = self.lanes(&writer, product, work);
         let (stages, shared_bytes) = self.memory(work, target);
         let prelude = product.prelude(&mut writer, "product_hopper.cuh", lanes);
 

@@ -116,6 +116,12 @@ impl Product {
         distances.iter().all(|&distance| graph.sizes.divisible(distance, VECTOR_BYTES / self.element_bytes()))
     }
 
+    /// How many neighbouring results a thread should finish, so that each of a warp's stores fills whole sectors.
+    fn most_lanes(&self, writer: &Writer) -> usize {
+        let stored = writer.group.stores.iter().map(|&stored| writer.graph[stored].dtype.bytes(1));
+        VECTOR_BYTES / stored.fold(self.element_bytes(), usize::max).clamp(2, 4)
+    }
+
     /// The start of a kernel's body, which defines `epilogue`.
     fn prelude(&self, writer: &mut Writer, header: &'static str, lanes: usize) -> String {
         writer.include(header);

@@ -46,8 +46,7 @@ impl Patch {
 
     pub fn launch(self, mut writer: Writer, product: &Product, windows: &Windows, work: Workload) {
         let Self { height, columns, shared_bytes } = self;
-        let most_lanes = VECTOR_BYTES / product.element_bytes().max(2);
-        let lanes = most_lanes.min(1 << (work.n | (columns / 4)).trailing_zeros());
+        let lanes = product.most_lanes(&writer).min(1 << (work.n | (columns / 4)).trailing_zeros());
         let body = format!(
             "{}{}using Conv = PatchConv<{}, {}, {height}, {columns}, {lanes}, Geometry>;\n\
              static_assert(sizeof(Conv::Shared) == {shared_bytes});\n\
