@@ -9,7 +9,7 @@ pub(super) const LEAST_PINNED_BYTES: usize = 64 << 10;
 /// Bounds on the process's pinned pages, which a caller who keeps every result soon reaches.
 const MOST_PINNED_BYTES: usize = 1 << 30;
 const MOST_PINNED_BLOCKS: usize = 128;
-const MOST_BYTES_PINNED_AHEAD: usize = 16 << 20;
+const MOST_BYTES_PINNED_AHEAD: usize = 8 << 20;
 
 struct Stock {
     spare: Vec<PinnedPages>,

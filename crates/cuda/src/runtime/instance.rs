@@ -133,6 +133,10 @@ impl Instance {
         self.ports().filter(|&(_, route, _, bytes)| !matches!(route, Route::Direct(_)) && bytes > 0)
     }
 
+    pub fn is_bound(&self) -> bool {
+        !self.bound.buffers.is_empty()
+    }
+
     /// Gives new addresses to the steps that they concern.
     pub fn bind(&mut self, to: Addresses) {
         let (from, loaded) = (&self.bound, &self.loaded);

@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use sardonyx_driver::{self as driver, Context, Event, PinnedMemory};
+use sardonyx_driver::{self as driver, Context, Event, PinnedMemory, WORKSPACE_BYTES};
 use sardonyx_ir::{DType, Error, Result, Tensor, bail, ensure};
 
 use super::executable::Loaded;
@@ -20,6 +20,9 @@ use crate::program::Role;
 
 /// The most that an arena holds beyond what a run has needed.
 const MOST_SPARE_BYTES: usize = 256 << 20;
+/// Once sizes vary, memory is set aside for tensors this many times as large, up to a limit.
+const EXPECTED_GROWTH: usize = 64;
+const MOST_BYTES_SET_ASIDE: usize = 64 << 20;
 
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
@@ -67,6 +70,9 @@ impl Executable {
         self.on_a_lane(|lane| {
             let span = driver::probe::span("prepare");
             let mut instance = lane.repertoire.take(self.gpu.0.context, &self.loaded, symbols)?;
+            if instance.purpose == Purpose::Scout && !instance.is_bound() {
+                lane.make_room(&self.gpu, &instance);
+            }
             lane.bind(&mut run, &mut instance, &self.loaded)?;
             drop(span);
             // SAFETY: the instance was just bound, and we wait even if only a part was queued.
@@ -86,12 +92,8 @@ impl Executable {
                 return Ok(());
             }
             let mut scout = Box::new(Instance::new(context, loaded, symbols, Purpose::Scout, 0)?);
-            let on_host = vec![Given::Host; loaded.uses.ports.len()];
-            let bytes = Placement::new(loaded, &scout.bytes, scout.scratch.1, &on_host)?.arena_bytes;
-            let arena = grow(&mut lane.arena, &self.gpu, bytes.clamp(ALIGNMENT, MOST_SPARE_BYTES))?;
-            let outputs =
-                loaded.uses.ports.iter().filter(|&&id| matches!(loaded.program.buffers[id].role, Role::Output(_)));
-            pin_ahead(context, outputs.map(|&id| scout.bytes[id]).max().unwrap_or(0));
+            lane.make_room(&self.gpu, &scout);
+            let arena = grow(&mut lane.arena, &self.gpu, ALIGNMENT)?;
             // Any address will do for what has no place yet.
             let buffers =
                 loaded.weights.iter().map(|weight| weight.as_ref().map_or(arena, |weight| weight.1)).collect();
@@ -121,6 +123,19 @@ impl Lane {
     fn new(context: &'static Context) -> driver::Result<Box<Self>> {
         let (link, tray, start) = (Link::new(context)?, PinnedMemory::new(context, TRAY_BYTES)?, Event::new(context)?);
         Ok(Box::new(Self { repertoire: Repertoire::default(), link, tray, arena: None, start, given: Vec::new() }))
+    }
+
+    /// Sets memory aside for sizes larger than a new scout's, since getting it takes longer than a small run does.
+    fn make_room(&mut self, gpu: &Gpu, scout: &Instance) {
+        let (program, uses) = (&scout.loaded.program, &scout.loaded.uses);
+        let outputs = uses.ports.iter().filter(|&&id| matches!(program.buffers[id].role, Role::Output(_)));
+        let result_bytes = outputs.map(|&id| scout.bytes[id]).max().unwrap_or(0);
+        pin_ahead(gpu.0.context, result_bytes * EXPECTED_GROWTH);
+        let bytes = (scout.scratch.1 + result_bytes).saturating_mul(EXPECTED_GROWTH).min(MOST_BYTES_SET_ASIDE);
+        let bytes = bytes + if uses.has_blas { WORKSPACE_BYTES } else { 0 };
+        if self.arena.as_ref().map_or(0, Block::bytes) < bytes {
+            self.arena = gpu.allocate_if_free(bytes).or(self.arena.take());
+        }
     }
 
     /// Gives an instance the addresses of the run's memory.
