@@ -132,8 +132,9 @@ impl Layout {
             let position = probe.in_row(operand, row, column, self.columns);
             probe.evaluate(operand, &position, &Vec::new());
         }
-        // One element for each row, such as the index of an embedding, says nothing of how the rows lie.
-        let is_bulk = |&(value, _): &(Value, Dim)| probe.writer.graph[value].count() != self.rows;
+        // One element for each row or for each column, such as an index or a weight, says nothing of how the rows lie.
+        let is_bulk =
+            |&(value, _): &(Value, Dim)| ![self.rows, self.columns].contains(&probe.writer.graph[value].count());
         let positions: Vec<Vec<Term>> = probe.loaded().filter(is_bulk).map(|(_, position)| position.terms()).collect();
         let follows = |index: Dim| positions.iter().any(|terms| terms.contains(&index.terms()[0]));
         follows(row) && !follows(column)
