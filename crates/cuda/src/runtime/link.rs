@@ -1,6 +1,7 @@
 //! A stream with the pinned memory through which pageable data reaches and leaves the device.
 
 use parking_lot::Mutex;
+use rayon::{ThreadPool, ThreadPoolBuilder};
 use sardonyx_driver::{self as driver, Context, Event, PinnedMemory, Stream};
 use sardonyx_ir::Result;
 
@@ -14,6 +15,8 @@ pub(super) struct Link {
     context: &'static Context,
     pub stream: Stream,
     couriers: Vec<Courier>,
+    /// Kept, since starting a thread takes as long as copying a chunk.
+    threads: Option<ThreadPool>,
 }
 
 /// Two pinned chunks: one is filled while the other travels.
@@ -25,7 +28,7 @@ struct Courier {
 
 impl Link {
     pub fn new(context: &'static Context) -> driver::Result<Self> {
-        Ok(Self { context, stream: Stream::new(context)?, couriers: Vec::new() })
+        Ok(Self { context, stream: Stream::new(context)?, couriers: Vec::new(), threads: None })
     }
 
     /// Lends a link for copies outside runs, and waits for what `copy` queued on it.
@@ -79,12 +82,28 @@ impl Link {
         let mut loads: Vec<_> =
             self.couriers[..count].iter_mut().map(|courier| Mutex::new((courier, Vec::new()))).collect();
         chunks.zip((0..count).cycle()).for_each(|(chunk, courier)| loads[courier].get_mut().1.push(chunk));
-        let outcomes = in_parallel(&loads, count, |load| {
+        let deliver = |load: &Mutex<(&mut Courier, Vec<T>)>| {
             let (_entered, mut load) = (self.context.enter()?, load.lock());
             let chunks = std::mem::take(&mut load.1);
             carry(load.0, &self.stream, chunks)
+        };
+        // A thread of Rayon's must not wait for a pool: `in_parallel` says why.
+        let can_pool = count > 1 && rayon::current_thread_index().is_none();
+        if can_pool && self.threads.is_none() {
+            self.threads = ThreadPoolBuilder::new().num_threads(COURIERS - 1).build().ok();
+        }
+        let Some(threads) = self.threads.as_ref().filter(|_| can_pool) else {
+            return in_parallel(&loads, count, deliver).into_iter().collect();
+        };
+        let mut outcomes: Vec<_> = loads[1..].iter().map(|_| Ok(())).collect();
+        let own = threads.in_place_scope(|scope| {
+            loads[1..]
+                .iter()
+                .zip(&mut outcomes)
+                .for_each(|(load, outcome)| scope.spawn(move |_| *outcome = deliver(load)));
+            deliver(&loads[0])
         });
-        outcomes.into_iter().collect()
+        own.and(outcomes.into_iter().collect())
     }
 }
 
