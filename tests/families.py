@@ -130,6 +130,8 @@ CASES = {
     "projection of one row, 4 bits": quantized_product(1, 70, 2112),
     "projection by warps": quantized_product(19, 72, 576),
     "projection by warpgroups": quantized_product(40, 16384, 256),
+    "projection by warpgroups, deep": quantized_product(7, 200, 2048),
+    "projection by warpgroups, many tiles": quantized_product(300, 9004, 256),
     "recurrence": linear_attention(1),
     "recurrence in chunks": linear_attention(70),
     "cell": cell("GRU", 3, 5),

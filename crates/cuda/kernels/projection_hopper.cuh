@@ -15,8 +15,12 @@ struct MatrixMaps {
 
 // Groups: the warpgroups that multiply, each `Slabs` times 64 rows of the matrix by `Tokens` tokens.
 // Gated:  the two halves of a block's rows are the same rows of two matrices, which give one result.
+// Round:  how many tokens' sums pass through shared memory at a time. If those are all, they take the place of the
+// rings,
+//         and a block has one tile. Otherwise it goes on to further tiles, and loads for the next while it finishes
+//         one.
 template <class Matrix, int Groups, int Slabs, int Tokens, int WeightStages, int InputStages, bool Gated, int Batch,
-          int Registers>
+          int Registers, int Round>
 struct HopperProjection {
   using T = typename Matrix::Element;
   static constexpr int V = 4, readers = 128 * Groups, threads = readers + (Registers ? 128 : 32);
@@ -25,6 +29,7 @@ struct HopperProjection {
   // The engine copies at least 16 bytes of a row, which may be the scales of several stages.
   static constexpr int blocks = depth / Matrix::block < 8 ? 8 : depth / Matrix::block;
   static constexpr int planes = Matrix::bits == 16 ? 0 : Matrix::zero < 0 ? 2 : 1;
+  static constexpr bool is_persistent = Round < Tokens;
   static_assert(InputStages <= steps * WeightStages);
 
   struct Shared {
@@ -33,8 +38,9 @@ struct HopperProjection {
         uint4 input[InputStages][Tokens][8], values[WeightStages][rows][8];
         // The scales, and then any zero points.
         u16 factors[WeightStages][planes ? planes : 1][planes ? rows : 1][blocks];
+        alignas(16) float beside[is_persistent ? Round * (rows + 4) : 1];
       };
-      float sums[Tokens][rows + 4];
+      float instead[is_persistent ? 1 : Round * (rows + 4)];
     };
     Barrier has_weights[WeightStages], has_input[InputStages], free[InputStages];
   };
@@ -44,12 +50,24 @@ struct HopperProjection {
   Shared& shared = block_memory<Shared>();
   const u32 rank = blockIdx.x % splits, all_stages = (k - 1u) / depth + 1;
   const int first_stage = all_stages * rank / splits, stages = all_stages * (rank + 1) / splits - first_stage;
-  const Corner tile = tile_corner(blockIdx.x / splits, (m - 1u) / Tokens + 1, (n - 1u) / columns + 1);
-  const int first_token = tile.row * Tokens, left = tile.column * columns;
+  const u32 down = (m - 1u) / Tokens + 1, across = (n - 1u) / columns + 1;
+  const u32 tiles = is_persistent ? (down * across + gridDim.x - 1 - blockIdx.x) / gridDim.x : 1;
 
-  INLINE void load_weights(const MatrixMaps& first, const MatrixMaps& second, int stage) const {
-    const u32 slot = u32(stage) % WeightStages, at = first_stage + stage;
-    const int block = at * depth / Matrix::block / blocks * blocks;
+  // The first token and column of one of the block's tiles.
+  INLINE Corner corner(u32 tile) const {
+    const Corner at = tile_corner(blockIdx.x / splits + (is_persistent ? tile * gridDim.x : 0), down, across);
+    return {at.row * Tokens, at.column * columns};
+  }
+
+  INLINE float* sum_at(int token, int row) const {
+    return (is_persistent ? shared.beside : shared.instead) + token * (rows + 4) + row;
+  }
+
+  // Stages are numbered through all the block's tiles.
+  INLINE void load_weights(const MatrixMaps& first, const MatrixMaps& second, u32 stage) const {
+    if (stage >= tiles * stages) return;
+    const u32 slot = stage % WeightStages, at = first_stage + (is_persistent ? stage % stages : stage);
+    const int left = corner(stage / stages).column, block = at * depth / Matrix::block / blocks * blocks;
     Barrier& done = shared.has_weights[slot];
     done.arrive_expecting(rows * (128 + planes * blocks * 2));
 #pragma unroll
@@ -65,18 +83,22 @@ struct HopperProjection {
 
   INLINE void load(const TensorMap& input, const MatrixMaps& first, const MatrixMaps& second) const {
 #pragma unroll 1
-    for (int stage = 0; stage < min(WeightStages, stages); ++stage) load_weights(first, second, stage);
+    for (int stage = 0; stage < WeightStages; ++stage) load_weights(first, second, stage);
     wait_for_inputs();
     Cursor<InputStages> cursor;
+    int freed = -InputStages;
 #pragma unroll 1
-    for (int step = 0; step < stages * steps; ++step, cursor.next()) {
-      shared.free[cursor.stage].wait(cursor.parity ^ 1);
-      shared.has_input[cursor.stage].arrive_expecting(Tokens * 128);
-      load_tile(shared.input[cursor.stage], input, shared.has_input[cursor.stage], first_stage * depth + step * 64,
-                first_token);
-      // The last step of a stage frees its weights too.
-      const int done = step + 1 - InputStages, next = done / steps - 1 + WeightStages;
-      if (done > 0 && done % steps == 0 && next < stages) load_weights(first, second, next);
+    for (u32 tile = 0; tile < tiles; ++tile) {
+      const int token = corner(tile).row;
+#pragma unroll 1
+      for (int step = 0; step < stages * steps; ++step, cursor.next()) {
+        Barrier& done = shared.has_input[cursor.stage];
+        shared.free[cursor.stage].wait(cursor.parity ^ 1);
+        done.arrive_expecting(Tokens * 128);
+        load_tile(shared.input[cursor.stage], input, done, first_stage * depth + step * 64, token);
+        // The last step of a stage frees its weights too.
+        if (++freed > 0 && freed % steps == 0) load_weights(first, second, freed / steps - 1 + WeightStages);
+      }
     }
   }
 
@@ -112,9 +134,7 @@ struct HopperProjection {
   using Sums = float[Slabs][Tokens / 2];
 
   // One batch is multiplied while the next is dequantized.
-  INLINE void multiply(Sums& sums) const {
-    Cursor<WeightStages> weights;
-    Cursor<InputStages> input;
+  INLINE void multiply(Sums& sums, Cursor<WeightStages>& weights, Cursor<InputStages>& input) const {
     int previous = 0;
     u32 operands[2][Slabs][Batch][4];
 #pragma unroll 1
@@ -144,22 +164,22 @@ struct HopperProjection {
       }
     }
     wait_for_wgmma<0>();
+    if (is_persistent && threadIdx.x % 32 == 0) shared.free[previous].arrive();
 #pragma unroll
     for (int slab = 0; slab < Slabs; ++slab) pin_registers(sums[slab]);
   }
 
-  INLINE void share(const Sums& sums) const {
-    sync_named(1, readers);
+  INLINE void share(const Sums& sums, int round) const {
 #pragma unroll
     for (int slab = 0; slab < Slabs; ++slab) {
 #pragma unroll
-      for (int i = 0; i < Tokens / 2; ++i)
-        shared.sums[i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2][row_of(slab, i / 2 % 2)] = sums[slab][i];
+      for (int i = 0; i < Round / 2; ++i)
+        *sum_at(i / 4 * 8 + threadIdx.x % 4 * 2 + i % 2, row_of(slab, i / 2 % 2)) = sums[slab][round * Round / 2 + i];
     }
   }
 
   INLINE Vector<float, V> total(int token, int row) const {
-    float* own = &shared.sums[token][row];
+    float* own = sum_at(token, row);
     if (splits == 1) return ::load<V>(own);
     Vector<float, V> sum = {};
 #pragma unroll
@@ -173,25 +193,46 @@ struct HopperProjection {
 
   // Each block of the cluster finishes its share of the tokens.
   template <class Epilogue>
-  INLINE void finish(Epilogue& epilogue) const {
-    constexpr int across = columns / V, down = readers / across;
-    const int column = threadIdx.x % across * V, count = min(Tokens, m - first_token);
-    constexpr int together = Tokens >= 8 * down ? 4 : 1;
-    wait_for_inputs();
+  INLINE void finish(Epilogue& epilogue, int first_token, int left) const {
+    constexpr int lanes = columns / V, apart = readers / lanes, together = Round >= 4 * apart ? 4 : 1;
+    const int column = threadIdx.x % lanes * V, count = min(Round, m - first_token);
 #pragma unroll 1
-    for (int first = threadIdx.x / across * splits + rank; first < count; first += together * down * splits) {
+    for (int first = threadIdx.x / lanes * splits + rank; first < count; first += together * apart * splits) {
       Pending<Epilogue> pending[together];
       Vector<float, V> values[together];
 #pragma unroll
       for (int i = 0; i < together; ++i) {
-        const int token = first + i * down * splits;
+        const int token = first + i * apart * splits;
         pending[i].template start<V>(epilogue, first_token + token, left + column, first_token + count, n);
-        values[i] = total(min(token, Tokens - 1), column);
-        if constexpr (Gated) apply_gate(values[i].at, total(min(token, Tokens - 1), half + column).at);
+        values[i] = total(min(token, Round - 1), column);
+        if constexpr (Gated) apply_gate(values[i].at, total(min(token, Round - 1), half + column).at);
       }
 #pragma unroll
       for (int i = 0; i < together; ++i) pending[i].end(values[i].at);
     }
+  }
+
+  template <class Epilogue>
+  INLINE void compute(Epilogue& epilogue) const {
+    Cursor<WeightStages> weights;
+    Cursor<InputStages> input;
+#pragma unroll 1
+    for (u32 tile = 0; tile < tiles; ++tile) {
+      Sums sums;
+      multiply(sums, weights, input);
+      wait_for_inputs();
+      const Corner at = corner(tile);
+#pragma unroll
+      for (int round = 0; round < Tokens / Round; ++round) {
+        sync_named(1, readers);
+        share(sums, round);
+        // A cluster's barrier doesn't wait for threads that have left.
+        splits > 1 ? sync_cluster_memory() : sync_named(1, readers);
+        finish(epilogue, at.row + round * Round, at.column);
+      }
+    }
+    // The other blocks read this one's sums until they are done.
+    if (splits > 1) sync_cluster();
   }
 
   template <class Epilogue>
@@ -213,14 +254,7 @@ struct HopperProjection {
       if (warp == 4 * Groups && elect_lane()) load(input, first, second);
     } else {
       if constexpr (Registers > 0) grow_registers<Registers>();
-      Sums sums;
-      multiply(sums);
-      share(sums);
-      // A cluster's barrier doesn't wait for threads that have left.
-      splits > 1 ? sync_cluster_memory() : sync_named(1, readers);
-      finish(epilogue);
-      // The other blocks read this one's sums until they are done.
-      if (splits > 1) sync_cluster();
+      compute(epilogue);
     }
   }
 };

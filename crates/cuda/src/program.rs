@@ -26,6 +26,12 @@ impl Target {
     pub fn is_hopper(self) -> bool {
         self.capability == 90
     }
+
+    /// How many multiprocessors clusters of this many can use. A cluster lies within one group of them, and larger ones
+    /// leave some of each group idle.
+    pub(crate) fn multiprocessors_for(self, cluster: usize) -> usize {
+        self.multiprocessors as usize * if cluster > 2 { 10 } else { 11 } / 11
+    }
 }
 
 #[derive(Debug, Default)]

@@ -64,9 +64,7 @@ impl Tile {
     }
 
     fn waves(self, work: Workload, target: Target) -> usize {
-        // A cluster lies within one group of multiprocessors, and larger ones leave some of each group idle.
-        let usable = target.multiprocessors as usize * if self.splits > 2 { 10 } else { 11 } / 11;
-        (work.tiles(self.rows(), self.columns) * self.splits).div_ceil(usable)
+        (work.tiles(self.rows(), self.columns) * self.splits).div_ceil(target.multiprocessors_for(self.splits))
     }
 
     /// The time, less what every kernel takes. The figures are fitted to chains of products on an H100.
