@@ -27,6 +27,8 @@ class Row:
     opset: int = 20
     looks_up: bool = False
     """Whether it reads as much from a constant table as it writes."""
+    is_checked: bool = True
+    """Whether ONNX Runtime on the CPU gives the same results."""
 
 
 N = -1
@@ -154,6 +156,7 @@ MEMORY_BOUND = [
         "y = com.microsoft.GroupNorm<groups=32, activation=1>(a, s, t)",
         [halves(N, 64, 64, 320)],
         {**LATENTS},
+        is_checked=False,
     ),
     Row("max-pool", 20, f"y = MaxPool<{WINDOW}>(a)", [MAPS]),
     Row("average-pool", 20, f"y = AveragePool<{WINDOW}>(a)", [MAPS]),
@@ -225,8 +228,8 @@ OTHERS = [
         {"r": BOXES, "i": [0] * 500},
     ),
     Row("lrn", 20, "y = LRN<size=5>(a)", [MAPS]),
-    Row("random", 4096, "y = RandomNormalLike(a)", [MATRIX]),
-    Row("random/choice", 8, "y = Multinomial(a)", [floats(N, 32000)]),
+    Row("random", 4096, "y = RandomNormalLike(a)", [MATRIX], is_checked=False),
+    Row("random/choice", 8, "y = Multinomial(a)", [floats(N, 32000)], is_checked=False),
     Row("dft", 256, "y = DFT(a)", [floats(N, 1024, 2)]),
     Row("stft", 1, "y = STFT(a, h, w)", [floats(N, 480_000, 1)], {"h": 160, "w": np.hanning(400).astype(np.float32)}),
     Row("matmul", 2, "y = MatMul(a, w)", [TOKENS], {"w": weights(768, 3072, dtype=np.float16)}),

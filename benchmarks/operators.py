@@ -7,6 +7,7 @@ growth   the time over that at the first factor, divided by the growth of the jo
 ort_ms   with --ort: the same through ONNX Runtime's GPU provider
 error    with --check: the largest relative L2 distance from ONNX Runtime on the CPU
 
+A row is marked LOSES if ONNX Runtime is faster, and BELOW if it is under 70% of a copy's speed.
 Exits 1 if a row fails or is wrong.
 """
 
@@ -29,6 +30,7 @@ from workloads import Feeds
 
 DRAWN_ELEMENTS = 1_000_003
 MOST_ERROR = 5e-3
+LEAST_OF_COPY = 0.7
 
 
 def draw(source: Input, size: int, seed: int) -> np.ndarray:
@@ -94,7 +96,7 @@ def figures(row: Row, size: int, path: Path, args: argparse.Namespace) -> dict[s
     found = {"ms": ms, "GB/s": moved / ms / 1e6}
     if args.ort:
         found["ort_ms"] = median_ms(prepare("ort", path, feeds)[0], args.seconds)
-    if args.check and not row.name.startswith("random"):
+    if args.check and row.is_checked:
         _, reference = open_session("ort-cpu", path)
         ours, theirs = [value.numpy() for value in outputs], reference.run(None, feeds)
         found["error"] = max(map(distance, samples(reference, ours), samples(reference, theirs)))
@@ -133,7 +135,9 @@ def main() -> int:
                 is_wrong = found.get("error", 0) > MOST_ERROR
                 faults += is_wrong
                 line = " ".join(f"{key}={value:.4g}" for key, value in found.items())
-                print(f"{row.name:20} x{factor:<4g} {line}{' WRONG' if is_wrong else ''}", flush=True)
+                loses, is_below = found.get("ort_ms", np.inf) < found["ms"], found.get("of_copy", 1) < LEAST_OF_COPY
+                marks = " WRONG" * is_wrong + " LOSES" * loses + " BELOW" * is_below
+                print(f"{row.name:20} x{factor:<4g} {line}{marks}", flush=True)
     return 1 if faults else 0
 
 

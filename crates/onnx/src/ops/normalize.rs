@@ -210,5 +210,7 @@ fn local_response_norm<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let (alpha, beta): (f64, f64) = (node.attribute("alpha", 1e-4f32.into())?, node.attribute("beta", 0.75)?);
     let neighbours = x.pad(1, (size - 1) / 2, size / 2, 0.0).sliding(1, x.dim(1), 1, size.into(), 1);
     let squares = combine_taps(Binary::Add, &[neighbours], 1, &|taps| taps[0].widen().pow(2.0));
-    Ok((x.widen() / (squares * (alpha / size as f64) + node.attribute("bias", 1.0)?).pow(beta)).cast(x.dtype()))
+    let base = squares * (alpha / size as f64) + node.attribute("bias", 1.0)?;
+    // This takes half the instructions of a power and a division.
+    Ok((x.widen() * (base.log() * -beta).exp()).cast(x.dtype()))
 }
