@@ -15,7 +15,7 @@ const FILTER_BAND: usize = 32;
 /// Up to this many channels leave most of a tensor core's step empty.
 const NARROW: usize = 4;
 
-/// Sums of at most this many terms over narrow channels are not worth a tensor core.
+/// Sums of at most this many terms are not worth a tensor core if their channels are narrow or would need padding.
 const SHORT_SUM: usize = 32;
 
 /// How often a narrow input may be repeated along one axis, to give it more channels.
@@ -38,10 +38,12 @@ const LENGTH_CLASSES: [(i64, i64, i64); 3] = [(4096, 256, 32768), (384, 224, 640
 /// Whether a convolution with these weights is computed term by term, and not on tensor cores.
 pub fn is_direct(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
     let at_most = |size: Dim, most: usize| size.as_constant().is_some_and(|size| size <= most as i64);
-    let is_short = at_most(weights[weights.len() - 1], NARROW) && at_most(Dim::product(&weights[1..]), SHORT_SUM);
+    let (depth, terms) = (weights[weights.len() - 1], Dim::product(&weights[1..]));
+    let needs_padding = (depth * dtype.bytes(1)).mod_floor(VECTOR_BYTES) != Dim::ZERO;
+    let is_short = (at_most(depth, NARROW) || needs_padding) && at_most(terms, SHORT_SUM);
     let is_short = is_short && (conv.groups != Dim::ONE || std::env::var("SX_SHORT").is_err());
     let is_wide = |size: Dim| size.as_constant().is_some_and(|size| size % WIDE_GROUP == 0);
-    let has_wide_groups = is_wide(weights[weights.len() - 1]) && is_wide(weights[0].div_floor(conv.groups));
+    let has_wide_groups = is_wide(depth) && is_wide(weights[0].div_floor(conv.groups));
     dtype.is_float() && (is_short || conv.groups != Dim::ONE && !has_wide_groups)
 }
 
