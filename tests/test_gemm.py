@@ -57,6 +57,13 @@ def test_alpha_beta_and_broadcasts_of_c(
     assert_rounds_to(y, 0.3 * a @ b - 1.7 * c, dtype, magnitude=k)
 
 
+def test_many_rows_of_an_odd_vocabulary(backend: Backend, random: np.random.Generator) -> None:
+    """Small whole numbers, whose sums are exact."""
+    a, b = (random.integers(-2, 3, shape).astype(F16) for shape in ((129, 264), (264, 2051)))
+    (y,) = backend.open(gemm(F16, "", {"a": a}, {"b": b})).run(None, {"a": a})
+    assert_close(y, (a.astype(F32) @ b.astype(F32)).astype(F16))
+
+
 @each_float
 def test_c_is_unread_when_beta_is_zero(backend: Backend, random: np.random.Generator, dtype: np.dtype) -> None:
     feeds = {"a": normal(random, dtype, 4, 8), "b": normal(random, dtype, 8, 6), "c": np.full(6, np.nan, dtype)}

@@ -2,7 +2,7 @@
 
 use sardonyx_ir::{Binary, Builder, Dim, Expr, Graph, Op, Result, Value};
 
-use crate::Strided;
+use crate::{Strided, VECTOR_BYTES};
 
 /// A row longer than this is shared between blocks, unless there are rows enough to fill the GPU.
 const LONG_ROW: i64 = 32 * 1024;
@@ -25,6 +25,10 @@ const MOST_PARTS: usize = 12;
 const STACKED_PARTS: std::ops::RangeInclusive<usize> = 5..=32;
 const SECTOR_BITS: usize = 256;
 
+/// The fastest tiles take whole bands of columns. From this many rows, columns and terms, they save more than a copy costs.
+const BAND: i64 = 32;
+const LARGE_PRODUCT: [i64; 3] = [128, 2048, 256];
+
 pub(crate) fn split_wide_nodes(graph: &Graph, has_clusters: bool) -> Result<Graph> {
     let sizes = &graph.sizes;
     let is_long = |columns: Dim| {
@@ -42,6 +46,11 @@ pub(crate) fn split_wide_nodes(graph: &Graph, has_clusters: bool) -> Result<Grap
                 let pieces = inputs[0].widen().split_padded(Dim::from(PIECE), op.identity()).reduce(op, &[rank]);
                 Some(pieces.squeeze(rank).reduce(op, &[rank - 1]).cast(node.dtype))
             }
+            Op::MatMul if has_odd_rows(graph, value) => {
+                let banded = node.columns().div_floor(BAND) * BAND;
+                let columns = |start: Dim, end: Dim| inputs[0].matmul(inputs[1].slice(1, start, end - start));
+                Some(builder.concat(&[columns(Dim::ZERO, banded), columns(banded, node.columns())], 1))
+            }
             Op::Concat { axis } => {
                 let most = if fills_sectors(graph, value, axis) { *STACKED_PARTS.end() } else { MOST_PARTS };
                 Some(join_in_levels(builder, &inputs, axis, most))
@@ -49,6 +58,17 @@ pub(crate) fn split_wide_nodes(graph: &Graph, has_clusters: bool) -> Result<Grap
             _ => None,
         })
     })
+}
+
+/// Whether a product is large, and only the length of its result's rows, such as a vocabulary's, is not whole vectors.
+fn has_odd_rows(graph: &Graph, product: Value) -> bool {
+    let (node, [rows, columns, terms]) = (&graph[product], LARGE_PRODUCT);
+    let (depth, lanes) = (graph[node.inputs[0]].columns(), (VECTOR_BYTES / node.dtype.bytes(1)) as i64);
+    let (&[m, n], Some(k)) = (&node.shape[..], depth.as_constant()) else { return false };
+    n.as_constant().is_some_and(|n| n > columns && n % lanes != 0)
+        && (k > terms && k % lanes == 0 && Strided::of(graph, node.inputs[1]).strides == [Dim::ONE, depth])
+        && std::env::var("SX_NOSPLIT").is_err()
+        && graph.sizes.less(rows, m)
 }
 
 /// Whether a reduction runs across memory, and has too few results for its length to fill the GPU.

@@ -216,6 +216,15 @@ fn large_plain_products_go_to_the_library_unless_they_are_true_float32() {
 }
 
 #[test]
+fn odd_sizes_of_weights_reach_hoppers_kernel() {
+    for case in cases(Right::Weight, &[[600, 64, 13], [600, 2051, 264]]) {
+        let target = Target { use_tf32: case.tf32, ..Target::H100 };
+        let plan = describe(&lower(&case.build(case.dtype).0, target, &Folder::default()).unwrap(), false);
+        assert!(plan.contains("product_hopper"), "{case:?} runs as\n{plan}");
+    }
+}
+
+#[test]
 #[ignore = "needs a GPU"]
 fn products_on_a_gpu() {
     check_all(&one_row(), "gemv");
