@@ -16,6 +16,7 @@ plain     the same through `run`, with the caches in NumPy
 """
 
 import argparse
+import functools
 import itertools
 import json
 import multiprocessing
@@ -27,6 +28,8 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import onnx
+from onnx import numpy_helper
 
 import race
 import sardonyx
@@ -71,20 +74,19 @@ def bind(api: Any, session: Any, row: str, key_heads: int, head_size: int) -> tu
 
 
 def stepper(api: Any, session: Any, binding: Any, row: str) -> Callable[[], None]:
-    options = api.RunOptions()
-    options.add_run_config_entry("gpu_graph_id", "-1" if row == "growing" else str(1 + list(SHAPES).index(row)))
     lengths = range(PAST // 2, PAST * 3 // 2) if row == "growing" else ()
     masks = itertools.cycle([api.OrtValue.ortvalue_from_numpy(np.ones((1, n), np.int64), "cuda", 0) for n in lengths])
 
     def step() -> None:
         if lengths:
             binding.bind_ortvalue_input("attention_mask", next(masks))
-        session.run_with_iobinding(binding, options)
+        session.run_with_iobinding(binding)
         binding.synchronize_outputs()
 
     return step
 
 
+@functools.cache
 def cache_shape(name: str) -> tuple[int, int, int]:
     """How many caches there are, their heads, and a head's size."""
     feeds = WORKLOADS[f"{name}/decode"].feeds()
@@ -93,16 +95,31 @@ def cache_shape(name: str) -> tuple[int, int, int]:
     return len(feeds) - 2, heads, size
 
 
-def time_rows(engine: str, model: Path, rows: list[str]) -> dict[str, tuple[float, race.Sample]]:
-    api, session = race.open_session(engine, model, {} if engine == "ort-tuned" else None)
-    results, (_, heads, size) = {}, cache_shape(model.parent.name)
-    for row in rows:
-        binding, logits = bind(api, session, row, heads, size)
-        session_step = stepper(api, session, binding, row)
-        session_step()
-        values = logits.numpy()
-        results[row] = race.median_ms(session_step), (values.shape, values.ravel()[::7].astype(np.float64))
-    return results
+def with_long_context(model: Path) -> Path:
+    """A copy beside the model whose rotary tables serve the longest cache."""
+    graph = onnx.load(model, load_external_data=False)
+    for table in (tensor for tensor in graph.graph.initializer if tensor.name in ("cos_cache", "sin_cache")):
+        rows = numpy_helper.to_array(table, str(model.parent))
+        table.CopyFrom(numpy_helper.from_array(np.resize(rows, (LONG_CACHE, rows.shape[1])), table.name))
+    model.with_stem("long").write_bytes(graph.SerializeToString())
+    return model.with_stem("long")
+
+
+def open_for(engine: str, model: Path, row: str) -> tuple[Any, Any]:
+    """ONNX Runtime replays only if every size is frozen."""
+    batch, new, _, capacity = SHAPES[row]
+    sizes = {"batch_size": batch, "sequence_length": new, "kv_cache_dim": cache_shape(model.parent.name)[2]}
+    sizes |= {"past_sequence_length": capacity, "total_sequence_length": capacity}
+    return race.open_session(engine, model, sizes if engine == "ort-tuned" and row != "growing" else None)
+
+
+def time_row(engine: str, model: Path, row: str) -> tuple[float, race.Sample]:
+    api, session = open_for(engine, model, row)
+    binding, logits = bind(api, session, row, *cache_shape(model.parent.name)[1:])
+    step = stepper(api, session, binding, row)
+    step()
+    values = logits.numpy()
+    return race.median_ms(step), (values.shape, values.ravel()[::7].astype(np.float64))
 
 
 def feed_back(api: Any, session: Any, first: Feeds, is_bound: bool) -> Iterator[None]:
@@ -195,20 +212,18 @@ def main() -> None:
     parser.add_argument("--only", default="", help="a regular expression over names such as llama-1b-f16/batch8")
     parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir()) / "suite-models")
     args = parser.parse_args()
+    first: dict[str, race.Sample]
     for name in MODELS:
         rows = [row for row in SHAPES if re.search(args.only, f"{name}/{row}")]
         if not rows:
             continue
-        model, first = WORKLOADS[f"{name}/decode"].write(args.models, {}), None
-        for engine in args.engines.split(","):
-            results = apart(time_rows, engine, model, rows)
-            first = first or results
-            for row, (ms, logits) in results.items():
-                error = race.distance(logits, first[row][1])
-                print(f"{f'{name}/{row}':27} {engine:9} ms={ms:.4g} error={error:.2g}", flush=True)
-            if engine == "sardonyx" and "step" in results:
-                step_ms, (shape, _) = results["step"]
-                apart(time_generator, model, shape[2], step_ms)
+        model, first = with_long_context(WORKLOADS[f"{name}/decode"].write(args.models, {})), {}
+        for row, engine in itertools.product(rows, args.engines.split(",")):
+            ms, logits = apart(time_row, engine, model, row)
+            error = race.distance(logits, first.setdefault(row, logits))
+            print(f"{f'{name}/{row}':31} {engine:9} ms={ms:.4g} error={error:.2g}", flush=True)
+            if (engine, row) == ("sardonyx", "step"):
+                apart(time_generator, model, logits[0][2], ms)
     for name, engine in itertools.product(filter(re.compile(args.only).search, FED_BACK), args.engines.split(",")):
         apart(time_fed_back, engine, name, args.models)
 
