@@ -4,9 +4,10 @@
 //! computed inside those kernels if that wastes little, and is otherwise stored: by the first kernel that reads it, if
 //! that one visits each of its elements anyway, or by a new kernel.
 
-use sardonyx_ir::{Binary, DType, Dim, Graph, Node, Op, Unary, Value};
+use sardonyx_ir::{Binary, Dim, Graph, Node, Op, Value};
 
 use crate::Strided;
+use crate::costs::{free_values, is_costly, is_dequantized, is_quantized_sum, is_residual_sum};
 use crate::route::{Middle, Route, reduced_lengths};
 
 /// Bounds on one kernel, which keep its source short and its parameters within CUDA's limit.
@@ -19,9 +20,6 @@ const MOST_VIEWED: usize = 16;
 
 /// A join of more parts is stored, not tested part by part wherever it is read.
 const MOST_INLINE_PARTS: usize = 4;
-
-/// How many sums and casts may lie between a product and the residual that it is added to.
-const RESIDUAL_DEPTH: usize = 4;
 
 /// The longest last axis that one thread computes alone in [`Domain::Tiles`].
 const MOST_TILE: i64 = 8;
@@ -111,31 +109,6 @@ pub fn fuse(graph: &mut Graph, opaque: impl Fn(&Graph, Value) -> Option<Opaque>)
     fuser.groups
 }
 
-/// The values that take a few instructions and no memory traffic, and are best recomputed wherever they are read.
-fn free_values(graph: &Graph) -> Vec<bool> {
-    let mut costs: Vec<usize> = Vec::with_capacity(graph.nodes.len());
-    for node in &graph.nodes {
-        let own = match &node.op {
-            Op::Constant(tensor) if tensor.count() == 1 => 0,
-            Op::Iota | Op::Sizes(_) | Op::Reshape | Op::Reindex(_) => 0,
-            op if op.is_elementwise() && !is_costly(op) => 1,
-            _ => usize::MAX,
-        };
-        costs.push(node.inputs.iter().fold(own, |sum: usize, input| sum.saturating_add(costs[input.0])));
-    }
-    costs.into_iter().map(|cost| cost <= 8).collect()
-}
-
-fn is_costly(op: &Op) -> bool {
-    match op {
-        Op::Unary(op) => {
-            !matches!(op, Unary::Neg | Unary::Abs | Unary::Not | Unary::Floor | Unary::Ceil | Unary::Round)
-        }
-        Op::Binary(op) => matches!(op, Binary::Div | Binary::Rem | Binary::Pow),
-        _ => false,
-    }
-}
-
 impl Demand {
     fn needs_memory(&self) -> bool {
         self.is_output || self.opaque_reader.is_some()
@@ -176,7 +149,7 @@ impl Fuser<'_> {
         let is_private = demand.accesses.len() == 1 && !demand.needs_memory();
         // A product hides the load of a residual behind its main loop, and then stores the sum in place of its own result.
         let is_norm = |host: &&Access| matches!(self.groups[host.group].domain, Domain::Rows { .. });
-        let host = host.filter(|host| is_private || !is_norm(host) || !self.is_residual_sum(value));
+        let host = host.filter(|host| is_private || !is_norm(host) || !is_residual_sum(self.graph, value));
         if let Some(host) =
             earliest.filter(|host| host.routes.len() <= MOST_VIEWED && self.takes_scalar(host.group, value))
         {
@@ -235,8 +208,8 @@ impl Fuser<'_> {
                             && node.inputs.len() <= MOST_INLINE_PARTS
                     }
                     Op::Cast if node.dtype.bits() >= self.graph[node.inputs[0]].dtype.bits() => routes <= MOST_VIEWED,
-                    _ if self.is_dequantized(value) => routes <= MOST_VIEWED,
-                    _ if self.is_quantized_sum(value) => false,
+                    _ if is_dequantized(self.graph, value) => routes <= MOST_VIEWED,
+                    _ if is_quantized_sum(self.graph, value) => false,
                     Op::Cast
                         if self.graph[node.inputs[0]].dtype.is_float() && node.dtype.bits() <= 8 && is_repeated =>
                     {
@@ -248,50 +221,11 @@ impl Fuser<'_> {
                 }
     }
 
-    /// Whether `value` is a convolution's result brought down to bytes, which is best done in that one's epilogue.
-    fn is_quantized_sum(&self, value: Value) -> bool {
-        let source = |value: &Value| {
-            let node = &self.graph[*value];
-            (node.op.is_elementwise() || self.graph.is_reshape(*value)).then(|| node.inputs[0])
-        };
-        let mut chain = std::iter::successors(Some(value), source).take(MOST_MEMBERS);
-        self.graph[value].op == Op::Cast
-            && self.graph[value].dtype.bits() <= 8
-            && chain.any(|value| matches!(self.graph[value].op, Op::Conv(_)))
-    }
-
-    /// Whether `value` is bytes with a zero point or a scale applied, which would be four times their size in memory.
-    fn is_dequantized(&self, value: Value) -> bool {
-        let (node, graph) = (&self.graph[value], self.graph);
-        let is_bytes = |value: Value| matches!(graph[value].dtype, DType::U8 | DType::I8);
-        match (&node.op, &node.inputs[..]) {
-            (Op::Cast, &[x]) => is_bytes(x),
-            (Op::Binary(Binary::Sub | Binary::Mul), &[x, by]) => graph.scalar(by).is_some() && self.is_dequantized(x),
-            _ => false,
-        }
-    }
-
     /// Whether `value` is one number that each thread of a larger group should work out, which saves it a launch.
     fn takes_scalar(&self, group: usize, value: Value) -> bool {
         let (host, node) = (&self.groups[group], &self.graph[value]);
         let is_map = host.anchor.is_none() && matches!(host.domain, Domain::Elements(count) if count != Dim::ONE);
         is_map && node.op.is_elementwise() && node.count() == Dim::ONE && self.is_open(group, value)
-    }
-
-    /// Whether `value` is a product plus a few other terms.
-    fn is_residual_sum(&self, value: Value) -> bool {
-        if std::env::var("SX_NOHOST").is_ok() {
-            return false;
-        }
-        let mut terms = vec![self.graph.storage(value)];
-        for _ in 0..RESIDUAL_DEPTH {
-            let sums = terms.iter().filter(|&&term| matches!(self.graph[term].op, Op::Cast | Op::Binary(Binary::Add)));
-            terms = sums.flat_map(|&sum| &self.graph[sum].inputs).map(|&term| self.graph.storage(term)).collect();
-            if terms.iter().any(|&term| matches!(self.graph[term].op, Op::MatMul | Op::Projection(_))) {
-                return !matches!(self.graph[value].op, Op::Cast) || self.graph[value].dtype.is_half();
-            }
-        }
-        false
     }
 
     /// Whether a group can take another member that it stores or that changes its kind.
@@ -309,7 +243,7 @@ impl Fuser<'_> {
             |count: Dim, rows: Dim, columns: Dim| sizes.equal(count, rows * columns) || sizes.equal(count, rows);
         let merged = match (host.domain, domain, opaque) {
             _ if !self.is_open(group, value) || crate::stacked_axis(self.graph, value).is_some() => None,
-            _ if self.is_quantized_sum(value) && (host.anchor.is_some() || host.domain != domain) => None,
+            _ if is_quantized_sum(self.graph, value) && (host.anchor.is_some() || host.domain != domain) => None,
             (Domain::Elements(a), Domain::Elements(b), _) => {
                 let allowed = opaque.is_none_or(|opaque| opaque.takes_epilogue && host.anchor.is_none());
                 (allowed && sizes.equal(a, b)).then_some(host.domain)

@@ -3,6 +3,7 @@
 mod attention;
 mod caches;
 mod convolution;
+mod costs;
 mod cpu;
 mod fold;
 mod fuse;
