@@ -1,7 +1,9 @@
 //! Memory for results, and the threads that fill it.
 
 use std::cell::RefCell;
+use std::mem::take;
 
+use parking_lot::Mutex;
 use rayon::prelude::*;
 use sardonyx_ir::{DType, Error, Result, Tensor};
 
@@ -12,7 +14,7 @@ pub(crate) const BLOCK: usize = 2048;
 pub(crate) const GRAIN: usize = 16 * BLOCK;
 
 /// How many freed buffers a run keeps for its later results.
-const MOST_SPARES: usize = 8;
+const MOST_SPARES: usize = 16;
 
 thread_local! {
     /// The memory that this thread's run has freed, oldest first. Fresh pages from the system cost more to touch than
@@ -20,11 +22,19 @@ thread_local! {
     static SPARES: RefCell<Option<Vec<Vec<u64>>>> = const { RefCell::new(None) };
 }
 
+/// What the latest run left for the next one.
+static LEFT_OVER: Mutex<Vec<Vec<u64>>> = Mutex::new(Vec::new());
+
+/// Frees the memory that is kept between runs.
+pub(crate) fn free_spares() {
+    LEFT_OVER.lock().clear();
+}
+
 /// Does `work` with the memory of the buffers that it drops passed on to those that it fills later.
 pub(crate) fn recycling<T>(work: impl FnOnce() -> T) -> T {
-    let outer = SPARES.replace(Some(Vec::new()));
+    let outer = SPARES.replace(Some(take(&mut *LEFT_OVER.lock())));
     let result = work();
-    SPARES.set(outer);
+    *LEFT_OVER.lock() = SPARES.replace(outer).unwrap_or_default();
     result
 }
 
@@ -89,7 +99,7 @@ impl Drop for Buffer {
         let _ = SPARES.try_with(|spares| {
             if let Some(spares) = spares.borrow_mut().as_mut().filter(|_| self.words.len() >= BLOCK) {
                 spares.drain(..spares.len().saturating_sub(MOST_SPARES - 1));
-                spares.push(std::mem::take(&mut self.words));
+                spares.push(take(&mut self.words));
             }
         });
     }

@@ -1,15 +1,19 @@
 //! Batched matrix products of any type, through float32 or float64.
 
+use rayon::current_num_threads;
 use sardonyx_ir::{Binary, DType, Element, Op, Result, Tensor, Unary};
 
 use crate::array::Layout;
-use crate::buffer::Buffer;
+use crate::buffer::{BLOCK, Buffer, zeros};
 use crate::gemm::{Matrix, multiply};
 use crate::rows::reduce;
 use crate::source::{Source, dense_strides};
 
 /// The most terms that are summed in float32. A longer sum would lose digits, and is done in float64.
 const LONGEST_SINGLE_SUM: usize = 1 << 16;
+
+/// A band has at least this many rows, to pay for its packing of the right matrix, and at most this many, to stay cached.
+const BAND_ROWS: [usize; 2] = [48, 256];
 
 /// A batch of matrices in memory.
 struct Operand {
@@ -67,8 +71,13 @@ impl Operand {
 /// The product of half types is left in float32.
 pub(crate) fn matmul(a: Source, a_shape: &[usize], b: Source, b_shape: &[usize]) -> Result<Source> {
     let (dtype, terms) = (a.dtype, a_shape[a_shape.len() - 1]);
-    let (a, b) = (Operand::new(a, a_shape)?, Operand::new(b, b_shape)?);
-    if dtype.widened() == DType::F32 && terms <= LONGEST_SINGLE_SUM {
+    let (b, is_single) = (Operand::new(b, b_shape)?, dtype.widened() == DType::F32 && terms <= LONGEST_SINGLE_SUM);
+    let is_shared = b.leading(b_shape.len() - 2).span().1 == 1;
+    if is_single && is_shared && a.count / terms >= BAND_ROWS[0] * current_num_threads() {
+        return product_in_bands(a.readable()?, b.converted(DType::F32)?);
+    }
+    let a = Operand::new(a, a_shape)?;
+    if is_single {
         return product::<f32>(a, b);
     }
     if dtype.is_float() {
@@ -86,7 +95,25 @@ pub(crate) fn matmul(a: Source, a_shape: &[usize], b: Source, b_shape: &[usize])
     exact.cast(DType::I64)?.cast(dtype)
 }
 
-fn product<T: Element + bytemuck::Pod + From<f32>>(a: Operand, b: Operand) -> Result<Source> {
+/// Many rows times one matrix. A thread computes the rows that it multiplies, so a convolution's windows are never stored.
+fn product_in_bands(a: Source, b: Operand) -> Result<Source> {
+    let values = b.data.values::<f32>()?;
+    let right = b.matrix(&values, b.offset);
+    let [terms, columns] = right.shape;
+    let rows = a.count / terms;
+    let band = rows.div_ceil(rows.div_ceil(BAND_ROWS[1]).next_multiple_of(current_num_threads()));
+    let result = Buffer::filled(DType::F32, rows * columns, band * columns, terms, &|start, count, bytes| {
+        let (shape, strides) = ([count / columns, terms], [terms as isize, 1]);
+        let mut values = zeros::<f32>(shape[0] * terms)?;
+        for (part, at) in values.chunks_mut(BLOCK).zip((start / columns * terms..).step_by(BLOCK)) {
+            part.copy_from_slice(a.read(at, part.len())?.values());
+        }
+        multiply(Matrix { values: &values, offset: 0, shape, strides }, right, bytemuck::cast_slice_mut(bytes), 1)
+    })?;
+    Ok(result.finish()?.into())
+}
+
+fn product<T: Element + bytemuck::Pod + From<f32> + Sync>(a: Operand, b: Operand) -> Result<Source> {
     let (a, b) = (a.converted(T::DTYPE)?, b.converted(T::DTYPE)?);
     let (a_values, b_values) = (a.data.values::<T>()?, b.data.values::<T>()?);
     let (left, right) = (a.matrix(&a_values, a.offset), b.matrix(&b_values, b.offset));
@@ -97,13 +124,13 @@ fn product<T: Element + bytemuck::Pod + From<f32>>(a: Operand, b: Operand) -> Re
     let result = if let ([all_rows], (_, 1)) = (&a_rows.axes[..], b_batch.span()) {
         let left = Matrix { shape: [all_rows.size, terms], strides: [all_rows.stride, left.strides[1]], ..left };
         let mut result = Buffer::unfilled(T::DTYPE, count)?;
-        multiply(left, right, result.elements(), true)?;
+        multiply(left, right, result.elements(), current_num_threads())?;
         result
     } else {
         Buffer::filled(T::DTYPE, count, rows * columns, terms.div_ceil(16), &|start, size, bytes| {
             let left = Matrix { offset: a_batch.locate(start / size), ..left };
             let right = Matrix { offset: b_batch.locate(start / size), ..right };
-            multiply(left, right, bytemuck::cast_slice_mut(bytes), batches < rayon::current_num_threads())
+            multiply(left, right, bytemuck::cast_slice_mut(bytes), current_num_threads() / batches)
         })?
     };
     Ok(result.finish()?.into())

@@ -3,7 +3,7 @@
 use sardonyx_ir::index::Affine;
 use sardonyx_ir::{Dim, Error, Graph, Node, Op, Result, Tensor, bail, ensure};
 
-use crate::buffer::{GRAIN, recycling};
+use crate::buffer::{GRAIN, free_spares, recycling};
 use crate::cell::run_cell;
 use crate::movement::{self, Indexing};
 use crate::source::Source;
@@ -59,6 +59,12 @@ impl Plan {
         outputs
             .map(|&value| run.take(value.0)?.to_tensor()?.reinterpret(self.graph[value].dtype, &run.shapes[value.0]))
             .collect()
+    }
+}
+
+impl Drop for Plan {
+    fn drop(&mut self) {
+        free_spares();
     }
 }
 

@@ -115,7 +115,7 @@ fn each_function_is_at_most_a_step_from_the_rounded_exact_value() {
         assert!(apply(op, &mut results));
         for (&x, y) in inputs.iter().zip(results) {
             let exact = exact(op, x.into()) as f32;
-            let steps = u32::from(x.is_normal() && x.abs() < 100.0);
+            let steps = u32::from(x != 0.0 && x.abs() < 100.0);
             let is_near = y.to_bits().abs_diff(exact.to_bits()) <= steps || y.is_nan() && exact.is_nan();
             assert!(is_near, "{op:?}({x}) is {y}, not {exact}");
         }

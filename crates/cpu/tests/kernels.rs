@@ -91,3 +91,20 @@ fn an_index_out_of_range_is_an_error() {
     let result = run(|builder| counting(builder, DType::U8, &[99]).take(0, builder.iota(100)));
     assert!(matches!(result, Err(Error::Input(message)) if message.contains("index 99 is out of range")));
 }
+
+#[test]
+fn products_are_whole_however_many_threads_share_them() {
+    for (threads, [m, k, n]) in [(7, [1, 2000, 1003]), (16, [49, 300, 517]), (16, [333, 700, 65]), (3, [1001, 37, 29])]
+    {
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
+        let product = pool.install(|| {
+            integers(|builder| {
+                let small = |shape: &[usize]| counting(builder, DType::I64, shape).cast(DType::I4).cast(DType::F32);
+                small(&[m, k]).matmul(small(&[n, k]).transposed()).cast(DType::I64)
+            })
+        });
+        let small = |i: usize| (i as i64 + 8) % 16 - 8;
+        let sum = |at: usize| (0..k).map(|term| small(at / n * k + term) * small(at % n * k + term)).sum::<i64>();
+        assert!(product == Vec::from_iter((0..m * n).map(sum)), "{m} by {k} by {n}");
+    }
+}
