@@ -246,7 +246,7 @@ impl Builder {
             (Op::Attention(attention), _) => attention.decompose(inputs),
             (Op::Append { capacity }, &[cache, new, starts]) => cache.scatter_rows(new, starts, *capacity),
             (Op::Step(step), _) => step.decompose(inputs),
-            (Op::Choose, _) => crate::choice::decompose(inputs),
+            (Op::Choose, &[logits, noise, limits]) => crate::choice::decompose([logits, noise, limits]),
             (Op::Projection(projection), _) => projection.decompose(inputs),
             (Op::Conv(conv), &[x, weights]) => conv.decompose(x, weights),
             _ => return None,

@@ -26,7 +26,6 @@ pub use attention::{Attention, AttentionOperands, NanGuard};
 pub use builder::Builder;
 pub use cache::{Step, StepOperands, StepResult};
 pub use cell::{Cell, CellFormula};
-pub use choice::CHOICE_RUNS;
 pub use coded::Coding;
 pub use conv::{Conv, Slide};
 pub use dim::{Atom, Dim, Term};

@@ -96,7 +96,7 @@ pub enum Op {
     /// the float32 `[3, batch, channels, pieces]`: each piece's count, sum, and sum of squares around its own mean.
     /// Only the GPU's rewrites make it.
     Moments,
-    /// See [`crate::Expr::choose`]. The first three inputs define it, and the others sum up each of their rows.
+    /// See [`crate::Expr::choose`]. Its logits are finite.
     Choose,
 }
 

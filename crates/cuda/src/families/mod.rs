@@ -27,11 +27,12 @@ pub(crate) fn opaque(graph: &Graph, value: Value) -> Option<Opaque> {
         Op::MatMul => Some(product::opaque(graph, value)),
         Op::Attention(op) => Some(attention::opaque(graph, value, op)),
         Op::Append { .. } => Some(decoder::append::opaque(graph, value)),
+        Op::Choose => Some(decoder::choice::opaque(graph, value)),
         Op::Step(_) => Some(decoder::step::opaque(graph, value)),
         Op::Projection(op) => Some(decoder::projection::opaque(graph, value, op)),
         Op::Recurrence(_) => Some(decoder::recurrence::opaque(graph, value)),
         Op::Scatter { axis, .. } => Some(scatter::opaque(graph, value, axis)),
-        Op::Scan { .. } | Op::Sort { .. } | Op::Compact { .. } | Op::Moments | Op::Suppress | Op::Choose => {
+        Op::Scan { .. } | Op::Sort { .. } | Op::Compact { .. } | Op::Moments | Op::Suppress => {
             Some(Opaque { reads: node.inputs.clone(), ..Opaque::default() })
         }
         _ => None,

@@ -10,8 +10,8 @@ use crate::node::Operator::One;
 
 pub(super) const OPERATORS: Table = &[("ai.sardonyx", "ChooseToken", One(choose_token))];
 
-/// Ranks are compared as float32.
-const MOST_TOKENS: i64 = 1 << 24;
+/// The kernel holds the vocabulary in registers.
+const MOST_TOKENS: i64 = 1 << 21;
 
 /// One token, from the last logits. The settings are the temperature, `top_k`, `top_p` and a seed. If there are none, it
 /// is the likeliest.
@@ -21,7 +21,7 @@ fn choose_token<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     ensure!(
         logits.count() != Dim::ZERO && node.sizes.at_most(size, MOST_TOKENS),
         Input,
-        "there must be from 1 to 2^24 tokens to choose from"
+        "there must be from 1 to 2^21 tokens to choose from"
     );
     let logits = merge(logits.unsqueeze(0), 0..logits.rank());
     let (logits, settings) = (at(logits, 0, logits.dim(0) - 1).cast(DType::F32), node.input(1)?);
