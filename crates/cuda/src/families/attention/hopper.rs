@@ -26,11 +26,6 @@ pub(super) struct Tiling {
 impl Tiling {
     pub fn choose(problem: &Problem, graph: &Graph, target: Target) -> Option<Self> {
         let (operands, sizes) = (&problem.operands, &graph.sizes);
-        match super::knob()[..] {
-            [groups, tile_keys, stages, query_stages] => return Some(Self { groups, tile_keys, stages, query_stages }),
-            [_, ..] => return None,
-            [] => {}
-        }
         let suits = target.is_hopper() && problem.dtype.is_half() && problem.head_size == problem.value_size;
         let suits = suits && (operands.spans.is_none() || problem.biases().next().is_none());
         // The copy engine only steps forward.
@@ -38,18 +33,23 @@ impl Tiling {
             shape.iter().zip(&view.strides).all(|(&size, &stride)| size == Dim::ONE || sizes.less(0, stride))
         };
         let mappable = || shaped_operands(problem).into_iter().all(forward);
-        if !suits || !mappable() || problem.has_few_queries() || problem.splits_keys(sizes, target) {
+        if !suits
+            || !mappable()
+            || problem.has_few_queries()
+            || problem.is_short_prompt(sizes, target)
+            || problem.splits_keys(sizes, target)
+        {
             return None;
         }
         let panels = problem.head_size.div_ceil(PANEL);
         // A tiled bias is held in registers while the scores are computed.
         let is_tiled = operands.tiled_bias.is_some();
-        let most = if panels == 1 && problem.attention.causal.is_none() && !is_tiled { 4 } else { 2 };
+        let most = if panels == 1 && problem.attention.causal.is_none() { 4 - u32::from(is_tiled) } else { 2 };
         let groups = groups(problem, most, sizes, target);
         let (tile_keys, stages, query_stages) = match (panels, groups) {
             (2, _) if is_tiled && problem.bias_type(graph) == DType::F32 => (64, 2, 1),
             (1 | 2, 1) => (128, 2, 1),
-            (1, 4) => (64, 4, 2),
+            (1, 3 | 4) if is_tiled || groups == 4 => (64, 4, 2),
             (1, _) => (128, 4, 2),
             (2, _) => (128, 2, 2),
             _ => (64, 2, 1),

@@ -76,6 +76,12 @@ impl Problem {
         self.queries.as_constant().is_some_and(|queries| queries <= 16)
     }
 
+    /// Whether so few tokens follow a cache that each 16 of a head's queries can have a multiprocessor to themselves.
+    fn is_short_prompt(&self, sizes: &Sizes, target: Target) -> bool {
+        let is_narrow = self.dtype.is_half() && self.head_size.max(self.value_size) <= 64;
+        is_narrow && self.operands.spans.is_some() && sizes.at_most(self.pieces(16), i64::from(target.multiprocessors))
+    }
+
     /// Whether there are too few queries to fill the GPU, and enough keys to spread each one over several blocks.
     fn splits_keys(&self, sizes: &Sizes, target: Target) -> bool {
         sizes.less(1024, self.keys) && sizes.at_most(self.pieces(16) * 2, i64::from(target.multiprocessors))
@@ -157,10 +163,6 @@ fn heads(writer: &mut Writer, pointer: &str, strides: &[Dim]) -> String {
 fn operand(writer: &mut Writer, view: &Strided) -> String {
     let pointer = writer.operand(view);
     heads(writer, &pointer, &view.strides)
-}
-
-fn knob() -> Vec<u32> {
-    std::env::var("SX_ATT").unwrap_or_default().split(',').filter_map(|x| x.parse().ok()).collect()
 }
 
 pub(super) fn opaque(graph: &Graph, value: Value, attention: Attention) -> Opaque {

@@ -23,13 +23,13 @@ pub(super) struct Tiling {
 
 impl Tiling {
     pub fn choose(problem: &Problem, sizes: &Sizes, target: Target) -> Self {
-        if let [row_warps, row_tiles, key_warps, warp_keys, key_blocks] = super::knob()[..] {
-            return Self { row_warps, row_tiles, key_warps, warp_keys, key_blocks };
-        }
         let key_blocks = if problem.splits_keys(sizes, target) { KEY_BLOCKS } else { 1 };
         let is_split = problem.dtype == DType::F32 && !target.use_tf32;
         let narrow = problem.head_size.max(problem.value_size) <= if is_split { 32 } else { 64 };
-        let (row_warps, row_tiles, key_warps, warp_keys) = if key_blocks > 1 || problem.has_few_queries() {
+        let (row_warps, row_tiles, key_warps, warp_keys) = if key_blocks == 1 && problem.is_short_prompt(sizes, target)
+        {
+            (1, 1, 8, 32)
+        } else if key_blocks > 1 || problem.has_few_queries() {
             (1, 1, 4, 32)
         } else if sizes.at_most(problem.pieces(16), i64::from(4 * target.multiprocessors)) {
             (2, 1, 2, 64)

@@ -26,17 +26,13 @@ struct Layout {
 impl Layout {
     /// The more teams there are, the fewer blocks each needs to fill the GPU, and the less there is to merge.
     fn choose(sizes: &Sizes, teams: Dim, size: usize, capacity: Dim, target: Target) -> Self {
-        if let Ok(knob) = std::env::var("SX_STEP") {
-            let v: Vec<usize> = knob.split(',').map(|x| x.parse().unwrap()).collect();
-            return Self { blocks: v[0], warps: v[1], tiles: v[2] };
-        }
         let (multiprocessors, tiles) = (i64::from(target.multiprocessors), if size <= 64 { 2 } else { 1 });
         if sizes.at_most(teams * 4, multiprocessors) {
             Self { blocks: 8, warps: if size <= 64 && sizes.at_most(capacity, SHORT_CACHE) { 4 } else { 8 }, tiles }
         } else if sizes.at_most(teams, multiprocessors) {
             Self { blocks: 2, warps: 8, tiles }
         } else {
-            Self { blocks: 1, warps: 4, tiles }
+            Self { blocks: 1, warps: if sizes.at_most(teams, 2 * multiprocessors) { 8 } else { 4 }, tiles }
         }
     }
 }
@@ -133,7 +129,7 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
         Geometry {
             shared_bytes: shared_bytes as u32,
             cluster,
-            resident_blocks: std::env::var("SX_RES").map_or(1, |x| x.parse().unwrap()),
+            resident_blocks: if blocks == 1 && size <= 64 { 16 / warps as u32 } else { 1 },
             ..geometry
         },
         &body,
