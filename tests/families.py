@@ -25,11 +25,15 @@ class Case:
     feeds: dict[str, np.ndarray]
     weights: dict[str, np.ndarray] = field(default_factory=dict)
     tf32: bool = False
+    free: bool = False  # Whether the feeds' last sizes may vary.
 
     def model(self) -> onnx.ModelProto:
         inputs = ", ".join(f"{spell(x.dtype)}{list(x.shape) or ''} {name}" for name, x in self.feeds.items())
         outputs = ", ".join(dict.fromkeys(re.findall(r"\by\d?\b", self.nodes)))
         made = model(f"({inputs}) => ({outputs})", self.nodes, opset=24, **self.weights)
+        for port in made.graph.input if self.free else ():
+            size = port.type.tensor_type.shape.dim[-1]
+            size.dim_param = f"size{size.dim_value}"
         made.opset_import.add(domain="ai.sardonyx", version=1)
         return made
 
@@ -93,6 +97,9 @@ CASES = {
     "long rows": along_rows("y = Softmax(x)", 2, 70_001),
     "product of one row": product(F32, 1, 37, 304),
     "product by the library": product(F16, 9, 7, 13),
+    "product of small varying sizes": Case(
+        "y = MatMul(a, b)", {"a": ones(F32, 2, 19, 131), "b": ones(F32, 2, 131, 21)}, free=True
+    ),
     "product by warps": product(F16, 130, 200, 136),
     "product by warps, tf32": product(F32, 130, 200, 136, tf32=True),
     "product by warps, float32": product(F32, 130, 200, 136),
@@ -141,7 +148,7 @@ CASES = {
     "scan of long rows": along_rows("y = CumSum(x, axis)", 2, 70_001, axis=np.array(1)),
     "scan of columns": along_rows("y = CumSum(x, axis)", 4500, 37, axis=np.array(0)),
     "columns": along_rows("y = Softmax<axis=0>(x)", 70, 301),
-    "patch": along_rows("y = Gather<axis=1>(x, i)", 1031, 50, i=np.arange(1021) % 50),
+    "patch": along_rows("y = Tile(x, times)", 1031, 1021, times=np.array([5, 1])),
     "sort": along_rows("y, y1 = TopK(x, k)", 3, 301, k=np.array([301])),
     "sort of long rows": along_rows("y, y1 = TopK(x, k)", 1, 9001, k=np.array([9001])),
     "top of long rows": along_rows("y, y1 = TopK(x, k)", 2, 20_001, k=np.array([40])),

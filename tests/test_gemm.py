@@ -11,15 +11,20 @@ from harness import F16, F32, Backend, assert_close, assert_rounds_to, each_floa
 SIZES = [(1, 67, 136), (37, 1, 50), (5, 7, 3), (33, 40, 72), (130, 72, 65), (0, 4, 3), (3, 4, 0)]
 
 
-def gemm(dtype: np.dtype, attributes: str, feeds: dict[str, np.ndarray], weights: dict[str, Any]) -> onnx.ModelProto:
+def gemm(
+    dtype: np.dtype, attributes: str, feeds: dict[str, np.ndarray], weights: dict[str, Any], fixed: bool = False
+) -> onnx.ModelProto:
+    """A small product only reaches cuBLASLt if its sizes are `fixed`."""
     t = spell(dtype)
-    inputs = ", ".join(f"{t}{[f'{name}{axis}' for axis in range(x.ndim)] or ''} {name}" for name, x in feeds.items())
+    sizes = {name: list(x.shape) if fixed else [f"{name}{axis}" for axis in range(x.ndim)] for name, x in feeds.items()}
+    inputs = ", ".join(f"{t}{shape or ''} {name}" for name, shape in sizes.items())
     node = f"y = Gemm{attributes}({', '.join(sorted(feeds | weights))})"
     return model(f"({inputs}) => ({t}[?, ?] y)".replace("'", ""), node, **weights)
 
 
 @pytest.mark.grid
 @each_float
+@pytest.mark.parametrize("fixed", [False, True], ids=["free", "fixed"])
 @pytest.mark.parametrize("constant", [False, True], ids=["fed", "constant"])
 @pytest.mark.parametrize(("flip_a", "flip_b"), [(0, 0), (0, 1), (1, 0), (1, 1)])
 @pytest.mark.parametrize(("m", "n", "k"), SIZES)
@@ -32,12 +37,13 @@ def test_transposes_and_sizes(
     flip_a: int,
     flip_b: int,
     constant: bool,
+    fixed: bool,
     dtype: np.dtype,
 ) -> None:
     a, b, c = normal(random, dtype, m, k), normal(random, dtype, k, n), normal(random, dtype, n)
     first, rest = {"a": a.T if flip_a else a}, {"b": b.T if flip_b else b, "c": c}
     feeds, weights = (first, rest) if constant else (first | rest, {})
-    session = backend.open(gemm(dtype, f"<transA = {flip_a}, transB = {flip_b}>", feeds, weights))
+    session = backend.open(gemm(dtype, f"<transA = {flip_a}, transB = {flip_b}>", feeds, weights, fixed))
     exact = a.astype(np.float64) @ b.astype(np.float64) + c.astype(np.float64)
     assert_rounds_to(session.run(None, feeds)[0], exact, dtype, magnitude=k + 1)
 
@@ -53,8 +59,28 @@ def test_alpha_beta_and_broadcasts_of_c(
     c = normal(random, dtype, *({"m": m, "n": n, "1": 1}[size] for size in c_shape))
     feeds = {"a": normal(random, dtype, m, k), "b": normal(random, dtype, k, n), "c": c}
     a, b, c = (x.astype(np.float64) for x in feeds.values())
-    (y,) = backend.open(gemm(dtype, "<alpha = 0.3, beta = -1.7>", feeds, {})).run(None, feeds)
+    (y,) = backend.open(gemm(dtype, "<alpha = 0.3, beta = -1.7>", feeds, {}, fixed=True)).run(None, feeds)
     assert_rounds_to(y, 0.3 * a @ b - 1.7 * c, dtype, magnitude=k)
+
+
+@pytest.mark.parametrize("dtype", [F32, F16], ids=spell)
+@pytest.mark.parametrize("orders", [("012", "021"), ("021", "012")], ids="-".join)
+def test_batches_of_varying_sizes(
+    backend: Backend, random: np.random.Generator, orders: tuple[str, str], dtype: np.dtype
+) -> None:
+    """The last is too large for the kernel of small products."""
+    t, (first, second) = spell(dtype), ([int(axis) for axis in order] for order in orders)
+    nodes = [
+        f"p = Transpose<perm = {first}>(a)",
+        f"q = Transpose<perm = {second}>(b)",
+        "r = MatMul(p, q)",
+        "y = Neg(r)",
+    ]
+    session = backend.open(model(f"({t}[n, ?, ?] a, {t}[n, ?, ?] b) => ({t}[n, ?, ?] y)", *nodes))
+    for batch, m, n, k in (2, 17, 33, 128), (3, 16, 5, 261), (2, 2, 16, 3), (4100, 3, 2, 5):
+        a, b = normal(random, dtype, batch, m, k), normal(random, dtype, batch, k, n)
+        (y,) = session.run(None, {"a": a.transpose(first), "b": b.transpose(second)})
+        assert_rounds_to(y, -(a.astype(np.float64) @ b.astype(np.float64)), dtype, magnitude=k)
 
 
 def test_many_rows_of_an_odd_vocabulary(backend: Backend, random: np.random.Generator) -> None:
@@ -67,7 +93,7 @@ def test_many_rows_of_an_odd_vocabulary(backend: Backend, random: np.random.Gene
 @each_float
 def test_c_is_unread_when_beta_is_zero(backend: Backend, random: np.random.Generator, dtype: np.dtype) -> None:
     feeds = {"a": normal(random, dtype, 4, 8), "b": normal(random, dtype, 8, 6), "c": np.full(6, np.nan, dtype)}
-    (y,) = backend.open(gemm(dtype, "<beta = 0.0>", feeds, {})).run(None, feeds)
+    (y,) = backend.open(gemm(dtype, "<beta = 0.0>", feeds, {}, fixed=True)).run(None, feeds)
     assert_rounds_to(y, feeds["a"].astype(np.float64) @ feeds["b"].astype(np.float64), dtype, magnitude=8)
 
 
@@ -100,6 +126,6 @@ def test_nan_passes_through_a_fused_relu(backend: Backend, dtype: np.dtype, m: i
     t, a = spell(dtype), np.zeros((m, k), dtype)
     a[1:3, 0] = np.nan, -3
     nodes = ["sums = Gemm(a, w, c)", "y = Relu(sums)"]
-    network = model(f"({t}[m, {k}] a) => ({t}[m, {n}] y)", *nodes, w=np.ones((k, n), dtype), c=np.ones(n, dtype))
+    network = model(f"({t}[{m}, {k}] a) => ({t}[{m}, {n}] y)", *nodes, w=np.ones((k, n), dtype), c=np.ones(n, dtype))
     (y,) = backend.open(network).run(None, {"a": a})
     assert_close(y, np.maximum(a[:, :1] + np.ones(n, dtype), 0))

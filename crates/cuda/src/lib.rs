@@ -9,7 +9,7 @@ mod runtime;
 
 pub use describe::describe;
 pub use lower::lower;
-pub use runtime::{DeviceTensor, Executable, Gpu, GpuOptions, Input, LaunchProfile, Output, Transfer};
+pub use runtime::{DeviceTensor, Executable, Foresee, Gpu, GpuOptions, Input, LaunchProfile, Output, Transfer};
 pub use sardonyx_driver as driver;
 pub use sardonyx_driver::probe;
 
@@ -53,6 +53,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "gemv.cuh",
     "product.cuh",
     "product_hopper.cuh",
+    "product_small.cuh",
     "product_mma.cuh",
     "ptx_hopper.cuh",
     "ptx_mma.cuh",

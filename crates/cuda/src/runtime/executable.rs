@@ -21,6 +21,9 @@ pub struct Executable {
     _foreseen: Arc<[Arc<Kernel>]>,
 }
 
+/// Gives the programs that may follow those being compiled.
+pub type Foresee<'a> = &'a (dyn Fn() -> Vec<Program> + Sync);
+
 /// The block that holds a weight, and its address.
 type Weight = (Arc<Block>, u64);
 
@@ -44,55 +47,54 @@ impl Loaded {
 enum Task<'a> {
     UploadWeights(&'a Program),
     LoadBlas,
+    Foresee,
     Compile(&'a program::Kernel),
 }
 
 enum Done {
     Weights(Vec<Option<Weight>>),
     Blas,
+    Foreseen(Arc<[Arc<Kernel>]>),
     Kernel(Arc<str>, Arc<Kernel>),
 }
 
 impl Gpu {
     /// Kernels and weights that an earlier program of this session still holds are shared with it.
     pub fn compile(&self, program: Program) -> Result<Executable> {
-        Ok(self.compile_all(vec![program], &[])?.remove(0))
+        Ok(self.compile_all(vec![program], &Vec::new)?.remove(0))
     }
 
-    /// As [`Self::compile`], with the kernels of all programs compiled side by side, each once. So are those
-    /// of the `foreseen` programs, which then compile quickly if they come to be needed.
-    pub fn compile_all(&self, programs: Vec<Program>, foreseen: &[Program]) -> Result<Vec<Executable>> {
+    /// As [`Self::compile`], with the kernels of all programs compiled side by side, each once. Meanwhile `foresee`
+    /// gives programs that may follow, whose kernels are compiled too.
+    pub fn compile_all(&self, programs: Vec<Program>, foresee: Foresee) -> Result<Vec<Executable>> {
         let mut launches = programs.iter().flat_map(|program| &program.launches);
         let mut tasks: Vec<Task> = programs.iter().map(Task::UploadWeights).collect();
         if launches.any(|launch| matches!(launch.work, Work::Blas(_))) {
             tasks.push(Task::LoadBlas);
         }
+        tasks.push(Task::Foresee);
         let (waiting, mut sources) = (tasks.len(), FxHashSet::default());
-        let kernels = programs.iter().chain(foreseen).flat_map(Program::kernels);
-        let mut kernels: Vec<_> = kernels.filter(|kernel| sources.insert(&kernel.source)).collect();
-        // Tuned kernels include the most and take the longest, so they must not be left for last.
-        kernels.sort_by_key(|kernel| Reverse(kernel.source.matches("#include").count()));
-        tasks.extend(kernels.into_iter().map(Task::Compile));
+        tasks.extend(new_kernels(&programs, &mut sources).into_iter().map(Task::Compile));
 
-        let threads = waiting + std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = waiting + processors();
         let outcomes = in_parallel(&tasks, threads, |task| {
             let _entered = self.0.context.enter().map_err(failed)?;
             Ok(match *task {
                 Task::UploadWeights(program) => Done::Weights(self.weights(program)?),
                 Task::LoadBlas => self.0.context.load_blas().map(|()| Done::Blas).map_err(failed)?,
+                Task::Foresee => Done::Foreseen(self.foreseen_kernels(&foresee(), sources.clone())),
                 Task::Compile(kernel) => Done::Kernel(kernel.source.clone(), self.kernel(kernel).map_err(failed)?),
             })
         });
-        let (mut weights, mut compiled) = (Vec::new(), FxHashMap::default());
+        let (mut weights, mut compiled, mut foreseen) = (Vec::new(), FxHashMap::default(), Arc::default());
         for done in outcomes.into_iter().collect::<Result<Vec<_>>>()? {
             match done {
                 Done::Weights(all) => weights.push(all),
                 Done::Blas => {}
+                Done::Foreseen(kernels) => foreseen = kernels,
                 Done::Kernel(source, kernel) => drop(compiled.insert(source, kernel)),
             }
         }
-        let foreseen = foreseen.iter().flat_map(Program::kernels).map(|kernel| compiled[&kernel.source].clone());
-        let foreseen: Arc<[_]> = foreseen.collect();
         let finish = |(program, weights): (Program, _)| {
             let kernel = |launch: &program::Launch| Some(compiled[&launch.work.as_kernel()?.source].clone());
             let (kernels, uses) = (program.launches.iter().map(kernel).collect(), Uses::new(&program));
@@ -100,6 +102,12 @@ impl Gpu {
             Executable { gpu: self.clone(), loaded, _foreseen: foreseen.clone() }
         };
         Ok(programs.into_iter().zip(weights).map(finish).collect())
+    }
+
+    /// A failure is left for the program that turns out to need the kernel.
+    fn foreseen_kernels(&self, programs: &[Program], mut known: FxHashSet<Arc<str>>) -> Arc<[Arc<Kernel>]> {
+        let compile = |kernel: &&program::Kernel| self.0.context.enter().and_then(|_entered| self.kernel(kernel));
+        in_parallel(&new_kernels(programs, &mut known), processors(), compile).into_iter().flatten().collect()
     }
 
     fn kernel(&self, kernel: &program::Kernel) -> driver::Result<Arc<Kernel>> {
@@ -167,6 +175,19 @@ impl Drop for Executable {
             weights.retain(|_, (block, _)| block.strong_count() > 0);
         }
     }
+}
+
+/// One kernel for each source that is not yet `known`. Tuned kernels include the most and take the longest to compile,
+/// so they come first.
+fn new_kernels<'a>(programs: &'a [Program], known: &mut FxHashSet<Arc<str>>) -> Vec<&'a program::Kernel> {
+    let all = programs.iter().flat_map(Program::kernels);
+    let mut kernels: Vec<_> = all.filter(|kernel| known.insert(kernel.source.clone())).collect();
+    kernels.sort_by_key(|kernel| Reverse(kernel.source.matches("#include").count()));
+    kernels
+}
+
+fn processors() -> usize {
+    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn as_weight(role: &Role) -> Option<&Constant> {

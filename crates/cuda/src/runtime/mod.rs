@@ -21,7 +21,7 @@ mod symbols;
 mod tensor;
 mod transfer;
 
-pub use executable::Executable;
+pub use executable::{Executable, Foresee};
 pub use gpu::{Gpu, GpuOptions};
 pub use profile::LaunchProfile;
 pub use run::{Input, Output};

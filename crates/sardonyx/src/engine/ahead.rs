@@ -75,7 +75,7 @@ fn guesses(symbols: &[i64], varying: &[usize]) -> Vec<Vec<i64>> {
 impl Engine {
     /// The programs that are likely to follow the session's first segment. A failure is left for a run to report.
     pub(super) fn foresee(&self, segment: &Segment) -> Vec<Program> {
-        if !self.backend.compiles_kernels() || self.has_foreseen.swap(true, Ordering::Relaxed) {
+        if self.has_foreseen.swap(true, Ordering::Relaxed) {
             return Vec::new();
         }
         let segments = self.model.foresee(segment, &evaluate_alone).take(most_plans());
@@ -110,7 +110,7 @@ impl Engine {
             }
         }
         tracing::debug!(plans = segments.len(), failures, ?symbols, "compiling ahead");
-        for (segment, compiled) in segments.into_iter().zip(self.backend.load_all(programs, &[]).unwrap_or_default()) {
+        for (segment, compiled) in segments.into_iter().zip(self.backend.load_all(programs, &Vec::new).unwrap_or_default()) {
             if let Ok(plan) = Plan::new(segment, compiled, &self.backend) {
                 self.cache.insert(entry, Arc::new(plan));
             }

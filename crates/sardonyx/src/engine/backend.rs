@@ -2,7 +2,7 @@
 
 use sardonyx_compiler::{Folder, optimize_for_cpu};
 use sardonyx_cuda::program::{Program, Target};
-use sardonyx_cuda::{DeviceTensor, Executable, Gpu, Input, Output};
+use sardonyx_cuda::{DeviceTensor, Executable, Foresee, Gpu, Input, Output};
 use sardonyx_ir::{Error, Graph, Result, bail};
 
 use super::plan::{Choice, Plan, on_host};
@@ -30,10 +30,10 @@ impl Backend {
         Self { gpu: gpu.zip(target), folder: Folder::default() }
     }
 
-    /// The kernels of the `foreseen` programs are compiled meanwhile.
-    pub fn compile(&self, graph: &Graph, foreseen: &[Program]) -> Result<Compiled> {
+    /// The kernels of the programs that `foresee` gives are compiled meanwhile.
+    pub fn compile(&self, graph: &Graph, foresee: Foresee) -> Result<Compiled> {
         Ok(match self.lower(graph) {
-            Some(program) => self.load_all(vec![program?], foreseen)?.remove(0),
+            Some(program) => self.load_all(vec![program?], foresee)?.remove(0),
             None if graph.outputs.is_empty() => Compiled::Nothing,
             None => Compiled::Cpu(sardonyx_cpu::Plan::new(&optimize_for_cpu(graph, &self.folder)?)?),
         })
@@ -51,10 +51,10 @@ impl Backend {
     }
 
     /// The second half, for several programs at once.
-    pub fn load_all(&self, programs: Vec<Program>, foreseen: &[Program]) -> Result<Vec<Compiled>> {
+    pub fn load_all(&self, programs: Vec<Program>, foresee: Foresee) -> Result<Vec<Compiled>> {
         let Some((gpu, _)) = &self.gpu else { bail!(Internal, "a GPU program has no GPU") };
         let _span = sardonyx_cuda::probe::span("load_all");
-        Ok(gpu.compile_all(programs, foreseen)?.into_iter().map(Compiled::Gpu).collect())
+        Ok(gpu.compile_all(programs, foresee)?.into_iter().map(Compiled::Gpu).collect())
     }
 
     /// Where values stay between segments.

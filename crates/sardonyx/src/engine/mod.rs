@@ -157,7 +157,7 @@ impl Engine {
         drop(span);
         tracing::debug!(nodes = segment.graph.nodes.len(), ?symbols, "compiling a plan");
         let sizes = segment.graph.sizes.clone();
-        let compiled = self.backend.compile(&segment.graph, &self.foresee(&segment))?;
+        let compiled = self.backend.compile(&segment.graph, &|| self.foresee(&segment))?;
         let plan = Arc::new(Plan::new(segment, compiled, &self.backend)?);
         self.cache.insert(link.entry, plan.clone());
         Ok(Choice::with_symbols(plan, sizes.hints()))
