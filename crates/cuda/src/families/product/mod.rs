@@ -8,7 +8,7 @@ mod patch;
 mod small;
 mod windows;
 
-use sardonyx_compiler::{FEW_ROWS, Group, Opaque, Strided, VECTOR_BYTES, is_stream_of_weights};
+use sardonyx_compiler::{Group, Opaque, Strided, VECTOR_BYTES};
 use sardonyx_ir::{DType, Dim, Graph, Value};
 
 pub(super) use windows::lower_windows;
@@ -28,6 +28,11 @@ const MOST_ELEMENTS: i64 = 1 << 38;
 /// A number of rows that varies gets the kernel that suits the first of these not below it, or else the last. They are
 /// few, so that a new length seldom compiles anything.
 const ROW_CLASSES: [i64; 4] = [128, 512, 2048, 16384];
+
+/// Up to this many rows, a product is a stream of weights, which the smallest `mma` tiles read fastest. Only large weights
+/// are worth a class of their own.
+const FEW_ROWS: usize = 16;
+const LARGE_WEIGHT_BYTES: usize = 4 << 20;
 
 /// From this many panels on, a product that fills the GPU several times is all main loop, and cuBLASLt's is the faster.
 const DEEP_PANELS: usize = 64;
