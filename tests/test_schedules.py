@@ -87,7 +87,7 @@ def test_a_sum_over_a_long_first_axis(
     ],
 )
 def test_running_sums(
-    backend: Backend, random: np.random.Generator, shape: Shape, axis: int, dtype: type, varies: bool
+    backend: Backend, random: np.random.Generator, shape: Shape, axis: int, dtype: Any, varies: bool
 ) -> None:
     x = random.integers(-9, 9, shape).astype(dtype)
     assert_close(run(backend, "y = CumSum(x, axis)", x, varies, axis=axis)[0], x.cumsum(axis, dtype))
@@ -114,14 +114,15 @@ def test_a_large_resize(
 
 
 @pytest.mark.parametrize("varies", [False, True])
-def test_a_large_gather_of_columns(backend: Backend, random: np.random.Generator, varies: bool) -> None:
-    x, chosen = normal(random, F16, 1031, 50), random.integers(-50, 50, 1021)
-    assert_close(run(backend, "y = Gather<axis=1>(x, chosen)", x, varies, chosen=chosen)[0], x[:, chosen])
+def test_a_large_gather_along_two_axes(backend: Backend, random: np.random.Generator, varies: bool) -> None:
+    x, chosen = normal(random, F16, 1031, 9, 9), random.integers(-9, 9, 33)
+    nodes = "rows = Gather<axis=1>(x, chosen) y = Gather<axis=2>(rows, chosen)"
+    assert_close(run(backend, nodes, x, varies, chosen=chosen)[0], x[:, chosen][:, :, chosen])
 
 
 @pytest.mark.parametrize("shape", [(70, 37), (3, 64), (2, 1000), (3, 2049), (1, 40_001), (5, 30_011)])
 @pytest.mark.parametrize("dtype", [np.float32, np.int64])
-def test_a_whole_sort_is_stable(backend: Backend, random: np.random.Generator, shape: Shape, dtype: type) -> None:
+def test_a_whole_sort_is_stable(backend: Backend, random: np.random.Generator, shape: Shape, dtype: Any) -> None:
     x = random.integers(-500, 500, shape).astype(dtype)
     _, order = run(backend, "y, z = TopK<largest=0>(x, k)", x, outputs="y, z", k=[shape[1]])
     assert_close(order, x.argsort(1, kind="stable"))
@@ -129,7 +130,7 @@ def test_a_whole_sort_is_stable(backend: Backend, random: np.random.Generator, s
 
 @pytest.mark.parametrize("limit", [0, 45, 1000])
 def test_suppression_among_many_boxes(backend: Backend, random: np.random.Generator, limit: int) -> None:
-    settings = {"most": [limit], "overlap": np.float32(0.3), "least": np.float32(-1)}
+    settings: dict[str, Any] = {"most": [limit], "overlap": np.float32(0.3), "least": np.float32(-1)}
     nodes = "y = NonMaxSuppression(boxes, scores, most, overlap, least)"
     built = model("(float[2, n, 4] boxes, float[2, 3, n] scores) => (y)", nodes, **settings)
     feeds = {"boxes": normal(random, F32, 2, 333, 4), "scores": normal(random, F32, 2, 3, 333)}
@@ -140,11 +141,11 @@ def test_suppression_among_many_boxes(backend: Backend, random: np.random.Genera
 @pytest.mark.parametrize(("size", "count"), [(1, 40), (5, 300), (1000, 1001), (3000, 700)])
 @pytest.mark.parametrize(("reduction", "dtype"), [("none", np.float16), ("add", np.float32), ("max", np.int64)])
 def test_scatters_with_collisions(
-    backend: Backend, random: np.random.Generator, size: int, count: int, reduction: str, dtype: type
+    backend: Backend, random: np.random.Generator, size: int, count: int, reduction: str, dtype: Any
 ) -> None:
     x, updates = (random.integers(-99, 99, (6, length)).astype(dtype) for length in (size, count))
     places, want = random.integers(-size, size, (6, count)), x.copy()
-    combine = {"none": lambda _, b: b, "add": np.add, "max": np.maximum}[reduction]
+    combine: Any = {"none": lambda _, b: b, "add": np.add, "max": np.maximum}[reduction]
     for (row, _), place, update in zip(np.ndindex(6, count), places.flat, updates.flat, strict=True):
         want[row, place] = combine(want[row, place], update)
     nodes = f'y = ScatterElements<axis=1, reduction="{reduction}">(x, places, updates)'
@@ -179,7 +180,7 @@ def test_many_aligned_regions(backend: Backend, random: np.random.Generator) -> 
 @pytest.mark.parametrize("count", [20, 700])
 @pytest.mark.parametrize(("reduction", "dtype"), [("none", np.uint8), ("add", np.float16), ("add", np.float64)])
 def test_scatters_of_whole_rows(
-    backend: Backend, random: np.random.Generator, count: int, reduction: str, dtype: type
+    backend: Backend, random: np.random.Generator, count: int, reduction: str, dtype: Any
 ) -> None:
     x, updates = (random.integers(9, size=(length, 48)).astype(dtype) for length in (15, count))
     places, want = random.integers(15, size=(count, 1)), x.copy()
@@ -187,3 +188,18 @@ def test_scatters_of_whole_rows(
         want[place] = update if reduction == "none" else want[place] + update
     nodes = f'y = ScatterND<reduction="{reduction}">(x, places, updates)'
     assert_close(run(backend, nodes, x, places=places, updates=updates)[0], want)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, np.uint8])
+def test_a_large_join_of_odd_parts(backend: Backend, random: np.random.Generator, dtype: Any) -> None:
+    x, w = (random.integers(200, size=(7, length, 301)).astype(dtype) for length in (251, 3))
+    assert_close(run(backend, "y = Concat<axis=1>(x, w, x)", x, w=w)[0], np.concatenate([x, w, x], 1))
+
+
+def test_large_kernels_that_reuse_their_loads(backend: Backend, random: np.random.Generator) -> None:
+    x = normal(random, F32, 2, 13, 201, 204)
+    nodes = "y = Tile(x, times) z = LRN<size=5, alpha=0.5>(x) v = MaxPool<kernel_shape=[5, 5], pads=[2, 2, 2, 2]>(x)"
+    built = model(f"(float{list(x.shape)} x) => (y, z, v)", nodes, opset=20, times=[5, 1, 1, 1])
+    wanted = onnxruntime.InferenceSession(built.SerializeToString()).run(None, {"x": x})
+    for got, want in zip(backend.open(built).run(None, {"x": x}), wanted, strict=True):
+        assert_close(got, want, rtol=1e-5)

@@ -18,6 +18,9 @@ const PIECE: i64 = 8 * 1024;
 const ENOUGH_RESULTS: i64 = 8 * 1024;
 const LAYER: i64 = 256;
 
+/// Layers are interleaved until about this many elements lie side by side.
+const WOVEN_WIDTH: i64 = 64;
+
 /// A kernel tests every part of a join for every element.
 const MOST_PARTS: usize = 12;
 
@@ -80,18 +83,21 @@ fn is_deep_and_narrow(graph: &Graph, reduction: Value) -> bool {
         && sizes.less(results, ENOUGH_RESULTS)
 }
 
-/// Reduces rows that run across memory. Each level's results for one row lie side by side in it, as interleaved
-/// pieces, so that neighbouring threads read neighbouring elements however few the rows are.
+/// Reduces rows that run across memory. Where there are few, each is cut into interleaved layers, so that neighbouring
+/// threads still read neighbouring elements.
 fn reduce_in_layers(op: Binary, rows: Expr) -> Expr {
     let (last, mut shape) = (rows.rank() - 1, rows.shape());
     if rows.builder.sizes().at_most(shape[last], 4 * LAYER) {
         return rows.reduce(op, &[last]);
     }
-    let (length, pieces) = (shape[last], shape[last].div_ceil(LAYER));
-    shape.splice(last.., [LAYER.into(), pieces]);
-    let layers = rows.pad(last, 0, pieces * LAYER - length, op.identity()).reshape(&shape);
-    let order: Vec<usize> = [last + 1].into_iter().chain(0..=last).collect();
-    let partial = layers.transpose(&order).reduce(op, &[last + 1]).squeeze(last + 1);
+    let neighbours = shape[..last].last().map_or(Some(1), |size| size.as_constant());
+    let woven = neighbours.map_or(1, |count| 1 << (WOVEN_WIDTH / count).max(1).ilog2());
+    let (length, pieces) = (shape[last], shape[last].div_ceil(LAYER * woven));
+    shape.splice(last.., [pieces, LAYER.into(), woven.into()]);
+    let layers = rows.pad(last, 0, pieces * LAYER * woven - length, op.identity()).reshape(&shape);
+    let order: Vec<usize> = [last, last + 2].into_iter().chain(0..last).chain([last + 1]).collect();
+    let partial =
+        layers.transpose(&order).reduce(op, &[last + 2]).reshape(&[&[pieces * woven], &shape[..last]].concat());
     reduce_in_layers(op, partial.transpose(&(1..=last).chain([0]).collect::<Vec<_>>()))
 }
 

@@ -73,17 +73,17 @@ struct Slot {
 };
 
 // What the tiles before `tile` come to, given its own `total` in the line's last thread. The tiles are the leaves of a
-// tree with `Sharing` branches at each node. Each sends the total of the largest subtree that it ends, and receives
+// tree with `Radix` branches at each node. Each sends the total of the largest subtree that it ends, and receives
 // those to the left of its path. They come from blocks that started earlier, so the wait is finite.
-template <int Sharing, int Apart, class Position, class T, class Combine>
+template <int Sharing, int Apart, int Radix, class Position, class T, class Combine>
 INLINE T earlier_tiles(Slot<T>* slots, Position stride, bool exists, Position tile, T total, T identity,
                        Combine combine) {
   const Position part = threadIdx.x / Apart;
   bool is_due = exists && part == Sharing - 1;
   T before = identity;
-  for (Position node = tile, leaves = 1;; node /= Sharing, leaves *= Sharing) {
-    const Position branch = node % Sharing;
-    if (is_due && branch != Sharing - 1) {
+  for (Position node = tile, leaves = 1;; node /= Radix, leaves *= Radix) {
+    const Position branch = node % Radix;
+    if (is_due && branch != Radix - 1) {
       slots[tile * stride].send(total);
       is_due = false;
     }
@@ -98,7 +98,7 @@ INLINE T earlier_tiles(Slot<T>* slots, Position stride, bool exists, Position ti
 
 // Scans the middle axis of `[lines / inner, length, inner]`. `Sharing` threads take a tile of a line, each `Items`
 // elements in accesses `Lanes` wide. `slots` is null if a line is one tile, and else cleared for `[tiles, lines]`.
-template <int Threads, int Sharing, int Apart, int Items, int Lanes, class Position, class T, class Combine>
+template <int Threads, int Sharing, int Apart, int Items, int Lanes, int Radix, class Position, class T, class Combine>
 INLINE void scan_tiles(const T* from, T* to, u64* slots, Position lines, Position length, Position inner, T identity,
                        Combine combine) {
   release_dependents();
@@ -123,8 +123,8 @@ INLINE void scan_tiles(const T* from, T* to, u64* slots, Position lines, Positio
   }
   T before = exclusive_prefix<Sharing, Apart>(total, identity, combine);
   if (slots) {
-    const T earlier = earlier_tiles<Sharing, Apart>(reinterpret_cast<Slot<T>*>(slots) + line, lines, line < lines, tile,
-                                                    combine(before, total), identity, combine);
+    const T earlier = earlier_tiles<Sharing, Apart, (Sharing < Radix ? Sharing : Radix)>(
+        reinterpret_cast<Slot<T>*>(slots) + line, lines, line < lines, tile, combine(before, total), identity, combine);
     before = combine(earlier, before);
   }
 #pragma unroll

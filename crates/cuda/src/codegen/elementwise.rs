@@ -1,13 +1,13 @@
 //! The schedule of a kernel with no reduction: each thread computes a few runs of neighbouring elements.
 
 use rustc_hash::FxHashMap;
-use sardonyx_compiler::{VECTOR_BYTES, stacked_axis};
+use sardonyx_compiler::VECTOR_BYTES;
 use sardonyx_ir::{Dim, Value};
 
 use super::block::Block;
 use super::evaluate::{Element, Position};
-use super::gathering::{gathering, shared_axis};
-use super::parts::parts;
+use super::parts::{joined_axis, parts};
+use super::patch::Patch;
 use super::transposing::{crossed_axes, transposing};
 use super::writer::indented;
 use super::{Geometry, Writer};
@@ -24,16 +24,14 @@ const WAIT: &str = "wait_for_inputs();\n";
 
 /// A kernel over `count` elements, or with `tiles` over `count` short rows of each stored value.
 pub(crate) fn elementwise(mut writer: Writer, count: Dim, tiles: bool) {
-    if let [join] = writer.group.stores[..]
-        && let Some(axis) = stacked_axis(writer.graph, join)
-    {
-        return parts(writer, join, axis);
-    }
-    if !tiles && let Some((axis, depth)) = shared_axis(&mut writer) {
-        return gathering(writer, axis, depth);
+    if let Some(axis) = joined_axis(&writer) {
+        return parts(writer, axis);
     }
     if !tiles && let Some(runs) = crossed_axes(&mut writer) {
         return transposing(writer, runs);
+    }
+    if !tiles && let Some(patch) = Patch::choose(&mut writer) {
+        return patch.write(writer);
     }
     let (graph, group) = (writer.graph, writer.group);
     let per_byte = group.stores.iter().map(|&stored| (8 / graph[stored].dtype.bits()).max(1)).max().unwrap_or(1);

@@ -55,6 +55,20 @@ impl Block<'_, '_, '_> {
         if divisor == Dim::ONE || dim.is_uniform() { dim } else { self.snapped(dim, divisor) }.div_floor(divisor)
     }
 
+    /// So many indices into `extent`, which lie `step` apart from the C++ variable `first` on, and the code that defines
+    /// them. One past the end repeats the last place, whose results are then stored again.
+    pub fn spaced(&mut self, first: &str, count: usize, step: usize, extent: Dim) -> (Vec<Dim>, String) {
+        let (last, _) = self.index(extent - 1);
+        let place = |number: usize| {
+            let id = self.fresh();
+            (
+                Dim::index(id, extent),
+                format!("const Index i{id} = op::min<Index>({first} + {}, {last});\n", number * step),
+            )
+        };
+        (0..count).map(place).unzip()
+    }
+
     /// `condition` and also `dim >= 0`, or `None` if that can never hold.
     pub fn and(&self, condition: &Condition, dim: Dim) -> Option<Condition> {
         let sizes = &self.writer.graph.sizes;

@@ -1,7 +1,7 @@
 //! Writes CUDA C++ for a group of fused nodes.
 //!
 //! [`Writer`] holds a kernel's parameters and wraps its body. A `Block` turns "this value at this position" into
-//! straight-line code, and a schedule decides which positions a thread takes: elementwise, transposing, gathering, by rows, or
+//! straight-line code, and a schedule decides which positions a thread takes: elementwise, transposing, in patches, by rows, or
 //! as the epilogue of a tuned kernel.
 
 mod block;
@@ -9,11 +9,11 @@ mod elementwise;
 mod epilogue;
 mod evaluate;
 mod formulas;
-mod gathering;
 mod gelu;
 mod indices;
-mod quantize;
 mod parts;
+mod patch;
+mod quantize;
 mod reader;
 mod row_layout;
 mod rows;

@@ -118,6 +118,8 @@ impl Layout {
         if vectors > capacity * blocks {
             return looping;
         }
+        // Each further block makes the cluster's barriers slower.
+        let choice = if blocks > 1 { capacity / MOST_THREADS } else { choice };
         let coalescing = 1 << (vectors / 2).clamp(1, 32).ilog2();
         let sharing = vectors.div_ceil(choice).next_power_of_two().clamp(coalescing, MOST_THREADS * blocks);
         let threads = sharing.clamp(LEAST_THREADS, MOST_THREADS);

@@ -7,8 +7,8 @@ use sardonyx_ir::{Binary, Dim, Op, Value, index};
 use super::block::{Block, Stage};
 use super::evaluate::{Element, Position};
 use super::formulas::{combiner, computed_type, function, literal};
-use super::gathering::{gathering, shared_axis};
 use super::indices::Condition;
+use super::patch::Patch;
 use super::row_layout::{Layout, short_length};
 use super::writer::indented;
 use super::{Geometry, Writer};
@@ -28,9 +28,9 @@ pub(crate) fn rows(mut writer: Writer, rows: Dim, columns: Dim, inner: Dim) {
         && levels.len() == 1
         && inner == Dim::ONE
         && short_length(columns).is_some()
-        && let Some((axis, depth)) = shared_axis(&mut writer)
+        && let Some(patch) = Patch::of_gathers(&mut writer)
     {
-        return gathering(writer, axis, depth);
+        return patch.write(writer);
     }
     let first_read: Vec<Value> = levels[0].iter().map(|&(reduction, _)| graph[reduction].inputs[0]).collect();
     let layout = Layout::choose(&mut writer, rows, columns, inner, &first_read);

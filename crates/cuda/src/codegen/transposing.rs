@@ -72,11 +72,11 @@ pub(super) fn transposing(mut writer: Writer, [read, written]: [Range<usize>; 2]
     let patches = down.div_ceil(SIDE).as_constant().map_or(wanted.min(4), |most| wanted.min(most as usize));
 
     let mut block = Block::new(&mut writer, wide.max(deep));
-    let ids: Vec<u32> = (0..patches).map(|_| block.fresh()).collect();
+    let (starts, definitions) = block.spaced("i1", patches, SIDE, down);
     let mut results = Vec::new();
-    for (id, row) in ids.iter().flat_map(|&id| (0..deep).map(move |row| (id, row))) {
+    for row in starts.into_iter().flat_map(|start| (0..deep).map(move |row| start * deep + row)) {
         let position = |lane: usize| {
-            let places = [Dim::index(id, down) * deep + row, Dim::index(2, across) * wide + lane];
+            let places = [row, Dim::index(2, across) * wide + lane];
             for (run, place) in [read.clone(), written.clone()].into_iter().zip(places) {
                 at.splice(run.clone(), index::unflatten(place, &shape[run], |a, b| block.divide(a, b)));
             }
@@ -88,16 +88,13 @@ pub(super) fn transposing(mut writer: Writer, [read, written]: [Range<usize>; 2]
     results.iter().for_each(|(stored, start, elements)| block.store(*stored, *start, elements, &Vec::new()));
     let blocks = [down.div_ceil(SIDE * patches), across.div_ceil(SIDE)];
     let [rows, columns, tall, broad] = [down, across, blocks[0], blocks[1]].map(|size| block.index(size).0);
-    // A patch past the end repeats the last one.
-    let start = |(patch, id)| format!("  const Index i{id} = op::min<Index>(i1 + {}, {rows} - 1);\n", patch * SIDE);
-    let starts: String = ids.iter().enumerate().map(start).collect();
     let body = format!(
         "release_dependents();\nconst Index t = threadIdx.x, strip = blockIdx.x / ({broad}), i0 = strip / ({tall});\n\
          const Index i1 = strip % ({tall}) * {} + t / 64 * 4 + t / 8 % 4;\n\
          const Index i2 = blockIdx.x % ({broad}) * {SIDE} + t / 32 % 2 * 8 + t % 8;\n\
-         if (i1 < {rows} && i2 < {columns}) {{\n{starts}{}}}",
+         if (i1 < {rows} && i2 < {columns}) {{\n{}}}",
         SIDE * patches,
-        indented(&block.finish_with("wait_for_inputs();\n"))
+        indented(&(definitions + &block.finish_with("wait_for_inputs();\n")))
     );
     let geometry = Geometry::new(Dim::product(&others) * blocks[0] * blocks[1], (SIDE * SIDE) as u32);
     writer.launch("transpose", geometry, &body);

@@ -32,6 +32,9 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: B
     let mut choices = choices.iter().copied().filter(|&sharing| !is_few || sharing * apart >= THREADS);
     let whole = choices.find(|&sharing| sizes.at_most(length, sharing * items));
     let sharing = whole.unwrap_or(TILED_THREADS / apart);
+    let knob = |name: &str, usual: usize| std::env::var(name).map_or(usual, |x| x.parse().unwrap());
+    let (items, radix) =
+        (if whole.is_none() && apart == 1 { knob("SX_ITEMS", 16) } else { items }, knob("SX_RADIX", 32));
     let threads = THREADS.max(sharing * apart);
     let tiles = if whole.is_some() { Dim::ONE } else { length.div_ceil(sharing * items) };
     let slots = whole.is_none().then(|| cleared_slots(lowering, group, tiles * lines * bytes.div_ceil(4)));
@@ -45,7 +48,7 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: B
     let slots = slots.map_or_else(|| "nullptr".into(), |slots| writer.memory("u64", slots));
     let [count, length, inner] = [lines, length, inner].map(|size| writer.long(size));
     let body = format!(
-        "scan_tiles<{threads}, {sharing}, {apart}, {items}, {lanes}, {position}, {}>({from}, {to}, {slots}, {count}, \
+        "scan_tiles<{threads}, {sharing}, {apart}, {items}, {lanes}, {radix}, {position}, {}>({from}, {to}, {slots}, {count}, \
          {length}, {inner}, {}, {});",
         stored_type(node.dtype),
         literal(node.dtype, op.identity()),
