@@ -22,6 +22,7 @@ pub use cpu::optimize_for_cpu;
 pub use fold::Folder;
 pub use fuse::{Domain, Group, Opaque, fuse};
 pub use layout::Strided;
+pub use products::{FEW_ROWS, is_stream_of_weights};
 use sardonyx_ir::{Graph, Op, Result};
 pub use split::stacked_axis;
 

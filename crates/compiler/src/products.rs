@@ -1,7 +1,7 @@
 //! Rewrites of matrix products: fewer, larger ones, with weights laid out as the kernels read them.
 
 use rustc_hash::FxHashMap;
-use sardonyx_ir::{Binary, Dim, Expr, Graph, Node, Op, Result, Value};
+use sardonyx_ir::{Binary, Dim, Expr, Graph, Node, Op, Result, Sizes, Value};
 
 use crate::fold::constant_bytes;
 use crate::{Folder, VECTOR_BYTES};
@@ -9,6 +9,15 @@ use crate::{Folder, VECTOR_BYTES};
 /// Whether a product is better spelled out as sums: tiles take no integers, and would be empty but for one column.
 pub(crate) fn is_for_sums(node: &Node) -> bool {
     node.op == Op::MatMul && (!node.dtype.is_float() || node.columns() == Dim::ONE)
+}
+
+/// Up to this many rows, a product is a stream of weights, which the smallest tiles read fastest.
+pub const FEW_ROWS: usize = 16;
+const LARGE_WEIGHT_BYTES: usize = 4 << 20;
+
+/// Whether a product has few rows, and weights large enough to be worth a plan of their own for those.
+pub fn is_stream_of_weights(sizes: &Sizes, rows: Dim, weight_bytes: usize) -> bool {
+    weight_bytes >= LARGE_WEIGHT_BYTES && sizes.at_most(rows, FEW_ROWS)
 }
 
 /// Turns a batch of products by one matrix into a single product with more rows.

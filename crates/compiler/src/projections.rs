@@ -5,7 +5,7 @@ use sardonyx_ir::{
 };
 
 use crate::pattern::{Pattern, any, before_reshapes, scalar};
-use crate::{Folder, Strided};
+use crate::{Folder, Strided, is_stream_of_weights};
 
 /// A block holds its input in shared memory, and its rows of weights in registers.
 const MOST_DEPTH: i64 = 32 * 1024;
@@ -198,7 +198,8 @@ fn gateable<'g>(product: Expr<'g>, columns: Dim) -> Option<ProjectionOperands<Ex
         && [columns, columns * 2].contains(&matrix.dim(1))
         && columns.mod_floor(16) == Dim::ZERO
         && is_stored(matrix.transposed(), 16)
-        && is_countable(input, matrix);
+        && is_countable(input, matrix)
+        && !is_stream_of_weights(input.builder.sizes(), input.dim(0), matrix.node().bytes().as_constant()? as usize);
     let matrices = || vec![Weights { values: matrix.transposed(), blocks: None }];
     fits.then(|| ProjectionOperands { input, factors: None, matrices: matrices() })
 }

@@ -10,6 +10,9 @@ use crate::program::{Target, TensorMap};
 const BARRIER_BYTES: usize = 512;
 const MOST_STAGES: usize = 16;
 
+/// Weights of this size don't stay in the cache.
+const STREAMED_BYTES: usize = 16 << 20;
+
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Tile {
     group_rows: usize,
@@ -35,10 +38,19 @@ impl Tile {
             }
         }
         tiles.retain(|tile| tile.is_possible(work, target));
-        let tile = tiles.into_iter().min_by_key(|tile| tile.nanoseconds(work, target) as u64)?;
+        let tiles =
+            tiles.into_iter().map(|tile| Self { tall: if tile.streams_in_pairs(work) { 2 } else { 1 }, ..tile });
+        let tile = tiles.min_by_key(|tile| tile.nanoseconds(work, target) as u64)?;
         let is_long = work.tiles(tile.rows(), tile.columns) >= 2 * target.multiprocessors as usize && work.m > 1024;
         let shares = is_long && !work.is_exact && tile.columns == 128;
-        Some(Self { tall: if shares { 2 } else { 1 }, ..tile })
+        Some(Self { tall: if shares { 2 } else { tile.tall }, ..tile })
+    }
+
+    /// Whether two blocks should share each load of weights that come from memory. That also saves power, and so time.
+    fn streams_in_pairs(self, work: Workload) -> bool {
+        let least = std::env::var("SX_STREAM").map_or(STREAMED_BYTES, |x| x.parse::<usize>().unwrap() << 20);
+        let halves = self.splits == 1 && self.rows() == 128 && self.width(work).is_multiple_of(64);
+        halves && !work.is_exact && work.weight_bytes() >= least && work.m.div_ceil(self.rows()).is_multiple_of(2)
     }
 
     fn is_possible(self, work: Workload, target: Target) -> bool {
@@ -69,7 +81,7 @@ impl Tile {
 
     /// The time, less what every kernel takes. The figures are fitted to chains of products on an H100.
     fn nanoseconds(self, work: Workload, target: Target) -> f64 {
-        let (rim, area) = ((self.rows() + self.columns) as f64, (self.rows() * self.columns) as f64);
+        let (rim, area) = ((self.rows() + self.columns / self.tall) as f64, (self.rows() * self.columns) as f64);
         let blocks = (work.tiles(self.rows(), self.columns) * self.splits) as f64;
         let busy = (blocks / f64::from(target.multiprocessors)).min(1.0);
         let (loading, multiplying) = if work.is_exact { (rim * 4.8, area / 12.0) } else { (rim * 1.05, area / 44.0) };

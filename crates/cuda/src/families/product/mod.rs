@@ -8,7 +8,7 @@ mod patch;
 mod small;
 mod windows;
 
-use sardonyx_compiler::{Group, Opaque, Strided, VECTOR_BYTES};
+use sardonyx_compiler::{FEW_ROWS, Group, Opaque, Strided, VECTOR_BYTES, is_stream_of_weights};
 use sardonyx_ir::{DType, Dim, Graph, Value};
 
 pub(super) use windows::lower_windows;
@@ -28,11 +28,6 @@ const MOST_ELEMENTS: i64 = 1 << 38;
 /// A number of rows that varies gets the kernel that suits the first of these not below it, or else the last. They are
 /// few, so that a new length seldom compiles anything.
 const ROW_CLASSES: [i64; 4] = [128, 512, 2048, 16384];
-
-/// Up to this many rows, a product is a stream of weights, which the smallest `mma` tiles read fastest. Only large weights
-/// are worth a class of their own.
-const FEW_ROWS: usize = 16;
-const LARGE_WEIGHT_BYTES: usize = 4 << 20;
 
 /// From this many panels on, a product that fills the GPU several times is all main loop, and cuBLASLt's is the faster.
 const DEEP_PANELS: usize = 64;
@@ -182,6 +177,10 @@ impl Workload {
         self.n.is_multiple_of(lanes) && self.n.next_multiple_of(4 * lanes) <= self.readable
     }
 
+    fn weight_bytes(self) -> usize {
+        self.n * self.panels * PANEL_BYTES
+    }
+
     fn allows(self, columns: usize) -> bool {
         columns <= self.widest && self.group.is_none_or(|group| group.is_multiple_of(columns))
     }
@@ -209,8 +208,7 @@ impl Choice {
             return Some(Self::Gemv);
         }
         let work = Workload::of(graph, product, target)?;
-        let is_heavy = work.n * work.panels * PANEL_BYTES >= LARGE_WEIGHT_BYTES;
-        if work.m <= FEW_ROWS || is_heavy && sizes.at_most(m, FEW_ROWS) {
+        if work.m <= FEW_ROWS || is_stream_of_weights(sizes, m, work.weight_bytes()) {
             let work = Workload { m: FEW_ROWS, ..work };
             return Some(Self::Mma(mma::Tile::choose(work, target), work));
         }

@@ -1,4 +1,4 @@
-//! Projections of many rows on Hopper, through `kernels/projection_hopper.cuh`, whose parameters a [`Tile`] holds.
+//! Projections of many rows by quantized weights on Hopper, through `kernels/projection_hopper.cuh`.
 
 use sardonyx_compiler::{Strided, VECTOR_BYTES};
 use sardonyx_ir::{DType, Dim, Value, Weights};
@@ -13,18 +13,9 @@ const BARRIER_BYTES: usize = 768;
 /// What the driver keeps of a multiprocessor's shared memory for each block.
 const RESERVED_BYTES: usize = 1024;
 
-/// The warpgroups, slabs and tokens of a block, and how many blocks share a multiprocessor.
-const SHAPES: [[usize; 4]; 9] = [
-    [1, 1, 16, 2],
-    [2, 1, 16, 2],
-    [1, 1, 32, 2],
-    [2, 1, 32, 2],
-    [1, 1, 64, 2],
-    [2, 1, 64, 2],
-    [2, 1, 96, 1],
-    [2, 1, 128, 1],
-    [2, 1, 256, 1],
-];
+/// The warpgroups and tokens of a block.
+const SHAPES: [(usize, usize); 9] =
+    [(2, 16), (1, 16), (2, 32), (1, 32), (2, 64), (1, 64), (2, 128), (1, 128), (2, 256)];
 
 /// The tokens that a block with several tiles finishes at a time.
 const ROUND: usize = 64;
@@ -32,9 +23,7 @@ const ROUND: usize = 64;
 #[derive(Debug, Clone, Copy)]
 struct Tile {
     groups: usize,
-    slabs: usize,
     tokens: usize,
-    resident: usize,
     splits: usize,
     is_persistent: bool,
 }
@@ -42,19 +31,23 @@ struct Tile {
 impl Tile {
     /// The tile that should finish first.
     fn choose(problem: &Problem, rows: usize, target: Target) -> Self {
-        let key = format!("SX_Q{}x{}", problem.matrix_rows(), problem.k);
-        if let Ok(spec) = std::env::var(key) {
-            let v: Vec<usize> = spec.split('-').map(|x| x.parse().unwrap()).collect();
-            let [groups, slabs, tokens, resident, splits, persistent] = v[..] else { panic!() };
-            return Self { groups, slabs, tokens, resident, splits, is_persistent: persistent > 0 };
+        let mut tiles = Vec::new();
+        for (groups, tokens) in SHAPES {
+            tiles.extend([1, 2, 4, 8].map(|splits| Self { groups, tokens, splits, is_persistent: false }));
         }
-        let tiles = SHAPES.into_iter().flat_map(|[groups, slabs, tokens, resident]| {
-            [1, 2, 4, 8].map(|splits| Self { groups, slabs, tokens, resident, splits, is_persistent: false })
-        });
-        let possible = tiles.filter(|tile| tile.splits <= problem.stages());
-        let tile = possible.min_by_key(|tile| tile.cycles(problem, rows, target)).expect("every k has a stage");
+        tiles.retain(|tile| tile.splits <= problem.stages());
+        let tile = tiles.into_iter().min_by_key(|tile| tile.cycles(problem, rows, target)).expect("k has a stage");
         let has_waves = tile.splits == 1 && tile.blocks(problem, rows) > target.multiprocessors as usize;
-        Self { is_persistent: has_waves && tile.tokens >= 2 * ROUND, ..tile }
+        Self { is_persistent: has_waves && tile.resident() == 1 && std::env::var("SX_ONCE").is_err(), ..tile }
+    }
+
+    fn rows(self) -> usize {
+        64 * self.groups
+    }
+
+    /// How many blocks share a multiprocessor.
+    fn resident(self) -> usize {
+        if self.tokens <= ROUND { 2 } else { 1 }
     }
 
     fn blocks(self, problem: &Problem, rows: usize) -> usize {
@@ -63,46 +56,35 @@ impl Tile {
 
     /// The figures are fitted to chains of products on an H100.
     fn cycles(self, problem: &Problem, rows: usize, target: Target) -> usize {
-        let (blocks, slabs) = (self.blocks(problem, rows), self.groups * self.slabs);
-        let in_turn = blocks.div_ceil(target.multiprocessors_for(self.splits.div_ceil(self.resident)));
-        let together = in_turn.min(self.resident);
-        let loading = together * (self.tokens * ROW_BYTES + self.rows() * problem.bits * 8) / 40;
-        let step = (together * slabs * (2 * self.tokens).max(110) + 70).max(loading).max(200);
+        let usable = target.multiprocessors_for(self.splits.div_ceil(self.resident()));
+        let in_turn = self.blocks(problem, rows).div_ceil(usable);
         let steps = problem.stages().div_ceil(self.splits) * problem.steps();
-        let finishing = 1500 + self.rows() * self.tokens / 10 + if self.splits > 1 { 1200 } else { 0 };
-        in_turn * (steps * step + finishing) / together
-    }
-
-    /// How many products of 16 elements are issued together. A stage takes an even number of batches.
-    fn batch(self, problem: &Problem) -> usize {
-        if problem.steps() > 1 && self.slabs * self.tokens <= 128 { 4 } else { 2 }
+        let wave = |together: usize| {
+            // A lone warpgroup has none to hide its dequantizing behind.
+            let step = (together * self.groups * (2 * self.tokens + 90)).max(2 * self.tokens + 145).max(240);
+            let area = together * self.rows() * self.tokens;
+            let gathering = if self.splits > 1 { 1000 + area / 5 } else { 0 };
+            steps * step + gathering + 1500 + area / 11
+        };
+        in_turn / self.resident() * wave(self.resident()) + in_turn % self.resident() * wave(1)
     }
 
     fn round(self) -> usize {
-        if self.is_persistent { ROUND / self.slabs } else { self.tokens }
+        if self.is_persistent { ROUND } else { self.tokens }
     }
 
-    fn rows(self) -> usize {
-        64 * self.groups * self.slabs
-    }
-
-    /// The registers that the multiplying threads get from a whole loading warpgroup, or 0 if they need none.
-    fn registers(self, problem: &Problem) -> usize {
-        let each = |warps: usize| 512 / (warps * self.resident).div_ceil(4) / 8 * 8;
-        if self.slabs * (self.tokens / 2 + 8 * self.batch(problem)) + 32 <= each(4 * self.groups + 1) {
-            return 0;
-        }
-        ((each(4 * self.groups + 4) * (self.groups + 1) - 24) / self.groups / 8 * 8).min(240)
+    fn threads(self) -> usize {
+        128 * self.groups + if self.groups > 1 && self.tokens > 128 { 128 } else { 32 }
     }
 
     /// The stages of weights and of tokens, and the shared memory with them.
     fn memory(self, problem: &Problem, target: Target) -> (usize, usize, usize) {
-        let planes = usize::from(problem.bits < 16) + usize::from(problem.zero.is_none());
+        let planes = 1 + usize::from(problem.zero.is_none());
         let weights = self.rows() * (ROW_BYTES + planes * 2 * problem.stage_blocks());
         let (input, sums) = (self.tokens * ROW_BYTES, self.round() * (self.rows() + 4) * 4);
         let beside = BARRIER_BYTES + if self.is_persistent { sums } else { 0 };
-        let room = (target.shared_bytes as usize + RESERVED_BYTES) / self.resident - RESERVED_BYTES - beside;
-        let knob = std::env::var("SX_ROOM").ok().filter(|_| self.resident > 1);
+        let room = (target.shared_bytes as usize + RESERVED_BYTES) / self.resident() - RESERVED_BYTES - beside;
+        let knob = std::env::var("SX_ROOM").ok().filter(|_| self.resident() > 1);
         let room = knob.map_or(room, |room| room.parse::<usize>().unwrap() << 10);
         // The weights come from further away, so their ring reaches twice as far along k.
         let needed = if self.is_persistent { 8 } else { problem.stages().div_ceil(self.splits).clamp(2, 8) };
@@ -159,32 +141,30 @@ fn map(writer: &mut Writer, matrix: Value, view: &Strided, dtype: DType, tile: [
 }
 
 pub(super) fn launch(mut writer: Writer, problem: &Problem) {
-    let (graph, &Problem { m, n, k, ref operands, .. }) = (writer.graph, problem);
+    let (graph, &Problem { m, n, ref operands, .. }) = (writer.graph, problem);
     let target = writer.lowering.target;
-    let tile @ Tile { groups, slabs, tokens, resident, splits, .. } =
-        Tile::choose(problem, problem.usual_rows(graph), target);
+    let tile @ Tile { groups, tokens, splits, .. } = Tile::choose(problem, problem.usual_rows(graph), target);
     let (weight_stages, input_stages, shared_bytes) = tile.memory(problem, target);
-    let (batch, registers, round) = (tile.batch(problem), tile.registers(problem), tile.round());
 
     let input = map(&mut writer, operands.input, &Strided::dense(graph, operands.input), DType::U16, [tokens, 64]);
     let [first, second] = problem.pair().map(|Weights { values, blocks }| {
         let mut map = |part: Value, dtype: DType, length: usize| {
             map(&mut writer, part, &Strided::of(graph, part), dtype, [tile.rows() / 2, length])
         };
-        // A map that the kernel doesn't use repeats the one before it.
-        let values = map(values, DType::U8, ROW_BYTES);
-        let mut factors = |part: Option<Value>| part.map(|part| map(part, DType::U16, problem.stage_blocks()));
-        let scales = factors(blocks.map(|[scales, _]| scales)).unwrap_or(values.clone());
-        let zeros = factors(blocks.map(|[_, zeros]| zeros).filter(|_| problem.zero.is_none()));
-        format!("{{{values}, {scales}, {}}}", zeros.unwrap_or(scales.clone()))
+        let [scales, zeros] = blocks.expect("the weights are quantized");
+        // The kernel doesn't use the map of zero points that are all the same.
+        let zeros = if problem.zero.is_none() { zeros } else { scales };
+        let [scales, zeros] = [scales, zeros].map(|part| map(part, DType::U16, problem.stage_blocks()));
+        format!("{{{}, {scales}, {zeros}}}", map(values, DType::U8, ROW_BYTES))
     });
     let body = format!(
-        "{}using Kernel = HopperProjection<Matrix, {groups}, {slabs}, {tokens}, {weight_stages}, {input_stages}, {}, \
-         {batch}, {registers}, {round}>;\n\
-         static_assert(sizeof(Kernel::Shared) <= {shared_bytes});\n\
-         Kernel{{{}, {n}, {k}, {splits}}}.run({input}, {first}, {second}, epilogue);",
+        "{}using Kernel = HopperProjection<Matrix, {groups}, {tokens}, {}, {splits}, {weight_stages}, {input_stages}, {}>;\n\
+         static_assert(sizeof(Kernel::Shared) <= {shared_bytes} && Kernel::threads == {});\n\
+         Kernel{{{}, {n}}}.run({input}, {first}, {second}, epilogue);",
         problem.prelude(&mut writer, "projection_hopper.cuh", 4),
+        tile.round(),
         problem.op.is_gated,
+        tile.threads(),
         writer.int(m),
     );
     let blocks: Dim = m.div_ceil(tokens) * (problem.matrix_rows().div_ceil(tile.rows()) * splits);
@@ -192,8 +172,8 @@ pub(super) fn launch(mut writer: Writer, problem: &Problem) {
     let geometry = Geometry {
         shared_bytes: shared_bytes as u32,
         cluster: splits as u32,
-        resident_blocks: resident as u32,
-        ..Geometry::new(blocks, (128 * groups + if registers > 0 { 128 } else { 32 }) as u32)
+        resident_blocks: tile.resident() as u32,
+        ..Geometry::new(blocks, tile.threads() as u32)
     };
     writer.launch("projection_hopper", geometry, &body);
 }

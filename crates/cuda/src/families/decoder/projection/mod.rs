@@ -12,7 +12,7 @@ use crate::families::product;
 use crate::lower::Lowering;
 
 /// A number of rows gets the tile that suits the first of these not below it, or else the last.
-const ROW_CLASSES: [usize; 7] = [8, 16, 32, 64, 128, 512, 4096];
+const ROW_CLASSES: [usize; 8] = [8, 16, 32, 64, 128, 512, 1024, 4096];
 
 /// `[m, k]` times one or two matrices `[n, k]`, whose elements have this many `bits`.
 struct Problem {
@@ -99,10 +99,9 @@ pub(in crate::families) fn opaque(graph: &Graph, value: Value, op: Projection) -
 pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: Projection) {
     let problem = Problem::of(lowering.graph, anchor, op);
     let writer = Writer::new(lowering, group);
-    let few: usize = std::env::var("SX_FEW").map_or(0, |few| few.parse().unwrap());
     if problem.m == Dim::ONE {
         row::launch(writer, &problem);
-    } else if problem.bits == 16 && op.is_gated && problem.usual_rows(writer.graph) > few {
+    } else if problem.bits == 16 {
         product::launch_gated(writer, anchor, problem.operands.input, problem.pair().map(|matrix| matrix.values));
     } else if hopper::suits(&writer, &problem) {
         hopper::launch(writer, &problem);
