@@ -7,6 +7,7 @@ use sardonyx_driver::Context;
 use sardonyx_ir::{DType, Result, Tensor, ensure};
 
 use super::host_tensors::Landing;
+use super::layout::ALIGNMENT;
 use super::link::Link;
 use super::pool::Lifetime;
 use super::{Gpu, failed};
@@ -28,6 +29,24 @@ impl DeviceTensor {
         let block = gpu.allocate(dtype.bytes(Tensor::checked_count(shape)?), Lifetime::Short)?;
         // SAFETY: the block is that large, and the tensor keeps it.
         unsafe { Self::from_raw(gpu, block.address(), dtype, shape, Arc::new(block)) }
+    }
+
+    /// Tensors of garbage in one allocation, which goes back to the driver with the last of them. That wastes less than
+    /// an allocation for each.
+    pub fn uninit_together(gpu: &Gpu, kinds: &[(DType, Vec<usize>)]) -> Result<Vec<Self>> {
+        let room = |(dtype, shape): &(DType, Vec<usize>)| {
+            Ok(dtype.bytes(Tensor::checked_count(shape)?).next_multiple_of(ALIGNMENT))
+        };
+        let rooms = kinds.iter().map(room).collect::<Result<Vec<_>>>()?;
+        let bytes = rooms.iter().fold(ALIGNMENT, |sum, &room| sum.saturating_add(room));
+        let block = Arc::new(gpu.allocate(bytes, Lifetime::Long)?);
+        let mut end = block.address();
+        let place = |((dtype, shape), room): (&(DType, Vec<usize>), usize)| {
+            end += room as u64;
+            // SAFETY: the block has room for them all, and each keeps it.
+            unsafe { Self::from_raw(gpu, end - room as u64, *dtype, shape, block.clone()) }
+        };
+        kinds.iter().zip(rooms).map(place).collect()
     }
 
     /// A copy of a host tensor.

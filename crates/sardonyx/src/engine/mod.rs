@@ -63,6 +63,14 @@ fn evaluate_alone(graph: &Graph) -> Result<Tensor> {
     plan::evaluate(graph, &[])
 }
 
+/// Whether an output goes into an input's buffer, as a decoder's cache does. Its memory is better left to that cache.
+fn updates_in_place(inputs: &[Value], outputs: &[Destination]) -> bool {
+    inputs.iter().flat_map(Item::tensors).any(|input| {
+        let Data::Device(input) = input else { return false };
+        outputs.iter().any(|output| matches!(output, Destination::Into(buffer) if buffer.address() == input.address()))
+    })
+}
+
 fn layouts(inputs: &[Value]) -> Vec<Item<Layout<'_>>> {
     inputs.iter().map(|input| input.map(|data| (data.dtype(), data.shape()))).collect()
 }
@@ -137,6 +145,7 @@ impl Engine {
         if start.choice.as_ref().is_some_and(|choice| matches!(choice.plan.end, End::Return(_)))
             && self.backend.compiles_kernels()
             && let Some(varying) = self.cache.widen(start.link(), &start.symbols)
+            && !updates_in_place(inputs, outputs)
         {
             self.compile_ahead(&start.entry, &start.symbols, &varying, &self.cache.plans(start.link()));
             self.cache.plans(start.link()).iter().for_each(|plan| plan.rehearse());

@@ -59,21 +59,26 @@ impl Decoder {
         Ok(Self { session, config, tokens, mask, positions, settings, token, states })
     }
 
-    /// A state at the start of a text, and whether it is a cache, which then has `length` rows.
-    fn state_shape(&self, port: &Port, length: usize) -> Result<(DType, Vec<usize>, bool)> {
+    /// The type and shape of a state at the start of a text. A cache has `length` rows.
+    fn state_kind(&self, port: &Port, length: usize) -> Result<(DType, Vec<usize>)> {
         let (Some(dtype), Some(sizes), name) = (port.dtype, &port.shape, &port.name) else {
             bail!(Unsupported, "the model does not declare the type and shape of {:?}", port.name)
         };
-        let is_cache = sizes.len() == 4 && name.starts_with("past_key_values.") && !matches!(sizes[2], Size::Fixed(_));
         let size = |(axis, size): (usize, &Size)| match (size, axis) {
             (&Size::Fixed(size), _) => Ok(size),
             (_, 0) => Ok(1),
-            (_, 2) if is_cache => Ok(length),
-            (_, 3) if is_cache => Ok(self.config.head_size),
+            (_, 2) if is_cache(port) => Ok(length),
+            (_, 3) if is_cache(port) => Ok(self.config.head_size),
             _ => bail!(Unsupported, "the generator cannot tell the size of axis {axis} of {name:?}"),
         };
-        Ok((dtype, sizes.iter().enumerate().map(size).collect::<Result<_>>()?, is_cache))
+        Ok((dtype, sizes.iter().enumerate().map(size).collect::<Result<_>>()?))
     }
+}
+
+/// Whether a state has a row for each token.
+fn is_cache(port: &Port) -> bool {
+    port.name.starts_with("past_key_values.")
+        && matches!(port.shape.as_deref(), Some([_, _, rows, _]) if !matches!(rows, Size::Fixed(_)))
 }
 
 /// The part of a model that chooses a token from `logits`.
@@ -110,20 +115,23 @@ impl Sequence {
         let (session, config) = (&decoder.session, &decoder.config);
         let in_place = session.gpu().filter(|_| config.shares_caches && decoder.mask.is_some());
         let mut binding = session.binding();
-        for &(input, output) in &decoder.states {
-            let (dtype, shape, is_cache) =
-                decoder.state_shape(&session.inputs()[input], in_place.map_or(0, |_| most))?;
-            let zeros = || zeros(dtype, &shape);
-            (binding.inputs[input], binding.outputs[output]) = match in_place {
-                Some(gpu) => {
-                    let buffer = if is_cache {
-                        DeviceTensor::uninit(gpu, dtype, &shape)
-                    } else {
-                        DeviceTensor::upload(gpu, &zeros()?)
-                    }?;
+        let ports = || decoder.states.iter().map(|&(input, _)| &session.inputs()[input]);
+        let kinds: Vec<_> =
+            ports().map(|port| decoder.state_kind(port, in_place.map_or(0, |_| most))).collect::<Result<_>>()?;
+        let mut buffers =
+            in_place.map(|gpu| DeviceTensor::uninit_together(gpu, &kinds)).transpose()?.into_iter().flatten();
+        for ((&(input, output), (dtype, shape)), port) in decoder.states.iter().zip(&kinds).zip(ports()) {
+            (binding.inputs[input], binding.outputs[output]) = match buffers.next() {
+                Some(buffer) => {
+                    if !is_cache(port) {
+                        buffer.write(&zeros(*dtype, shape)?)?;
+                    }
                     (Item::Tensor(Data::Device(buffer.clone())), Destination::Into(buffer))
                 }
-                None => (host(zeros()?), if session.gpu().is_some() { Destination::Device } else { Destination::Host }),
+                None => (
+                    host(zeros(*dtype, shape)?),
+                    if session.gpu().is_some() { Destination::Device } else { Destination::Host },
+                ),
             };
         }
         let &Sampling { temperature, top_k, top_p, seed, .. } = sampling;
