@@ -244,6 +244,8 @@ impl Fuser<'_> {
         let merged = match (host.domain, domain, opaque) {
             _ if !self.is_open(group, value) || crate::stacked_axis(self.graph, value).is_some() => None,
             _ if is_quantized_sum(self.graph, value) && (host.anchor.is_some() || host.domain != domain) => None,
+            // Scalars are worked out apart, without the results of a reduction or a tuned kernel.
+            _ if !host.scalars.is_empty() && (opaque.is_some() || !matches!(domain, Domain::Elements(_))) => None,
             (Domain::Elements(a), Domain::Elements(b), _) => {
                 let allowed = opaque.is_none_or(|opaque| opaque.takes_epilogue && host.anchor.is_none());
                 (allowed && sizes.equal(a, b)).then_some(host.domain)
