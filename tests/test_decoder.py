@@ -134,6 +134,7 @@ def test_a_hybrid_prompt_in_chunks(backend: Backend, random: Random) -> None:
             40,
             ".* map attention projection_tiles rows projection_tiles projection_tiles rows projection_tiles",
         ),
+        ({"layers": "a"}, 40, ".* attention product rows product product rows product"),
         ({"layers": "r", "size": 64}, 40, ".* recurrence_chunks .*"),
     ],
 )
