@@ -210,6 +210,9 @@ impl Choice {
         let work = Workload::of(graph, product, target)?;
         if work.m <= FEW_ROWS || is_stream_of_weights(sizes, m, work.weight_bytes()) {
             let work = Workload { m: FEW_ROWS, ..work };
+            if work.panels >= DEEP_PANELS && std::env::var("SX_FEWH").is_ok() {
+                return Some(Self::Hopper(hopper::Tile::choose(work, target)?, work));
+            }
             return Some(Self::Mma(mma::Tile::choose(work, target), work));
         }
         let is_deep = work.panels >= DEEP_PANELS && work.tiles(128, 256) >= 3 * target.multiprocessors as usize;
