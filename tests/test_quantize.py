@@ -87,7 +87,7 @@ def test_quantize_beside_every_tie(backend: Backend, random: np.random.Generator
     x = np.append((ties.view(np.int32)[:, None] + np.arange(-2, 3, dtype=np.int32)).view(F32), F32.type(np.nan))
     signature = f"(float[n] x) => ({spell(zero.dtype)}[n] y)"
     (y,) = backend.open(model(signature, "y = QuantizeLinear(x, s, z)", s=scale, z=zero)).run(None, {"x": x})
-    assert_close(y, np.nan_to_num(np.clip(np.rint(x / scale) + zero, limits.min, limits.max)).astype(zero.dtype))
+    assert_close(y, np.fmin(np.fmax(np.rint(x / scale) + zero, limits.min), limits.max).astype(zero.dtype))
 
 
 @each_view

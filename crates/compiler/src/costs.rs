@@ -35,11 +35,14 @@ pub(crate) fn is_costly(op: &Op) -> bool {
     }
 }
 
-/// Whether `value` is a convolution's result brought down to bytes, which is best done in that one's epilogue.
+/// Whether `value` is a convolution's result first brought down to bytes, which is best done in that one's epilogue.
+/// Further steps run faster in a kernel with more threads.
 pub(crate) fn is_quantized_sum(graph: &Graph, value: Value) -> bool {
     let source = |value: &Value| {
         let node = &graph[*value];
-        (node.op.is_elementwise() || graph.is_reshape(*value)).then(|| node.inputs[0])
+        let operand = node.inputs.iter().copied().find(|&input| graph.scalar(input).is_none())?;
+        let is_bytes = matches!(graph[operand].dtype, DType::U8 | DType::I8) && std::env::var("SX_ALL").is_err();
+        ((node.op.is_elementwise() || graph.is_reshape(*value)) && !is_bytes).then_some(operand)
     };
     let mut chain = successors(Some(value), source).take(LONGEST_CHAIN);
     graph[value].op == Op::Cast

@@ -16,7 +16,7 @@ mod route;
 mod split;
 
 pub use attention::unfused_attention;
-pub use convolution::is_direct;
+pub use convolution::{is_direct, is_stem};
 pub use convolution::moments::MOMENT_VECTORS;
 pub use cpu::optimize_for_cpu;
 pub use fold::Folder;

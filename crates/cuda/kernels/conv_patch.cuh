@@ -4,9 +4,11 @@
 #include "product.cuh"
 #include "windows.cuh"
 
-// A block computes `Height` lines of 16 windows for `Columns` filters, and each of its warps two of those lines.
+// A patch is `Height` lines of 16 windows for `Columns` filters, and each warp takes two of those lines.
 // The weights are `[filters, taps.., Channels]`. A thread finishes `V` neighbouring filters, at least two.
-template <class T, int Channels, int Height, int Columns, int V, class Geometry>
+// Stem:   the channels are few and may lie anywhere, and the taps are not dilated. Otherwise they are whole vectors.
+// Exact:  float32 operands keep their precision.
+template <class T, bool Stem, bool Exact, int Channels, int Height, int Columns, int V, class Geometry>
 struct PatchConv {
   using H = typename Geometry::H;
   using W = typename Geometry::W;
@@ -14,20 +16,23 @@ struct PatchConv {
   using Weight = typename ProductTypes<T>::Weight;
   using Sums = Sum[2][Columns / 8][4];
 
-  static constexpr int threads = 16 * Height, chunk = 16 / sizeof(T);
-  static constexpr int lines = (Height - 1) * H::stride + (H::taps - 1) * H::dilation + 1;
-  static constexpr int line = 15 * W::stride + (W::taps - 1) * W::dilation + 1;
-  // In chunks of 16 bytes. A step takes two, so an odd depth is followed by one of zeros in both operands.
-  static constexpr int chunks = Channels / chunk, depth = H::taps * W::taps * chunks, steps = (depth + 1) / 2;
+  static constexpr u32 threads = 16 * Height, taps = H::taps * W::taps;
+  static constexpr u32 lines = (Height - 1) * H::stride + (H::taps - 1) * H::dilation + 1;
+  static constexpr u32 line = 15 * W::stride + (W::taps - 1) * W::dilation + 1;
+  // In words. A step takes eight. Zeros in both operands fill the last, and in a stem the last of each line of taps.
+  // Rows of an odd number of vectors start in different banks.
+  static constexpr u32 per_word = 4 / sizeof(T), words = (Channels - 1) / per_word + 1, span = W::taps * words;
+  static constexpr u32 padded_span = Stem ? (span + 7) / 8 * 8 : span, depth = H::taps * padded_span;
+  static constexpr u32 steps = (depth + 7) / 8, pitch = Stem ? words : words | 4, filter_pitch = 8 * steps + 4;
   static_assert(Columns % 16 == 0 && Columns % (4 * V) == 0);
 
-  // Rows of an odd length start in different banks.
-  struct Shared {
-    uint4 pixels[lines * line][chunks | 1], filters[Columns][2 * steps + 1];
+  struct alignas(16) Shared {
+    u32 filters[Columns][filter_pitch], pixels[lines * line][pitch];
   };
 
   const Geometry windows;
-  const u32 n;
+  const i64 channel_pitch;
+  const u32 batch, n;
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
 
@@ -36,45 +41,91 @@ struct PatchConv {
     return column / (4 * V) * (4 * V) + column % 8 / 2 * V + column % (4 * V) / 8 * 2 + column % 2;
   }
 
+  // The word with this number of a stem's channels.
+  template <class Element>
+  static __device__ __forceinline__ u32 gather(const Element* channels, i64 distance, u32 word, bool valid) {
+    Vector<Element, per_word> parts = {};
+#pragma unroll
+    for (u32 i = 0; i < per_word; ++i) {
+      if (valid && word * per_word + i < Channels) parts.at[i] = channels[(word * per_word + i) * distance];
+    }
+    return bit_cast<u32>(parts);
+  }
+
   __device__ __forceinline__ void copy_filters(const Weight* weights, u32 first) const {
-    for (u32 i = threadIdx.x; i < Columns * (2 * steps + 1); i += threads) {
-      const u32 column = i / (2 * steps + 1), c = i % (2 * steps + 1), filter = min(first + filter_of(column), n - 1);
-      copy_async(&shared.filters[column][c], weights + (filter * depth + min(c, depth - 1u)) * chunk, c < depth);
+    constexpr u32 unit = Stem ? 1 : 4;
+#pragma unroll 8
+    for (u32 i = threadIdx.x; i < Columns * filter_pitch / unit; i += threads) {
+      const u32 column = i / (filter_pitch / unit), word = i % (filter_pitch / unit) * unit;
+      const Weight* const filter = weights + min(first + filter_of(column), n - 1) * (taps * Channels);
+      if constexpr (Stem) {
+        const u32 within = word % padded_span, tap = word / padded_span * W::taps + within / words;
+        shared.filters[column][word] =
+            gather(filter + tap * Channels, 1, within % words, word < depth && within < span);
+      } else {
+        copy_async(&shared.filters[column][word], filter + (word < depth ? word * per_word : 0), word < depth);
+      }
     }
   }
 
   __device__ __forceinline__ void copy_patch(const T* x, Place window) const {
+    constexpr u32 parts = Stem ? 1 : words / 4;
     const Place corner = windows.pixel(window, {});
-    for (u32 i = threadIdx.x; i < lines * line * chunks; i += threads) {
-      const Place pixel{corner.image, 0, corner.h + i / chunks / line, corner.w + i / chunks % line};
+#pragma unroll(Stem ? 6 : 1)
+    for (u32 i = threadIdx.x; i < lines * line * parts; i += threads) {
+      const Place pixel{corner.image, 0, corner.h + i / parts / line, corner.w + i / parts % line};
       const bool valid = windows.holds(pixel);
-      copy_async(&shared.pixels[i / chunks][i % chunks], x + (valid ? windows.offset(pixel) + i % chunks * chunk : 0),
-                 valid);
+      const T* const from = x + (valid ? windows.offset(pixel) + i % parts * 4 * per_word : 0);
+      if constexpr (Stem) {
+#pragma unroll
+        for (u32 word = 0; word < words; ++word) shared.pixels[i][word] = gather(from, channel_pitch, word, valid);
+      } else {
+        copy_async(&shared.pixels[i / parts][i % parts * 4], from, valid);
+      }
     }
   }
 
-  // From a window's first chunk to the one with this number.
-  static __device__ __forceinline__ int distance(int number) {
-    const Place tap = Geometry::tap(number / chunks);
-    return (tap.h * H::dilation * line + tap.w * W::dilation) * (chunks | 1) + number % chunks;
+  // The word with this number of the warp's window at this place.
+  __device__ __forceinline__ const u32* find(u32 h, u32 w, u32 word) const {
+    const Place tap = Geometry::tap(word / words);
+    const u32 pixel = ((2 * warp + h) * H::stride + tap.h * H::dilation) * line + w * W::stride + tap.w * W::dilation;
+    return word < H::taps * span ? &shared.pixels[pixel][word % words] : &shared.filters[0][depth];
+  }
+
+  __device__ __forceinline__ void read(u32 (&a)[4], u32 h, u32 step) const {
+    if constexpr (Stem) {
+#pragma unroll
+      for (u32 i = 0; i < 4; ++i) {
+        const u32 within = 8 * step % padded_span + i / 2 * 4 + lane % 4;
+        a[i] = within < span ? find(h, i % 2 * 8 + lane / 4, 8 * step / padded_span * span)[within] : 0;
+      }
+    } else {
+      load_matrices(a, lane < 16 ? find(h, lane % 16, 8 * step) : find(h, lane % 16, 8 * step + 4));
+    }
+    round_operand<T, Exact>(a);
   }
 
   __device__ __forceinline__ void multiply(Sums& sums) const {
-    const uint4* const window = shared.pixels[2 * warp * H::stride * line + lane % 16 * W::stride];
+    Sums corrections = {};
 #pragma unroll
-    for (int step = 0; step < steps; ++step) {
+    for (u32 step = 0; step < steps; ++step) {
       u32 a[2][4], b[4];
-#pragma unroll
-      for (int i = 0; i < 2; ++i) {
-        const uint4* const own = window + i * H::stride * line * (chunks | 1);
-        const uint4* const second = 2 * step + 1 < depth ? own + distance(2 * step + 1) : &shared.filters[0][depth];
-        load_operand<T>(a[i], lane < 16 ? own + distance(2 * step) : second);
-      }
+      read(a[0], 0, step), read(a[1], 1, step);
 #pragma unroll
       for (int j = 0; j < Columns / 8; ++j) {
-        if (j % 2 == 0) load_operand<T>(b, &shared.filters[8 * j + lane % 16][2 * step + lane / 16]);
+        if (j % 2 == 0) {
+          load_matrices(b, &shared.filters[8 * j + lane % 16][8 * step + lane / 16 * 4]);
+          round_operand<T, Exact>(b);
+        }
 #pragma unroll
-        for (int i = 0; i < 2; ++i) mma<T>(sums[i][j], a[i], b[j % 2], b[j % 2 + 2]);
+        for (int i = 0; i < 2; ++i) add_product<T, Exact>(sums[i][j], corrections[i][j], a[i], b[j % 2], b[j % 2 + 2]);
+      }
+    }
+    if constexpr (Exact) {
+#pragma unroll
+      for (int i = 0; i < Columns; ++i) {
+        float& sum = sums[i % 2][i / 8][i / 2 % 4];
+        sum = corrected(sum, corrections[i % 2][i / 8][i / 2 % 4]);
       }
     }
   }
@@ -102,21 +153,26 @@ struct PatchConv {
     }
   }
 
+  // A block keeps its filters for as many patches as the grid leaves it.
   template <class Epilogue>
   __device__ __forceinline__ void run(const T* x, const Weight* weights, Epilogue epilogue) const {
     release_dependents();
-    const u32 parts = (n - 1) / Columns + 1, across = (windows.w.count - 1) / 16 + 1;
-    const u32 down = (windows.h.count - 1) / Height + 1, patch = blockIdx.x / parts,
-              first = blockIdx.x % parts * Columns;
-    const Place window{patch / across / down, 0, patch / across % down * Height, patch % across * 16};
+    const u32 parts = (n - 1) / Columns + 1, first = blockIdx.x % parts * Columns;
+    const u32 across = (windows.w.count - 1) / 16 + 1, down = (windows.h.count - 1) / Height + 1;
+    if (blockIdx.x / parts >= batch * down * across) return;
     copy_filters(weights, first);
     wait_for_inputs();
-    copy_patch(x, window);
-    commit_copies();
-    wait_for_copies<0>();
-    __syncthreads();
-    Sums sums = {};
-    multiply(sums);
-    finish(sums, window, first, epilogue);
+#pragma unroll 1
+    for (u32 patch = blockIdx.x / parts; patch < batch * down * across; patch += gridDim.x / parts) {
+      const Place window{patch / across / down, 0, patch / across % down * Height, patch % across * 16};
+      copy_patch(x, window);
+      commit_copies();
+      wait_for_copies<0>();
+      __syncthreads();
+      Sums sums = {};
+      multiply(sums);
+      __syncthreads();
+      finish(sums, window, first, epilogue);
+    }
   }
 };

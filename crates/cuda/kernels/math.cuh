@@ -163,14 +163,25 @@ INLINE f32 gelu(f32 x) {
   return x * (x < 0 ? tail : 1.0f - tail);
 }
 
-// `round(x / scale) + zero`, saturated to `T`; 0 for NaN. With the nearest float to 1 / scale, one correction gives the
-// quotient of a true division. A sum with 1.5 * 2^23 then has the nearest integer in its low bits.
+// `round(x / scale)`, bounded so that with `zero` added it is a `T`, plus 1.5 * 2^23. That sum has the integer in its
+// low bits. With the nearest float to 1 / scale, one correction gives the quotient of a true division.
 template <class T>
-INLINE T quantize(f32 x, f32 scale, f32 inverse, i32 zero) {
+INLINE f32 offset_steps(f32 x, f32 scale, f32 inverse, i32 zero) {
   constexpr i32 span = 1 << 8 * sizeof(T), least = is_signed<T> ? -span / 2 : 0;
   const f32 bounded = fminf(fmaxf(x, f32(least - zero) * scale), f32(least + span - 1 - zero) * scale);
-  const f32 estimate = bounded * inverse, quotient = fmaf(fmaf(-estimate, scale, bounded), inverse, estimate);
-  return is_signed<T> && x != x ? T(0) : T(__float_as_uint(quotient + 0x1.8p23f) + zero);
+  const f32 estimate = bounded * inverse;
+  return fmaf(fmaf(-estimate, scale, bounded), inverse, estimate) + 0x1.8p23f;
+}
+
+template <class T>
+INLINE T quantize(f32 x, f32 scale, f32 inverse, i32 zero) {
+  return T(__float_as_uint(offset_steps<T>(x, scale, inverse, zero)) + zero);
+}
+
+// The same less `zero`, as a float.
+template <class T>
+INLINE f32 quantize_centred(f32 x, f32 scale, f32 inverse, i32 zero) {
+  return offset_steps<T>(x, scale, inverse, zero) - 0x1.8p23f;
 }
 
 }  // namespace op

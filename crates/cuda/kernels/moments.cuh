@@ -8,14 +8,14 @@
 template <class T, int Channels, int V, int Across, int Threads>
 struct Moments {
   static constexpr int down = Threads / Across, width = Across * V, slabs = (Channels - 1) / width + 1;
-  static constexpr int ahead = 4;
+  static constexpr int ahead = 8;
 
   // For each channel: the sum, and those of the differences from the first pixel and of their squares.
   using Sums = float[3][V];
 
   static INLINE void add_pixels(Sums& sums, const T* x, u32 count) {
     const auto first = load<V>(x);
-#pragma unroll 2
+#pragma unroll 1
     for (u32 pixel = threadIdx.x / Across; pixel < count; pixel += ahead * down) {
       Vector<T, V> values[ahead];
 #pragma unroll

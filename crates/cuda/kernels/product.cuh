@@ -59,16 +59,6 @@ struct Pending {
   }
 };
 
-// Loads 16 rows by 32 bytes of an operand of `mma`. Unless they are to stay `Exact`, floats are rounded to TF32.
-template <class T, bool Exact = false>
-__device__ __forceinline__ void load_operand(u32 (&words)[4], const void* row) {
-  load_matrices(words, row);
-  if constexpr (same_type<T, f32> && !Exact) {
-#pragma unroll
-    for (u32& word : words) word = round_to_tf32(__uint_as_float(word));
-  }
-}
-
 // The SiLU of one product times another.
 __device__ __forceinline__ float gated(float gate, float other) { return gate * quick::sigmoid(gate) * other; }
 
@@ -91,6 +81,32 @@ __device__ __forceinline__ float corrected(float sum, float correction) {
   constexpr float largest = 3.4028235e38f;
   if (!(fabsf(sum) <= largest)) return sum;
   return fabsf(0.5f * sum + 0.5f * correction) == 0x1p127f ? copysignf(largest, sum) : sum + correction;
+}
+
+// Unless an operand of `mma` is to stay `Exact`, its floats are rounded to TF32.
+template <class T, bool Exact>
+__device__ __forceinline__ void round_operand(u32 (&words)[4]) {
+  if constexpr (same_type<T, f32> && !Exact) {
+#pragma unroll
+    for (u32& word : words) word = round_to_tf32(__uint_as_float(word));
+  }
+}
+
+// As `mma`. If `Exact`, the result is the `corrected` sums.
+template <class T, bool Exact, class Sum>
+__device__ __forceinline__ void add_product(Sum (&sums)[4], Sum (&corrections)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (Exact) {
+    u32 rest[4];
+    float terms[4] = {};
+    mma<T>(terms, a, b0, b1);
+#pragma unroll
+    for (int e = 0; e < 4; ++e) sums[e] += terms[e], rest[e] = tf32_remainder(a[e]);
+    mma<T>(corrections, rest, b0, b1);
+    mma<T>(corrections, a, tf32_remainder(b0), tf32_remainder(b1));
+    mma<T>(corrections, rest, tf32_remainder(b0), tf32_remainder(b1));
+  } else {
+    mma<T>(sums, a, b0, b1);
+  }
 }
 
 // Runs an epilogue over `count` sums, in rows of n, that another kernel has stored.

@@ -67,7 +67,8 @@ struct MmaProduct {
   // Reads 16 rows by 32 bytes: the upper rows are in words 0 and 2.
   template <int Height>
   __device__ __forceinline__ void read(u32 (&words)[4], const Tile<Height>& tile, int top, int slice) const {
-    load_operand<T, Exact>(words, &tile[top + lane % 16][panel * 8 + ((slice * 2 + lane / 16) ^ lane % 8)]);
+    load_matrices(words, &tile[top + lane % 16][panel * 8 + ((slice * 2 + lane / 16) ^ lane % 8)]);
+    round_operand<T, Exact>(words);
   }
 
   __device__ __forceinline__ void multiply(Sums& sums, Sums& corrections, int stage) const {
@@ -83,19 +84,7 @@ struct MmaProduct {
       for (int i = 0; i < warp_rows / 16; ++i) {
 #pragma unroll
         for (int j = 0; j < warp_columns / 8; ++j) {
-          const u32 b0 = b[j / 2][j % 2], b1 = b[j / 2][j % 2 + 2];
-          if constexpr (Exact) {
-            u32 rest[4];
-            float terms[4] = {};
-            mma<T>(terms, a[i], b0, b1);
-#pragma unroll
-            for (int e = 0; e < 4; ++e) sums[i][j][e] += terms[e], rest[e] = tf32_remainder(a[i][e]);
-            mma<T>(corrections[i][j], rest, b0, b1);
-            mma<T>(corrections[i][j], a[i], tf32_remainder(b0), tf32_remainder(b1));
-            mma<T>(corrections[i][j], rest, tf32_remainder(b0), tf32_remainder(b1));
-          } else {
-            mma<T>(sums[i][j], a[i], b0, b1);
-          }
+          add_product<T, Exact>(sums[i][j], corrections[i][j], a[i], b[j / 2][j % 2], b[j / 2][j % 2 + 2]);
         }
       }
     }

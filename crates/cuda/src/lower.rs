@@ -59,6 +59,11 @@ impl Lowering<'_> {
         Pointer { buffer: self.add_buffer(Role::Scratch, bytes), offset: Dim::ZERO }
     }
 
+    /// Whether any kernel of the program finds the range of a tensor.
+    pub fn quantizes_dynamically(&self) -> bool {
+        !self.sought.is_empty()
+    }
+
     /// Puts `value` in memory that is not its own.
     pub fn place(&mut self, value: Value, pointer: Pointer) {
         self.buffers.insert(value, pointer);

@@ -18,8 +18,9 @@ const NARROW: usize = 4;
 /// Sums of at most this many terms are not worth a tensor core if their channels are narrow or would need padding.
 const SHORT_SUM: usize = 32;
 
-/// How often a narrow input may be repeated along one axis, to give it more channels.
-const MOST_COPIES: i64 = 4;
+/// A stem's patch and filters fit in shared memory within these bounds.
+const MOST_STEM_TAPS: i64 = 11;
+const MOST_STEM_STRIDE: i64 = 4;
 
 /// Groups run on tensor cores if their channels and their filters are multiples of this.
 const WIDE_GROUP: i64 = 16;
@@ -41,10 +42,26 @@ pub fn is_direct(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
     let (depth, terms) = (weights[weights.len() - 1], Dim::product(&weights[1..]));
     let needs_padding = (depth * dtype.bytes(1)).mod_floor(VECTOR_BYTES) != Dim::ZERO;
     let is_short = (at_most(depth, NARROW) || needs_padding) && at_most(terms, SHORT_SUM);
-    let is_short = is_short && (conv.groups != Dim::ONE || std::env::var("SX_SHORT").is_err());
     let is_wide = |size: Dim| size.as_constant().is_some_and(|size| size % WIDE_GROUP == 0);
     let has_wide_groups = is_wide(depth) && is_wide(weights[0].div_floor(conv.groups));
-    dtype.is_float() && (is_short || conv.groups != Dim::ONE && !has_wide_groups)
+    dtype.is_float() && !is_stem(conv, dtype, weights) && (is_short || conv.groups != Dim::ONE && !has_wide_groups)
+}
+
+/// Whether a convolution is one of an image with few channels, which tensor cores take from patches of it as it lies.
+pub fn is_stem(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
+    let sizes: Option<Vec<i64>> = weights.iter().map(|size| size.as_constant()).collect();
+    let Some(&[filters, height, width, depth]) = sizes.as_deref() else { return false };
+    let overlaps = |(slide, taps): (&Slide, i64)| {
+        slide.dilation == 1 && slide.stride < taps.min(MOST_STEM_STRIDE + 1) && taps <= MOST_STEM_TAPS
+    };
+    // Float32 takes tensor cores four times as long, or more.
+    let is_worthwhile =
+        dtype != DType::F32 && std::env::var("SX_SHORT").is_err() || height * width * depth > SHORT_SUM as i64;
+    conv.groups == Dim::ONE
+        && depth <= NARROW as i64
+        && filters % 2 == 0
+        && conv.slides.iter().zip([height, width]).all(overlaps)
+        && is_worthwhile
 }
 
 /// The graph with channels last around its convolutions. Those that no kernel covers are spelled out.
@@ -119,8 +136,9 @@ fn has_kernel(conv: &Conv, x: Expr, weights: Expr, result: &[Dim]) -> bool {
 
 fn for_tensor_cores<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> (Conv, Expr<'g>, Expr<'g>) {
     let last = x.rank() - 1;
-    if last == 1
-        || std::env::var("SX_STEM").is_ok()
+    if is_stem(conv, x.dtype(), &weights.shape()) {
+        return (conv.clone(), x, weights);
+    } else if last == 1
         || x.builder.sizes().less(NARROW, weights.dim(last))
         || conv.slides.iter().any(|slide| slide.dilation != 1)
     {
@@ -146,7 +164,7 @@ fn taps_to_channels<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> (Vec<Sli
         // The pixels of a block, and the distance between blocks.
         let (block, step) = match taps {
             _ if taps % stride == 0 => (stride, stride),
-            _ if taps < stride || axis < conv.slides.len() && taps <= MOST_COPIES * stride => (taps, stride),
+            _ if taps < stride => (taps, stride),
             _ => (1, 1),
         };
         let over_blocks = Slide { stride: stride / step, ..Slide::plain((taps / block).into()) };

@@ -15,11 +15,12 @@ use crate::pattern::before_reshapes;
 pub const MOMENT_VECTORS: usize = 8;
 
 /// Pixels are cut into pieces for about this many blocks, each with at least this many vectors.
-const BLOCKS: i64 = 512;
-const LEAST_VECTORS: i64 = 1024;
+const BLOCKS: i64 = 2048;
+const LEAST_VECTORS: i64 = 2048;
 
-/// A plain sum within both of these bounds is left to one generated kernel.
+/// A plain sum within these bounds is left to one generated kernel.
 const FEW_PIXELS: i64 = 256;
+const FEW_VARYING_PIXELS: i64 = 64;
 const FEW_ELEMENTS: i64 = 1 << 21;
 
 /// The sum of each row of `x`, or of its squared differences from `centre`, which is the same along a row.
@@ -67,7 +68,8 @@ impl Sum {
         let counts =
             [images, pixels, channels].map(|places| places.iter().fold(Dim::ONE, |n, &place| n * shape[place]));
         let (batch, length, depth) = (sizes.usual(counts[0])?, sizes.usual(counts[1])?, counts[2].as_constant()?);
-        let is_small = length <= FEW_PIXELS && batch.saturating_mul(length * depth) <= FEW_ELEMENTS;
+        let few = if counts[1].as_constant().is_some() { FEW_PIXELS } else { FEW_VARYING_PIXELS };
+        let is_small = length <= few && batch.saturating_mul(length * depth) <= FEW_ELEMENTS;
         let is_countable = || [counts[0] * counts[2], counts[1]].iter().all(|&count| sizes.less(count, MOST_SIZE));
         let x = before_widening(stored).reshape(&counts);
         // A pool's windows would have to be stored.

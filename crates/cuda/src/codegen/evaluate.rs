@@ -6,7 +6,7 @@ use super::block::{Block, Stage};
 use super::formulas::{computed_type, converted, element, function, literal, narrowed, stored_type};
 use super::gelu::gelu_operand;
 use super::indices::Condition;
-use super::quantize::quantized_operand;
+use super::quantize::Quantization;
 use super::row_layout::short_length;
 
 /// A C++ expression for one element, of its computed type.
@@ -107,12 +107,12 @@ impl Block<'_, '_, '_> {
             }
             Op::Concat { axis } => self.concat(node, *axis, position, condition),
             Op::Gather { axis } => self.gather(node, *axis, position, condition),
-            Op::Cast if let Some((x, scale, zero)) = quantized_operand(graph, group, value) => {
-                let x = self.evaluate(x, position, condition).text;
-                let call = self.writer.quantize(node.dtype, &x, scale, zero);
+            _ if let Some(quantization) = Quantization::of(graph, group, value) => {
+                let x = self.evaluate(quantization.x, position, condition).text;
+                let call = self.writer.quantize(&x, quantization);
                 Element::exact(self.variable(node.dtype, &call))
             }
-            _ => match gelu_operand(graph, group, value) {
+            _ => match gelu_operand(graph, group, value).filter(|_| std::env::var("SX_GELU").is_err()) {
                 Some(x) => {
                     let x = self.evaluate(x, position, condition).text;
                     Element::computed(self.variable(node.dtype, &format!("op::gelu({x})")), node.dtype)
@@ -249,7 +249,12 @@ impl Block<'_, '_, '_> {
             }
             _ => {
                 let call = self.shortcut(value, &operands[0].text);
-                let call = call.unwrap_or_else(|| format!("{}({arguments})", function(&node.op)));
+                // Dynamic quantization amplifies a last digit, so its products are rounded and not fused with a sum.
+                let is_rounded = self.writer.lowering.quantizes_dynamically()
+                    && (&node.op, dtype) == (&Op::Binary(Binary::Mul), DType::F32)
+                    && std::env::var("SX_FMA").is_err();
+                let function = if is_rounded { "__fmul_rn".into() } else { function(&node.op) };
+                let call = call.unwrap_or_else(|| format!("{function}({arguments})"));
                 let call = if dtype.bits() < 8 { narrowed(dtype, &call) } else { call };
                 Element::computed(self.variable(dtype, &call), dtype)
             }

@@ -12,10 +12,15 @@ use crate::program::Argument;
 const SCALES: std::ops::Range<f64> = 1e-25..1e25;
 
 impl Writer<'_, '_> {
-    /// The call that quantizes `x` to `dtype`.
-    pub(super) fn quantize(&mut self, dtype: DType, x: &str, scale: f32, zero: i32) -> String {
+    /// The call that quantizes `x`.
+    pub(super) fn quantize(
+        &mut self,
+        x: &str,
+        Quantization { dtype, scale, zero, is_centred, .. }: Quantization,
+    ) -> String {
         let ([scale, inverse], zero) = ([scale, scale.recip()].map(|x| self.float(x)), self.integer(zero));
-        format!("op::quantize<{}>({x}, {scale}, {inverse}, {zero})", computed_type(dtype))
+        let function = if is_centred { "quantize_centred" } else { "quantize" };
+        format!("op::{function}<{}>({x}, {scale}, {inverse}, {zero})", computed_type(dtype))
     }
 
     /// In a kernel over bytes, a number that `op` takes, as a parameter. Each layer has scales and zero points of its
@@ -41,24 +46,44 @@ impl Writer<'_, '_> {
     }
 }
 
-/// `x`, `scale` and `zero`, if the group computes `value` as `round(x / scale) + zero`, saturated to its type.
-pub(super) fn quantized_operand(graph: &Graph, group: &Group, value: Value) -> Option<(Value, f32, i32)> {
-    let operands = |op: Op, value: Value| {
-        (graph[value].op == op && group.members.binary_search(&value).is_ok()).then(|| graph[value].inputs.as_slice())
-    };
-    let with_number = |op: Binary, value: Value| {
-        operands(Op::Binary(op), value).and_then(|operands| Some((operands[0], graph.scalar(operands[1])?)))
-    };
-    let (rest, most) = with_number(Binary::Min, operands(Op::Cast, value)?[0])?;
-    let (rest, least) = with_number(Binary::Max, rest)?;
-    let (rest, zero) = with_number(Binary::Add, rest).unwrap_or((rest, 0.0));
-    let (x, scale) = with_number(Binary::Div, operands(Op::Unary(Unary::Round), rest)?[0])?;
-    let suits = graph[x].dtype == DType::F32
-        && graph[value].dtype.is_integer()
-        && matches!(graph[value].dtype.bits(), 8 | 16)
-        && graph[value].dtype.integer_range() == Some((least as i128, most as i128))
-        && [least, zero, most].is_sorted()
-        && [least, zero, most].iter().all(|number| number.fract() == 0.0)
-        && SCALES.contains(&scale);
-    suits.then_some((x, scale as f32, zero as i32))
+/// `round(x / scale) + zero`, saturated to `dtype`. If it `is_centred`, then widened again and less `zero`.
+#[derive(Clone, Copy)]
+pub(super) struct Quantization {
+    pub x: Value,
+    dtype: DType,
+    scale: f32,
+    zero: i32,
+    is_centred: bool,
+}
+
+impl Quantization {
+    /// The one that the group computes `value` as, if any.
+    pub fn of(graph: &Graph, group: &Group, value: Value) -> Option<Self> {
+        let operands = |op: Op, value: Value| {
+            (graph[value].op == op && group.members.binary_search(&value).is_ok())
+                .then(|| graph[value].inputs.as_slice())
+        };
+        let with_number = |op: Binary, value: Value| {
+            operands(Op::Binary(op), value).and_then(|operands| Some((operands[0], graph.scalar(operands[1])?)))
+        };
+        let dtype = graph[value].dtype;
+        if dtype == DType::F32 {
+            let (wide, zero) = with_number(Binary::Sub, value).unwrap_or((value, 0.0));
+            let inner = Self::of(graph, group, operands(Op::Cast, wide)?[0])?;
+            return (f64::from(inner.zero) == zero).then_some(Self { is_centred: true, ..inner });
+        }
+        let (rest, most) = with_number(Binary::Min, operands(Op::Cast, value)?[0])?;
+        let &[reaches, rest, bound] = operands(Op::Select, rest)? else { return None };
+        let is_bounded = operands(Op::Binary(Binary::LessOrEqual), reaches)? == [bound, rest];
+        let (least, (rest, zero)) = (graph.scalar(bound)?, with_number(Binary::Add, rest).unwrap_or((rest, 0.0)));
+        let (x, scale) = with_number(Binary::Div, operands(Op::Unary(Unary::Round), rest)?[0])?;
+        let suits = is_bounded
+            && graph[x].dtype == DType::F32
+            && matches!(dtype, DType::U8 | DType::I8 | DType::U16 | DType::I16)
+            && dtype.integer_range() == Some((least as i128, most as i128))
+            && [least, zero, most].is_sorted()
+            && [least, zero, most].iter().all(|number| number.fract() == 0.0)
+            && SCALES.contains(&scale);
+        suits.then_some(Self { x, dtype, scale: scale as f32, zero: zero as i32, is_centred: false })
+    }
 }

@@ -1,5 +1,6 @@
 //! Chooses how threads divide the rows of a kernel with reductions between them.
 
+use sardonyx_compiler::VECTOR_BYTES;
 use sardonyx_ir::{Dim, Term, Value};
 
 use super::Writer;
@@ -65,6 +66,10 @@ impl Layout {
         let is_across =
             inner != Dim::ONE || short.is_none() && rows != Dim::ONE && plain.lies_across(writer, first_read);
         let mut lanes = if is_across { 1 } else { writer.lanes() };
+        if lanes == VECTOR_BYTES {
+            // Whole vectors of bytes would leave a row to few threads, each with much arithmetic.
+            lanes /= if writer.is_bulky() { 2 } else { 4 };
+        }
         while !writer.is_multiple(columns, lanes) {
             lanes /= 2;
         }

@@ -10,7 +10,7 @@ use super::writer::indented;
 impl Writer<'_, '_> {
     /// Pointers to the `Extreme`s that this kernel must show every element of `value` to.
     pub fn extremes(&mut self, value: Value) -> Vec<String> {
-        let sought = self.lowering.sought.remove(&value).unwrap_or_default();
+        let sought = self.lowering.sought.get_mut(&value).map(std::mem::take).unwrap_or_default();
         self.found.extend(sought.into_iter().map(|extreme| (value, extreme)));
         let own = self.found.iter().enumerate().filter(|(_, found)| found.0 == value);
         own.map(|(number, _)| format!("e{number}")).collect()

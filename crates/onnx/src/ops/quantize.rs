@@ -45,13 +45,14 @@ fn parameters<'g>(node: &Node<'g>) -> Result<(Expr<'g>, Option<Expr<'g>>)> {
     Ok((spread(node, "the scale", decoded(scale)?, x)?, zero))
 }
 
-/// The float `quotient` rounded to even, shifted by `zero` and saturated to the integer type `to`.
+/// The float `quotient` rounded to even, shifted by `zero` and saturated to the integer type `to`. NaN gives the least
+/// value, as in ONNX Runtime.
 pub(super) fn round_to<'g>(quotient: Expr<'g>, zero: Option<Expr<'g>>, to: DType) -> Result<Expr<'g>> {
     let Some((least, most)) = to.integer_range().filter(|_| to.is_integer() && to.bits() <= 16) else {
         bail!(Model, "{to} is not a quantized type")
     };
     let shifted = zero.map_or(quotient.round(), |zero| quotient.round() + zero.cast(quotient.dtype()));
-    Ok(shifted.max(least as f64).min(most as f64).cast(to))
+    Ok(shifted.at_least(least as f64).select(shifted, least as f64).min(most as f64).cast(to))
 }
 
 /// The bytes that `x` was dequantized from, if that was with this one scale and zero point. Quantizers put such pairs

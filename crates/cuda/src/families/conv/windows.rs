@@ -1,6 +1,6 @@
 //! Where a convolution's windows lie in memory, in the terms of `kernels/windows.cuh` and of Hopper's copy engine.
 
-use sardonyx_compiler::{Strided, VECTOR_BYTES};
+use sardonyx_compiler::{Strided, VECTOR_BYTES, is_stem};
 use sardonyx_ir::{Conv, DType, Dim, Graph, Node, Slide};
 
 use crate::codegen::Writer;
@@ -20,12 +20,13 @@ pub(in crate::families) struct Windows {
     pub shape: Vec<Dim>,
     pub slides: Vec<Slide>,
     pub groups: Dim,
+    pub is_stem: bool,
     /// How many windows there are along each spatial axis.
     pub counts: Vec<Dim>,
 }
 
 impl Windows {
-    /// The input where it lies if the kernel `reads_singly` or finds its vectors there, else in memory of its own.
+    /// The input where it lies if the kernel `reads_singly`, as a stem's does, or finds its vectors there, else in memory of its own.
     pub fn of(graph: &Graph, node: &Node, conv: &Conv, reads_singly: bool) -> Self {
         let (input, rank) = (&graph[node.inputs[0]], conv.slides.len());
         let mut windows = Self {
@@ -34,6 +35,7 @@ impl Windows {
             shape: [&input.shape[..=rank], &[graph.sizes.fix(input.columns()).into()]].concat(),
             slides: conv.slides.clone(),
             groups: conv.groups,
+            is_stem: is_stem(conv, input.dtype, &graph[node.inputs[1]].shape),
             counts: node.shape[1..=rank].to_vec(),
         };
         let advances = |(&size, &pitch): (&Dim, &Dim)| size == Dim::ONE || graph.sizes.less(0, pitch);
@@ -41,7 +43,7 @@ impl Windows {
             windows.is_aligned(graph, VECTOR_BYTES / input.dtype.bytes(1))
                 && windows.shape.iter().zip(&windows.view.strides).all(advances)
         };
-        if !reads_singly && !has_vectors() {
+        if !reads_singly && !windows.is_stem && !has_vectors() {
             windows.view = Strided::dense(graph, node.inputs[0]);
         }
         windows

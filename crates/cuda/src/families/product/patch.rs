@@ -9,10 +9,15 @@ use crate::program::Target;
 
 const WIDTH: usize = 16;
 
+/// Lines of windows and filters, from the largest patch to the smallest.
+const SHAPES: [(usize, usize); 5] = [(16, 64), (8, 64), (16, 32), (8, 32), (8, 16)];
+
 /// Up to this much shared memory, one block loads while another on its multiprocessor multiplies.
 const MOST_BYTES: usize = 96 << 10;
 
-/// A block's lines of windows and its filters.
+/// How many threads share a multiprocessor, which leaves each 128 registers.
+const RESIDENT_THREADS: usize = 512;
+
 #[derive(Clone, Copy)]
 pub(super) struct Patch {
     height: usize,
@@ -21,50 +26,63 @@ pub(super) struct Patch {
 }
 
 impl Patch {
-    /// The tallest patch that fills the GPU, if a product would spend its time on gathering windows.
+    /// The largest patch that fills the GPU, if a product would spend its time on gathering windows. A stem has no other
+    /// kernel.
     pub fn choose(graph: &Graph, windows: &Windows, work: Workload, target: Target) -> Option<Self> {
         let [lines, line] = windows.slides[..] else { return None };
         let [taps, channels] = [windows.taps(), windows.depth()].map(|size| graph.sizes.fix(size) as usize);
-        let (chunks, columns) = (windows.dtype.bytes(channels) / VECTOR_BYTES, work.n.next_multiple_of(16).min(64));
-        let is_narrow = chunks * VECTOR_BYTES < PANEL_BYTES || work.n <= 32;
-        let is_wide = graph.sizes.usual(windows.counts[1])? >= 3 * WIDTH as i64;
-        let suits = is_narrow && is_wide && line.taps != Dim::ONE && work.group.is_none() && !work.is_exact;
-        let patch = |height: usize| {
+        let words = windows.dtype.bytes(channels).div_ceil(4);
+        let span = graph.sizes.fix(line.taps) as usize * words;
+        let depth = taps * words / span * if windows.is_stem { span.next_multiple_of(8) } else { span };
+        let patch = |(height, columns): (usize, usize)| {
             let reaches = [lines.reach(height.into()), line.reach(WIDTH.into())];
-            let pixels = reaches.map(|reach| graph.sizes.fix(reach).min(MOST_BYTES as i64) as usize);
-            let vectors = pixels[0] * pixels[1] * (chunks | 1) + columns * ((taps * chunks).next_multiple_of(2) + 1);
-            Self { height, columns, shared_bytes: vectors * VECTOR_BYTES }
+            let pixels: usize =
+                reaches.map(|reach| graph.sizes.fix(reach).min(MOST_BYTES as i64) as usize).iter().product();
+            let (columns, pitch) =
+                (columns.min(work.n.next_multiple_of(16)), if windows.is_stem { words } else { words | 4 });
+            let all_words = pixels * pitch + columns * (depth.next_multiple_of(8) + 4);
+            Self { height, columns, shared_bytes: (4 * all_words).next_multiple_of(VECTOR_BYTES) }
         };
         let fits = |patch: &Self| {
-            let blocks = work.tiles(patch.height * WIDTH, columns);
-            patch.shared_bytes <= MOST_BYTES && blocks >= target.multiprocessors as usize
+            let fills = work.tiles(patch.height * WIDTH, patch.columns) >= target.multiprocessors as usize;
+            fills && patch.shared_bytes <= MOST_BYTES && (!work.is_exact || patch.columns <= 32)
         };
         let knob = std::env::var("SX_PATCH").unwrap_or_default();
-        let heights = if knob == "8" { [8, 8] } else { [16, 8] };
-        (suits && knob != "0" && work.n.is_multiple_of(2)).then(|| heights.into_iter().map(patch).find(fits))?
+        let shapes = &SHAPES[knob.parse::<usize>().unwrap_or(1).max(1) - 1..];
+        if windows.is_stem {
+            return shapes.iter().copied().map(patch).find(fits).or(SHAPES.last().copied().map(patch));
+        }
+        let is_narrow = 4 * words < PANEL_BYTES || work.n <= 32;
+        let is_wide = graph.sizes.usual(windows.counts[1])? >= 3 * WIDTH as i64;
+        let is_plain = work.group.is_none() && !work.is_exact && work.n.is_multiple_of(2) && knob != "0";
+        (is_narrow && is_wide && is_plain && line.taps != Dim::ONE)
+            .then(|| shapes[..2].iter().copied().map(patch).find(fits))?
     }
 
     pub fn launch(self, mut writer: Writer, product: &Product, windows: &Windows, work: Workload) {
-        let Self { height, columns, shared_bytes } = self;
+        let (Self { height, columns, shared_bytes }, target) = (self, writer.lowering.target);
         let lanes = product.most_lanes(&writer).min(1 << (work.n | (columns / 4)).trailing_zeros());
         let body = format!(
-            "{}{}using Conv = PatchConv<{}, {}, {height}, {columns}, {lanes}, Geometry>;\n\
+            "{}{}using Conv = PatchConv<{}, {}, {}, {}, {height}, {columns}, {lanes}, Geometry>;\n\
              static_assert(sizeof(Conv::Shared) == {shared_bytes});\n\
-             Conv{{windows, {}}}.run({}, {}, epilogue);",
+             Conv{{windows, {}, u32({}), {}}}.run({}, {}, epilogue);",
             product.prelude(&mut writer, "conv_patch.cuh", lanes),
             windows.declaration(&mut writer),
             product.element(),
+            windows.is_stem,
+            work.is_exact,
             windows.depth(),
+            writer.long(windows.channel_pitch()),
+            writer.int(windows.shape[0]),
             work.n,
             writer.operand(&windows.view),
             writer.operand(&product.b.view),
         );
-        let patches = windows.shape[0] * windows.counts[0].div_ceil(height) * windows.counts[1].div_ceil(WIDTH);
-        let geometry = Geometry::new(patches * work.n.div_ceil(columns), (height * WIDTH) as u32);
-        writer.launch(
-            "conv_patch",
-            Geometry { shared_bytes: shared_bytes as u32, resident_blocks: 2, ..geometry },
-            &body,
-        );
+        let (threads, parts) = (height * WIDTH, work.n.div_ceil(columns));
+        let resident = (RESIDENT_THREADS / threads).min(target.shared_bytes as usize / shared_bytes);
+        let blocks = (resident * target.multiprocessors as usize).next_multiple_of(parts);
+        let geometry = Geometry::new(blocks.into(), threads as u32);
+        let geometry = Geometry { shared_bytes: shared_bytes as u32, resident_blocks: resident as u32, ..geometry };
+        writer.launch("conv_patch", geometry, &body);
     }
 }

@@ -30,7 +30,11 @@ pub(in crate::families) fn lower_windows(
         n: filters,
         readable: stored / (taps * channels),
         group: (windows.groups != Dim::ONE).then(|| filters / graph.sizes.fix(windows.groups) as usize),
-        widest: if residuals(graph, group, anchor) > 1 { BUSY_COLUMNS } else { usize::MAX },
+        widest: if residuals(graph, group, anchor) > 1 {
+            BUSY_COLUMNS
+        } else {
+            std::env::var("SX_WIDE").map_or(usize::MAX, |x| x.parse().unwrap())
+        },
         panels: dtype.bytes(taps * channels).div_ceil(PANEL_BYTES),
         is_exact: dtype == DType::F32 && !target.use_tf32,
         is_gated: false,
