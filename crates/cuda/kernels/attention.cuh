@@ -2,6 +2,7 @@
 //
 // `C` is an `AttentionConfig` with these further constants:
 //   tf32        whether f32 operands may be rounded to TF32
+//   early       whether no kernel writes the keys and values, whose first tile is then read before `wait_for_inputs`
 //   row_warps   a block's warps along the queries, each with `row_tiles` times 16 of them
 //   key_warps   a block's warps along the keys, each with `warp_keys` of a tile. Small problems use several, to spread
 //               a head over many multiprocessors.
@@ -266,7 +267,7 @@ struct WarpAttention {
     Output* output_rows = output.row(batch, head, first_row);
     // This check also keeps the assembler from moving the arithmetic above behind the wait.
     if ((u64(query_rows) | u64(key_rows) | u64(value_rows) | u64(output_rows)) % 16 != 0) __trap();
-    wait_for_inputs();
+    if constexpr (!C::early) wait_for_inputs();
     sizes = sizes.of_batch<C>(spans, batch);
     constexpr int step = keys * C::key_blocks;
     const int first_key = C::key_blocks > 1 ? blockIdx.y * keys : 0, end_key = sizes.visible_keys<C>(first_row + rows);
@@ -285,9 +286,10 @@ struct WarpAttention {
       commit_copies();
     };
 
+    if constexpr (C::early) start_stage(first_key), wait_for_inputs();
     BiasT next_bias = load_bias(first_key);
     copy_rows<C::head_size>(shared.query, query_rows, query.row_stride, sizes.queries - first_row);
-    start_stage(first_key);
+    C::early ? commit_copies() : start_stage(first_key);
 
     RunningSoftmax softmax[C::row_tiles];
     Sums sums = {};

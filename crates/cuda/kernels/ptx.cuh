@@ -1,7 +1,7 @@
 // The inline PTX that every kernel may use. The emulator swaps each `ptx*.cuh` file for a C++ twin.
 #pragma once
 
-// Blocks until the kernels before this one have finished. Until then a kernel may read weights and nothing else.
+// Blocks until the kernels before this one have finished. Until then a kernel may read only what none of them writes.
 __device__ __forceinline__ void wait_for_inputs() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");

@@ -103,6 +103,11 @@ impl Graph {
         (0..self.nodes.len()).map(Value)
     }
 
+    /// Whether nothing computes `value`, so that it may be read before the work ahead of its reader is done.
+    pub fn is_given(&self, value: Value) -> bool {
+        self[self.storage(value)].is_leaf()
+    }
+
     /// Whether `value` is a view of all its source's elements in their order, and so can share its memory.
     pub fn is_reshape(&self, value: Value) -> bool {
         let node = &self[value];

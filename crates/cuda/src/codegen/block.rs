@@ -81,7 +81,9 @@ impl<'w, 'l, 'g> Block<'w, 'l, 'g> {
         let key = (value, position - distance, condition.clone());
         let number = self.load_numbers.get(&key).copied().unwrap_or_else(|| {
             let ((base, after_base), (test, after_test)) = (self.index(key.1), self.test(condition));
-            let stage = if self.writer.is_weight(value) { Stage::Weights } else { Stage::Inputs };
+            // A tuned kernel has no registers to spare for the model's inputs until it needs them.
+            let is_early = self.writer.group.anchor.is_none() && self.writer.graph.is_given(value);
+            let stage = if is_early || self.writer.is_weight(value) { Stage::Weights } else { Stage::Inputs };
             let spelled = [self.writer.pointer(value), base, test];
             self.lines.push((stage.max(after_base).max(after_test), Line::Loads(self.loads.len())));
             self.loads.push(Loads { value, base: key.1, condition: condition.clone(), elements: Vec::new(), spelled });

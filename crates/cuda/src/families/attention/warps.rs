@@ -1,6 +1,6 @@
 //! Chooses and launches the variants of `kernels/attention.cuh`, which run on every GPU.
 
-use sardonyx_compiler::Group;
+use sardonyx_compiler::{Group, Strided};
 use sardonyx_ir::{DType, Dim, Sizes};
 
 use super::{Problem, heads, operand};
@@ -26,9 +26,13 @@ impl Tiling {
         let key_blocks = if problem.splits_keys(sizes, target) { KEY_BLOCKS } else { 1 };
         let is_split = problem.dtype == DType::F32 && !target.use_tf32;
         let narrow = problem.head_size.max(problem.value_size) <= if is_split { 32 } else { 64 };
+        let is_crowded = || sizes.less(i64::from(target.multiprocessors), problem.pieces(16));
         let (row_warps, row_tiles, key_warps, warp_keys) = if key_blocks == 1 && problem.is_short_prompt(sizes, target)
         {
             (1, 1, 8, 32)
+        } else if problem.has_few_queries() && problem.dtype == DType::F32 && is_crowded() {
+            // Shorter tiles let a multiprocessor hold several blocks.
+            (1, 1, 4, 16)
         } else if key_blocks > 1 || problem.has_few_queries() {
             (1, 1, 4, 32)
         } else if sizes.at_most(problem.pieces(16), i64::from(4 * target.multiprocessors)) {
@@ -76,8 +80,11 @@ impl Tiling {
         let Self { row_warps, row_tiles, key_warps, warp_keys, key_blocks } = self;
         let (operands, shared_bytes) = (&problem.operands, self.shared_bytes(problem));
         let tf32 = problem.dtype == DType::F32 && lowering.target.use_tf32;
+        let is_given = |view: &Strided| lowering.graph.is_given(view.base);
+        let is_early = is_given(&operands.key) && is_given(&operands.value) && operands.spans.is_none();
         let members = [
             ("tf32", tf32.into()),
+            ("early", is_early.into()),
             ("row_warps", row_warps),
             ("row_tiles", row_tiles),
             ("key_warps", key_warps),

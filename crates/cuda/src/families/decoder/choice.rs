@@ -55,7 +55,7 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
 fn needs_no_kernel(graph: &Graph, group: &Group, value: Value) -> bool {
     let mut found: Vec<Value> = Vec::new();
     for &member in &group.members {
-        if graph[member].inputs.iter().all(|input| found.contains(input) || super::is_given(graph, *input)) {
+        if graph[member].inputs.iter().all(|input| found.contains(input) || graph.is_given(*input)) {
             found.push(member);
         }
     }

@@ -46,11 +46,6 @@ fn results<const N: usize>(
     is_first_result(graph, anchor).then(|| kinds.map(place))
 }
 
-/// Whether no kernel writes `value`, so that it may be read before `wait_for_inputs`.
-fn is_given(graph: &Graph, value: Value) -> bool {
-    graph[graph.storage(value)].is_leaf()
-}
-
 /// The most neighbours, up to `most`, that a row of `size` elements divides into.
 fn lanes(size: usize, most: usize) -> usize {
     most.min(1 << size.trailing_zeros())

@@ -45,7 +45,7 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
         && graph.sizes.at_most(MANY_TOKENS, tokens);
     let form = match is_chunked {
         true => Form::by_chunks(dtype, rows, columns, lowering.target),
-        false => Form::by_tokens([rows, columns, decays], tokens == Dim::ONE, super::is_given(graph, state)),
+        false => Form::by_tokens([rows, columns, decays], tokens == Dim::ONE, graph.is_given(state)),
     };
 
     let mut writer = Writer::new(lowering, group);

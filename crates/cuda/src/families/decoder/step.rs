@@ -76,7 +76,7 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
     let teams = batch * key_heads * sharing.div_ceil(TEAM);
     let Layout { blocks, warps, tiles } = Layout::choose(sizes, teams, size, step.capacity, target);
     let is_clustered = blocks > 1 && target.is_hopper();
-    let is_early = past.iter().chain(tables.iter().flatten()).all(|&given| super::is_given(graph, given));
+    let is_early = past.iter().chain(tables.iter().flatten()).all(|&given| graph.is_given(given));
     let width = size.next_multiple_of(64);
     let partial_bytes = sharing.min(TEAM).next_multiple_of(blocks) * warps * (width + 4) * 4;
     let scratch = (blocks > 1 && !is_clustered).then(|| lowering.scratch(teams * blocks * partial_bytes));
