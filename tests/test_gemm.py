@@ -90,6 +90,24 @@ def test_many_rows_of_an_odd_vocabulary(backend: Backend, random: np.random.Gene
     assert_close(y, (a.astype(F32) @ b.astype(F32)).astype(F16))
 
 
+@pytest.mark.parametrize("joined", [False, True], ids=["two-matrices", "one-matrix"])
+def test_gated_products(backend: Backend, random: np.random.Generator, joined: bool) -> None:
+    """Few rows share one product, and many take one for each half."""
+    w, c = normal(random, F32, 24, 64), normal(random, F32, 64)
+    if joined:
+        nodes = ["p = MatMul(x, w)", "s = Add(c, p)", "a, b = Split<axis = -1, num_outputs = 2>(s)"]
+        weights = {"w": w, "c": c}
+    else:
+        nodes = ["p = MatMul(x, w)", "a = Add(p, c)", "q = MatMul(x, v)", "b = Add(q, d)"]
+        weights = {"w": w[:, :32], "v": w[:, 32:], "c": c[:32], "d": c[32:]}
+    gated = model("(float[2, n, 24] x) => (float[2, n, 32] y)", *nodes, "g = Tanh(b)", "y = Mul(a, g)", **weights)
+    session = backend.open(gated)
+    for rows in (5, 300):
+        x = normal(random, F32, 2, rows, 24, scale=0.2)
+        a, b = np.split(x.astype(np.float64) @ w + c, 2, -1)
+        assert_rounds_to(session.run(None, {"x": x})[0], a * np.tanh(b), F32, magnitude=24)
+
+
 @each_float
 def test_c_is_unread_when_beta_is_zero(backend: Backend, random: np.random.Generator, dtype: np.dtype) -> None:
     feeds = {"a": normal(random, dtype, 4, 8), "b": normal(random, dtype, 8, 6), "c": np.full(6, np.nan, dtype)}
