@@ -138,6 +138,7 @@ MEMORY_BOUND = [
     Row("cumsum/last", 4096, "y = CumSum(a, x)", [MATRIX], {"x": 1}),
     Row("cumsum/first", 4096, "y = CumSum(a, x)", [MATRIX], {"x": 0}),
     Row("cumsum/middle", 20, "y = CumSum(a, x)", [MAPS], {"x": 1}),
+    Row("cumsum/half", 20, "y = CumSum(a, x)", [TOKENS], {"x": 1}),
     Row("cumsum/long", 1 << 22, "y = CumSum(a, x)", [floats(N)], {"x": 0}),
     Row("softmax/last", 4096, "y = Softmax(a)", [MATRIX]),
     Row("softmax/channels", 20, "y = Softmax<axis=1>(a)", [MAPS]),

@@ -93,6 +93,12 @@ def test_running_sums(
     assert_close(run(backend, "y = CumSum(x, axis)", x, varies, axis=axis)[0], x.cumsum(axis, dtype))
 
 
+@pytest.mark.parametrize("axis", [0, 1])
+def test_running_sums_of_halves_are_kept_in_float32(backend: Backend, axis: int) -> None:
+    x = np.ones((9000, 8) if axis == 0 else (8, 9000), F16)
+    assert_close(run(backend, "y = CumSum(x, axis)", x, axis=axis)[0], x.cumsum(axis, F32).astype(F16))
+
+
 @pytest.mark.parametrize(
     ("shape", "dtype", "mode", "scale"),
     [
@@ -203,3 +209,13 @@ def test_large_kernels_that_reuse_their_loads(backend: Backend, random: np.rando
     wanted = onnxruntime.InferenceSession(built.SerializeToString()).run(None, {"x": x})
     for got, want in zip(backend.open(built).run(None, {"x": x}), wanted, strict=True):
         assert_close(got, want, rtol=1e-5)
+
+
+def test_n_grams_of_a_large_unsorted_pool(backend: Backend, random: np.random.Generator) -> None:
+    words, pairs = random.permutation(40)[:33], random.permutation(list(np.ndindex(40, 40)))[:700]
+    nodes = f"""y = TfIdfVectorizer<mode="TF", min_gram_length=1, max_gram_length=2, max_skip_count=2,
+        ngram_counts=[0, 33], ngram_indexes={random.permutation(733).tolist()},
+        pool_int64s={words.tolist() + pairs.ravel().tolist()}>(x)"""
+    built, x = model("(int32[3, 200] x) => (y)", nodes), random.integers(-1, 42, (3, 200), np.int32)
+    (want,) = onnxruntime.InferenceSession(built.SerializeToString()).run(None, {"x": x})
+    assert_close(backend.open(built).run(None, {"x": x})[0], want)

@@ -98,9 +98,10 @@ INLINE T earlier_tiles(Slot<T>* slots, Position stride, bool exists, Position ti
 
 // Scans the middle axis of `[lines / inner, length, inner]`. `Sharing` threads take a tile of a line, each `Items`
 // elements in accesses `Lanes` wide. `slots` is null if a line is one tile, and else cleared for `[tiles, lines]`.
-template <int Threads, int Sharing, int Apart, int Items, int Lanes, int Radix, class Position, class T, class Combine>
-INLINE void scan_tiles(const T* from, T* to, u64* slots, Position lines, Position length, Position inner, T identity,
-                       Combine combine) {
+template <int Threads, int Sharing, int Apart, int Items, int Lanes, int Radix, class Position, class T, class Stored,
+          class Combine>
+INLINE void scan_tiles(const Stored* from, Stored* to, u64* slots, Position lines, Position length, Position inner,
+                       T identity, Combine combine) {
   release_dependents();
   constexpr int per_block = Threads / Sharing;
   const Position blocks = (lines + per_block - 1) / per_block, tile = blockIdx.x / blocks;
@@ -110,16 +111,15 @@ INLINE void scan_tiles(const T* from, T* to, u64* slots, Position lines, Positio
   const Position count = line < lines && step < length ? length - step : 0;
   wait_for_inputs();
 
-  Vector<T, Lanes> items[Items / Lanes] = {};
+  Vector<Stored, Lanes> items[Items / Lanes] = {};
 #pragma unroll
   for (int i = 0; i < Items; i += Lanes) {
     if (i < count) items[i / Lanes] = load<Lanes>(from + start + i * inner);
   }
-  T total = identity;
+  T running[Items], total = identity;
 #pragma unroll
   for (int i = 0; i < Items; ++i) {
-    T& item = items[i / Lanes].at[i % Lanes];
-    item = total = combine(total, i < count ? item : identity);
+    running[i] = total = combine(total, i < count ? T(items[i / Lanes].at[i % Lanes]) : identity);
   }
   T before = exclusive_prefix<Sharing, Apart>(total, identity, combine);
   if (slots) {
@@ -130,7 +130,7 @@ INLINE void scan_tiles(const T* from, T* to, u64* slots, Position lines, Positio
 #pragma unroll
   for (int i = 0; i < Items; i += Lanes) {
 #pragma unroll
-    for (T& item : items[i / Lanes].at) item = combine(before, item);
-    if (i < count) store(to + start + i * inner, items[i / Lanes]);
+    for (int lane = 0; lane < Lanes; ++lane) items[0].at[lane] = Stored(combine(before, running[i + lane]));
+    if (i < count) store(to + start + i * inner, items[0]);
   }
 }

@@ -173,9 +173,7 @@ impl<'g> Expr<'g> {
 
     /// The inclusive running sum or product along `axis`.
     pub fn scan(self, op: Binary, axis: usize) -> Self {
-        self.builder
-            .add(Op::Scan { op, axis }, &[self.widen()], self.dtype().widened(), &self.shape())
-            .cast(self.dtype())
+        self.builder.add(Op::Scan { op, axis }, &[self], self.dtype(), &self.shape())
     }
 
     /// The int64 positions that put `axis` in order.

@@ -53,7 +53,7 @@ pub enum Op {
 
     /// Combines the last axis into one element with `Add`, `Mul`, `Min` or `Max`, in any order.
     Reduce(Binary),
-    /// The inclusive running `Add` or `Mul` along `axis`.
+    /// The inclusive running `Add` or `Mul` along `axis`. Floats are accumulated in at least float32.
     Scan {
         op: Binary,
         axis: usize,

@@ -4,7 +4,7 @@
 use sardonyx_compiler::{Group, VECTOR_BYTES};
 use sardonyx_ir::{Binary, Dim, Value};
 
-use crate::codegen::{Geometry, Writer, combiner, literal, stored_type};
+use crate::codegen::{Geometry, Writer, combiner, computed_type, literal};
 use crate::lower::Lowering;
 use crate::program::Pointer;
 
@@ -12,7 +12,8 @@ use crate::program::Pointer;
 const THREADS: usize = 256;
 const TILED_THREADS: usize = 512;
 
-/// The elements of one thread, where a line's elements are neighbours in memory and where they lie apart.
+/// The elements of one thread, where a line's elements are neighbours in memory and where they lie apart. It takes
+/// twice as many of a narrow type there.
 const ITEMS: usize = 8;
 const STRIDED_ITEMS: usize = 16;
 
@@ -25,7 +26,13 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: B
     let (lines, bytes) = (Dim::product(&node.shape[..axis]) * inner, node.dtype.bytes(1));
     // So many neighbouring threads have neighbouring lines.
     let apart = inner.as_constant().map_or(32, |inner| (inner as usize).min(32).next_power_of_two());
-    let items = if apart == 1 { ITEMS } else { STRIDED_ITEMS };
+    let items = if apart == 1 {
+        ITEMS
+    } else if bytes < 4 {
+        2 * STRIDED_ITEMS
+    } else {
+        STRIDED_ITEMS
+    };
     // A few lines of varying length are not worth a plan for each short class.
     let is_few = length.as_constant().is_none() && sizes.at_most(lines, THREADS);
     let choices = if apart == 1 { &SHARING[..] } else { &[1, 4, TILED_THREADS / apart] };
@@ -50,7 +57,7 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: B
     let body = format!(
         "scan_tiles<{threads}, {sharing}, {apart}, {items}, {lanes}, {radix}, {position}, {}>({from}, {to}, {slots}, {count}, \
          {length}, {inner}, {}, {});",
-        stored_type(node.dtype),
+        computed_type(node.dtype),
         literal(node.dtype, op.identity()),
         combiner(op),
     );
