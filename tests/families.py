@@ -76,9 +76,9 @@ def linear_attention(length: int) -> Case:
     return Case(f"y, y1 = {operator}(q, k, v, s, g, b)", feeds)
 
 
-def cell(operator: str, gates: int, hidden: int) -> Case:
+def cell(operator: str, gates: int, hidden: int, batch: int = 2, tf32: bool = False) -> Case:
     weights = {"w": ones(F32, 1, gates * hidden, 3), "r": ones(F32, 1, gates * hidden, hidden)}
-    return Case(f"y = {operator}<hidden_size={hidden}>(x, w, r)", {"x": ones(F32, 3, 2, 3)}, weights)
+    return Case(f"y = {operator}<hidden_size={hidden}>(x, w, r)", {"x": ones(F32, 3, batch, 3)}, weights, tf32=tf32)
 
 
 def along_rows(nodes: str, rows: int, length: int, **weights: np.ndarray) -> Case:
@@ -143,6 +143,7 @@ CASES = {
     "recurrence in chunks": linear_attention(70),
     "cell": cell("GRU", 3, 5),
     "cell across a cluster": cell("LSTM", 4, 256),
+    "cell on tensor cores": cell("LSTM", 4, 128, batch=133, tf32=True),
     "cell across the GPU": cell("LSTM", 4, 300),
     "scan": along_rows("y = CumSum(x, axis)", 7, 301, axis=np.array(1)),
     "scan of long rows": along_rows("y = CumSum(x, axis)", 2, 70_001, axis=np.array(1)),

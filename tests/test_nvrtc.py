@@ -93,4 +93,4 @@ def test_recurrent_layer(capability: str, dtype: np.dtype, hidden: int, batch: i
     weights = {"w": np.ones((1, 4 * hidden, 8), dtype), "r": np.ones((1, 4 * hidden, hidden), dtype)}
     signature = f"({spell(dtype)}[n, b, 8] x) => ({spell(dtype)}[n, 1, b, {hidden}] y)"
     onnx.save(model(signature, "y = LSTM(x, w, r)", opset=22, **weights), tmp_path / "model.onnx")
-    compile_kernels(tmp_path / "model.onnx", capability, "--dim=n=10", f"--dim=b={batch}")
+    compile_kernels(tmp_path / "model.onnx", capability, "--tf32", "--dim=n=10", f"--dim=b={batch}")

@@ -43,17 +43,69 @@ struct OneBlock {
   }
 };
 
-// A thread has one unit in each of `Rounds`. It sums every `kSplit`th vector of that unit's products for all
-// `Sequences`, with the first `Held` vectors of weights in registers, and then applies the formula for one sequence.
-template <class T, class Team, int States, int Products, int Operands, int Hidden, int Threads, int Rounds,
-          int Sequences, int Held>
-struct Cell {
-  static constexpr int kSplit = Team::kSplit, kLanes = 16 / sizeof(T),
-                       kTerms = (Hidden + kSplit * kLanes - 1) / (kSplit * kLanes);
-  static constexpr int kUnits = Rounds * Threads / kSplit,
-                       kRow = (Team::kBlocks * kUnits + 4 * kSplit - 1) / (4 * kSplit) * (4 * kSplit);
-  static_assert(Held == 0 || Rounds == 1);
+// A thread sums every `kSplit`th vector of its unit's products for all sequences. The first `kHeld` vectors of weights
+// stay in registers.
+template <class Cell>
+struct PlainProducts {
+  using T = typename Cell::Element;
+  static constexpr int kLanes = Cell::kLanes, kProducts = Cell::kProducts, kSequences = Cell::kSequences;
+  static_assert(Cell::kHeld == 0 || Cell::kRounds == 1);
   using Terms = Vector<T, kLanes>;
+  Terms held[Cell::kHeld + (Cell::kHeld == 0)][kProducts];
+
+  static INLINE int place(int term) { return (term * Cell::kSplit + threadIdx.x % Cell::kSplit) * kLanes; }
+
+  INLINE explicit PlainProducts(const Cell& cell) {
+#pragma unroll
+    for (int i = 0; i < Cell::kHeld * kProducts; ++i) {
+      held[i / kProducts][i % kProducts] = cell.load_weights(Cell::unit(0), i % kProducts, place(i / kProducts));
+    }
+  }
+
+  // Leaves the products of the thread's unit and sequence in `products`. Slot `s` sums sequence `s ^ own_sequence()`,
+  // so that each exchange between lanes halves the slots.
+  INLINE void multiply(const Cell& cell, int round, const T* hidden, T* products) const {
+    T sums[kSequences][kProducts] = {};
+    const auto add = [&](int term, const Terms(&factors)[kProducts]) {
+#pragma unroll
+      for (int s = 0; s < kSequences; ++s) {
+        const Terms state = load<kLanes>(hidden + (s ^ Cell::own_sequence()) * Cell::kRow + place(term));
+#pragma unroll
+        for (int i = 0; i < kLanes * kProducts; ++i) {
+          sums[s][i % kProducts] += state.at[i / kProducts] * factors[i % kProducts].at[i / kProducts];
+        }
+      }
+    };
+#pragma unroll
+    for (int term = 0; term < Cell::kHeld; ++term) add(term, held[term]);
+#pragma unroll 2
+    for (int term = Cell::kHeld; term < Cell::kTerms; ++term) {
+      Terms factors[kProducts];
+      for (int p = 0; p < kProducts; ++p) factors[p] = cell.load_weights(Cell::unit(round), p, place(term));
+      add(term, factors);
+    }
+#pragma unroll
+    for (int p = 0; p < kProducts; ++p) {
+#pragma unroll
+      for (int s = kSequences - 1; s > 0; --s) {
+        const int half = s >= 4 ? 4 : s >= 2 ? 2 : 1;
+        sums[s - half][p] += from_lane_xor(sums[s][p], half);
+      }
+      products[p] = across_lanes<Cell::kSplit / kSequences, kSequences>(sums[0][p], [](T a, T b) { return a + b; });
+    }
+  }
+};
+
+// A thread has one unit in each of `Rounds`, and applies the formula for one of the `Sequences`.
+template <class T, class Team, template <class> class Multiplier, int States, int Products, int Operands, int Hidden,
+          int Threads, int Rounds, int Sequences, int Held, int Gap>
+struct Cell {
+  using Element = T;
+  static constexpr int kProducts = Products, kThreads = Threads, kRounds = Rounds, kSequences = Sequences, kHeld = Held;
+  static constexpr int kSplit = Team::kSplit, kLanes = 16 / sizeof(T);
+  static constexpr int kTerms = (Hidden + kSplit * kLanes - 1) / (kSplit * kLanes), kUnits = Rounds * Threads / kSplit;
+  // A sequence's state in shared memory. A gap after it puts the next in other banks.
+  static constexpr int kRow = (Team::kBlocks * kUnits + 4 * kSplit - 1) / (4 * kSplit) * (4 * kSplit) + Gap;
 
   // `initial` is `[States, layers, batch, Hidden]`, `weights` `[layers, Products, Hidden, Hidden]` and `result`
   // `[States, steps, batch, layers, Hidden]`. `backwards` has a bit for each layer.
@@ -71,7 +123,6 @@ struct Cell {
   static INLINE int unit(int round) {
     return blockIdx.x % Team::kBlocks * kUnits + (round * Threads + threadIdx.x) / kSplit;
   }
-  static INLINE int place(int term) { return (term * kSplit + threadIdx.x % kSplit) * kLanes; }
 
   // Units and sequences past the end repeat the last one, and are not stored.
   INLINE T start(int state, int sequence, int unit) const {
@@ -79,51 +130,19 @@ struct Cell {
     return initial[row * Hidden + min(unit, Hidden - 1)];
   }
 
-  INLINE Terms load_weights(int round, int product, int term) const {
-    const T* const row = weights + ((layer() * Products + product) * Hidden + min(unit(round), Hidden - 1)) * Hidden;
-    if constexpr (Hidden % (kSplit * kLanes) == 0) return load<kLanes>(row + place(term));
-    Terms terms = {};
+  // Zeros past the end of a row.
+  INLINE Vector<T, kLanes> load_weights(int unit, int product, int place) const {
+    const T* const row = weights + ((layer() * Products + product) * Hidden + min(unit, Hidden - 1)) * Hidden;
+    if constexpr (Hidden % (kSplit * kLanes) == 0) return load<kLanes>(row + place);
+    Vector<T, kLanes> terms = {};
     if constexpr (Hidden % kLanes == 0) {
-      if (place(term) < Hidden) terms = load<kLanes>(row + place(term));
+      if (place < Hidden) terms = load<kLanes>(row + place);
     } else {
       for (int lane = 0; lane < kLanes; ++lane) {
-        if (place(term) + lane < Hidden) terms.at[lane] = row[place(term) + lane];
+        if (place + lane < Hidden) terms.at[lane] = row[place + lane];
       }
     }
     return terms;
-  }
-
-  // Leaves the products of the thread's unit and sequence in `products`. Slot `s` sums sequence `s ^ own_sequence()`,
-  // so that each exchange between lanes halves the slots.
-  INLINE void multiply(int round, const T* hidden, const Terms (*held)[Products], T* products) const {
-    T sums[Sequences][Products] = {};
-    const auto add = [&](int term, const Terms(&factors)[Products]) {
-#pragma unroll
-      for (int s = 0; s < Sequences; ++s) {
-        const Terms state = load<kLanes>(hidden + (s ^ own_sequence()) * kRow + place(term));
-#pragma unroll
-        for (int i = 0; i < kLanes * Products; ++i) {
-          sums[s][i % Products] += state.at[i / Products] * factors[i % Products].at[i / Products];
-        }
-      }
-    };
-#pragma unroll
-    for (int term = 0; term < Held; ++term) add(term, held[term]);
-#pragma unroll 2
-    for (int term = Held; term < kTerms; ++term) {
-      Terms factors[Products];
-      for (int p = 0; p < Products; ++p) factors[p] = load_weights(round, p, term);
-      add(term, factors);
-    }
-#pragma unroll
-    for (int p = 0; p < Products; ++p) {
-#pragma unroll
-      for (int s = Sequences - 1; s > 0; --s) {
-        const int half = s >= 4 ? 4 : s >= 2 ? 2 : 1;
-        sums[s - half][p] += from_lane_xor(sums[s][p], half);
-      }
-      products[p] = across_lanes<kSplit / Sequences, Sequences>(sums[0][p], [](T a, T b) { return a + b; });
-    }
   }
 
   // A unit's values are its states, products and operands. `fetch(values, at)` loads the operands, and
@@ -141,10 +160,7 @@ struct Cell {
 
   template <class Fetch, class Formula>
   INLINE void run_job(Fetch fetch, Formula formula) const {
-    Terms held[Held + (Held == 0)][Products];
-#pragma unroll
-    for (int i = 0; i < Held * Products; ++i)
-      held[i / Products][i % Products] = load_weights(0, i % Products, i / Products);
+    const Multiplier<Cell> multiplier(*this);
     wait_for_inputs();
 
     // Steps take turns at two copies of the hidden state, so that one wait a step is enough.
@@ -177,7 +193,7 @@ struct Cell {
           team.template wait<Sequences, Hidden, kRow, Threads>(
               step, current, [&](int s) { return row(0, time - direction, min(first + s, batch - 1)); });
         }
-        multiply(round, current, held, values + States);
+        multiplier.multiply(*this, round, current, values + States);
         for (int s = 0; s < States; ++s) values[s] = states[round][s];
         formula(values);
         T* const next = hidden + ((~step & 1) * Sequences + own_sequence()) * kRow + unit(round);

@@ -19,6 +19,7 @@ macro_rules! headers {
 
 /// The name and text of every file that a kernel may include.
 pub const HEADERS: &[(&str, &str)] = headers![
+    "amend.cuh",
     "append.cuh",
     "choice.cuh",
     "decoder.cuh",
@@ -37,6 +38,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "cell.cuh",
     "cell_grid.cuh",
     "cell_hopper.cuh",
+    "cell_mma.cuh",
     "compact.cuh",
     "extreme.cuh",
     "moments.cuh",

@@ -14,6 +14,8 @@ const ROOMY_THREADS: usize = 256;
 const MOST_CLUSTERED: usize = 8;
 /// The fewest threads that share the sums of one unit, and so the most sequences of one team.
 const LEAST_SPLIT: usize = 8;
+/// The products and the units in a tile of the tensor cores.
+const TILE: usize = 4;
 /// The least registers of a thread that hold anything but weights, and the most that hold weights.
 const WORKING_REGISTERS: usize = 80;
 const MOST_WEIGHT_REGISTERS: usize = 144;
@@ -62,9 +64,16 @@ impl Team {
         teams.find(|team| team.held == team.terms).unwrap_or_else(|| grid(32))
     }
 
-    /// The two copies of the hidden state of one sequence.
-    fn shared_bytes(&self, dtype: DType) -> usize {
-        dtype.bytes(2 * (self.blocks * self.rounds * self.threads / self.split).next_multiple_of(4 * self.split))
+    /// The two copies of the hidden state of one sequence, each with a `gap` after it.
+    fn shared_bytes(&self, dtype: DType, gap: usize) -> usize {
+        let units = self.blocks * self.rounds * self.threads / self.split;
+        dtype.bytes(2 * (units.next_multiple_of(4 * self.split) + gap))
+    }
+
+    /// How many teams run at once. Large clusters leave some multiprocessors over.
+    fn at_once(&self, target: Target) -> usize {
+        let eighths = if self.is_grid || self.blocks <= 2 { 8 } else { 7 };
+        target.multiprocessors as usize * eighths / 8 / self.blocks
     }
 
     /// The C++ type, and the file that defines it.
@@ -82,14 +91,27 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, cell:
     let sizes = [node.shape[0], graph[node.inputs[1]].shape[1], node.shape[4]];
     let ([states, products, hidden], operands) = (sizes.map(|size| graph.sizes.fix(size) as usize), &node.inputs[2..]);
     let [steps, batch, layers] = [1, 2, 3].map(|axis| node.shape[axis]);
-    let team @ Team { blocks, is_grid, threads, rounds, held, .. } = Team::choose(node.dtype, products, hidden, target);
     // Sequences share a team only when there are too few multiprocessors to give each its own.
-    let blocks_for = |sequences: usize| batch.div_ceil(sequences) * layers * blocks;
+    let teams_for = |sequences: usize| batch.div_ceil(sequences) * layers;
+    let plain = Team::choose(node.dtype, products, hidden, target);
     let is_enough = |&sequences: &usize| {
-        2 * sequences * team.shared_bytes(node.dtype) > MOST_SHARED_BYTES
-            || graph.sizes.at_most(blocks_for(sequences), target.multiprocessors as usize)
+        2 * sequences * plain.shared_bytes(node.dtype, 0) > MOST_SHARED_BYTES
+            || graph.sizes.at_most(teams_for(sequences), plain.at_once(target))
+            || graph.sizes.at_most(batch, sequences)
     };
     let sequences = (0..LEAST_SPLIT.ilog2()).map(|power| 1 << power).find(is_enough).unwrap_or(LEAST_SPLIT);
+    let tiled = Team::choose(node.dtype, TILE, hidden, target);
+    let is_tiled = target.use_tf32
+        && node.dtype == DType::F32
+        && (TILE - 1..=TILE).contains(&products)
+        && sequences >= TILE
+        && tiled.held == tiled.terms
+        && tiled.threads.is_multiple_of(TILE * tiled.split);
+    let (mut team, multiplier, sequences, gap) =
+        if is_tiled { (tiled, "TensorProducts", LEAST_SPLIT, 16) } else { (plain, "PlainProducts", sequences, 0) };
+    // A grid's steps take longer than a cluster's, but more teams run at once.
+    team.is_grid |= team.blocks == MOST_CLUSTERED && !graph.sizes.at_most(teams_for(sequences), team.at_once(target));
+    let Team { blocks, is_grid, threads, rounds, held, .. } = team;
 
     let (kind, header) = team.source();
     if is_grid {
@@ -101,6 +123,9 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, cell:
     }
     let mut writer = Writer::new(lowering, group);
     writer.include(header);
+    if is_tiled {
+        writer.include("cell_mma.cuh");
+    }
     writer.flops = steps * batch * layers * (2 * products * hidden * hidden);
     let (element, mut fetch) = (stored_type(node.dtype), String::new());
     for (&operand, number) in operands.iter().zip(states + products..) {
@@ -113,20 +138,20 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, cell:
     let sizes = [steps, batch, layers].map(|size| writer.long(size)).join(", ");
     let backwards = cell.backwards.iter().rfold(0, |bits, &is_backwards| 2 * bits + u32::from(is_backwards));
     let body = format!(
-        "Cell<{element}, {kind}, {states}, {products}, {}, {hidden}, {threads}, {rounds}, {sequences}, {held}> \
-         cell{{{pointers}, {sizes}, {backwards}, {}}};\n\
+        "Cell<{element}, {kind}, {multiplier}, {states}, {products}, {}, {hidden}, {threads}, {rounds}, {sequences}, \
+         {held}, {gap}> cell{{{pointers}, {sizes}, {backwards}, {}}};\n\
          cell.run([=](auto& values, const auto& at) {{\n{fetch}}}, [](auto& values) {{\n{}}});",
         operands.len(),
         writer.is_weight(node.inputs[1]),
         statements(&cell.formula)?
     );
-    let grid = if is_grid { (target.multiprocessors as usize / blocks * blocks).into() } else { blocks_for(sequences) };
+    let teams = if is_grid { team.at_once(target).into() } else { teams_for(sequences) };
     let geometry = Geometry {
-        shared_bytes: (sequences * team.shared_bytes(node.dtype)) as u32,
+        shared_bytes: (sequences * team.shared_bytes(node.dtype, gap)) as u32,
         cluster: if is_grid { 1 } else { blocks as u32 },
         is_cooperative: is_grid,
         resident_blocks: 1,
-        ..Geometry::new(grid, threads as u32)
+        ..Geometry::new(teams * blocks, threads as u32)
     };
     writer.launch("cell", geometry, &body);
     Ok(())
