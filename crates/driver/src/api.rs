@@ -47,6 +47,7 @@ functions!(Api {
     cuModuleUnload(CUmodule);
     cuModuleGetFunction(*mut CUfunction, CUmodule, *const c_char);
     cuFuncGetAttribute(*mut i32, CUfunction_attribute, CUfunction);
+    cuFuncGetParamInfo(CUfunction, usize, *mut usize, *mut usize);
     cuFuncSetAttribute(CUfunction, CUfunction_attribute, i32);
     cuLaunchKernelEx(*const CUlaunchConfig, CUfunction, *mut *mut c_void, *mut *mut c_void);
     cuTensorMapEncodeIm2col(

@@ -75,20 +75,50 @@ impl Kernel {
         arguments: &Arguments,
         early: bool,
     ) -> Result<()> {
-        let Geometry { grid, threads, shared_bytes, cluster, is_cooperative } = *geometry;
-        let blank =
-            |id| sys::CUlaunchAttribute { id, pad: [0; 4], value: sys::CUlaunchAttributeValue { pad: [0; 64] } };
-        let start = if is_cooperative {
-            CU_LAUNCH_ATTRIBUTE_COOPERATIVE
-        } else {
-            CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        // SAFETY: the caller's promise.
+        unsafe { self.launch_with(stream, geometry, arguments, early, false) }.map(drop)
+    }
+
+    /// The offset and size of each of the first `count` parameters.
+    pub(crate) fn parameters(&self, count: usize) -> Result<Vec<(usize, usize)>> {
+        let place = |index| {
+            let (mut offset, mut bytes) = (0, 0);
+            // SAFETY: the function is live, and two sizes are written.
+            unsafe { call!(self.context.api, cuFuncGetParamInfo(self.function, index, &mut offset, &mut bytes)) }?;
+            Ok((offset, bytes))
         };
-        let mut attributes = [start, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION].map(blank);
-        // Both kinds of start are an int at the head of the union.
-        attributes[0].value.cooperative = 1;
-        attributes[1].value.clusterDim = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x: cluster, y: 1, z: 1 };
-        let has_start = is_cooperative || early && self.context.properties.capability >= 90;
-        let attributes = &mut attributes[usize::from(!has_start)..1 + usize::from(cluster > 1)];
+        (0..count).map(place).collect()
+    }
+
+    /// If `is_amendable`, gives the handle by which the device can change the captured launch.
+    ///
+    /// # Safety
+    /// As for [`Self::launch`].
+    pub(crate) unsafe fn launch_with(
+        &self,
+        stream: &Stream,
+        geometry: &Geometry,
+        arguments: &Arguments,
+        early: bool,
+        is_amendable: bool,
+    ) -> Result<u64> {
+        let Geometry { grid, threads, shared_bytes, cluster, is_cooperative } = *geometry;
+        let is_early = early && !is_cooperative && self.context.properties.capability >= 90;
+        // Each value starts with an int, or with a cluster's three sizes.
+        let wanted = [
+            (is_amendable, CU_LAUNCH_ATTRIBUTE_DEVICE_UPDATABLE_KERNEL_NODE, [1, 0, 0]),
+            (is_cooperative, CU_LAUNCH_ATTRIBUTE_COOPERATIVE, [1, 0, 0]),
+            (is_early, CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, [1, 0, 0]),
+            (cluster > 1, CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, [cluster, 1, 1]),
+        ];
+        let value = sys::CUlaunchAttributeValue { pad: [0; 64] };
+        let mut attributes = [sys::CUlaunchAttribute { id: CU_LAUNCH_ATTRIBUTE_IGNORE, pad: [0; 4], value }; 4];
+        let mut count = 0;
+        for (_, id, [x, y, z]) in wanted.into_iter().filter(|&(is_wanted, ..)| is_wanted) {
+            attributes[count].id = id;
+            attributes[count].value.clusterDim = sys::CUlaunchAttributeValue_union__bindgen_ty_1 { x, y, z };
+            count += 1;
+        }
         let config = sys::CUlaunchConfig {
             gridDimX: grid[0],
             gridDimY: grid[1],
@@ -99,10 +129,13 @@ impl Kernel {
             sharedMemBytes: shared_bytes,
             hStream: stream.raw,
             attrs: attributes.as_mut_ptr(),
-            numAttrs: attributes.len() as u32,
+            numAttrs: count as u32,
         };
-        // SAFETY: the caller's promise. The driver copies the arguments before it returns.
-        unsafe { call!(self.context.api, cuLaunchKernelEx(&config, self.function, arguments.pointers(), null_mut())) }
+        // SAFETY: the caller's promise. The driver copies the arguments before it returns, and writes the handle.
+        unsafe {
+            call!(self.context.api, cuLaunchKernelEx(&config, self.function, arguments.pointers(), null_mut()))?;
+            Ok(attributes[0].value.deviceUpdatableKernelNode.devNode as u64)
+        }
     }
 }
 
@@ -118,21 +151,23 @@ impl Drop for Kernel {
 #[repr(C, align(128))]
 pub struct TensorMap([u64; 16]);
 
+type Axes<T> = smallvec::SmallVec<[T; 6]>;
+
 /// How the tensor copy engine cuts a tensor into tiles. Every list starts with the innermost axis.
 #[derive(Clone, Debug, Default)]
 pub struct Tiling {
     pub element_bytes: usize,
     /// Whether the elements are float32, to be rounded to TF32 as they are read.
     pub tf32: bool,
-    pub sizes: Vec<u64>,
+    pub sizes: Axes<u64>,
     /// In bytes, of every axis but the innermost.
-    pub strides: Vec<u64>,
-    pub tile: Vec<u32>,
+    pub strides: Axes<u64>,
+    pub tile: Axes<u32>,
     /// 0, 32, 64 or 128.
     pub swizzle_bytes: u32,
     /// To gather a convolution's windows, in tiles `[channels, windows]`: the lower corner, the upper corner and the
     /// stride on each spatial axis.
-    pub windows: Vec<(i32, i32, u32)>,
+    pub windows: Axes<(i32, i32, u32)>,
 }
 
 impl TensorMap {
@@ -244,6 +279,19 @@ impl Arguments {
         assert!(self.maps.as_ptr_range().contains(&self.pointers[index].cast_const().cast()));
         // SAFETY: checked above.
         unsafe { self.pointers[index].cast::<TensorMap>().write(map) };
+    }
+
+    pub(crate) fn count(&self) -> usize {
+        self.words.len()
+    }
+
+    /// The arguments in order, each tensor map as its sixteen words.
+    pub(crate) fn words(&self) -> impl Iterator<Item = u64> {
+        self.pointers[..self.count()].iter().flat_map(|&pointer| {
+            let length = if self.words.as_ptr_range().contains(&pointer.cast_const().cast()) { 1 } else { 16 };
+            // SAFETY: the pointer leads to a word or a map of our own.
+            unsafe { std::slice::from_raw_parts(pointer.cast::<u64>(), length) }.iter().copied()
+        })
     }
 
     /// The driver only reads through these, whatever its prototypes say.

@@ -3,6 +3,7 @@
 //! Calls that queue work or create something expect their [`Context`] to be [entered](Context::enter).
 #![allow(unsafe_code, reason = "the whole crate talks to C libraries")]
 
+mod amendments;
 mod api;
 mod blas;
 mod cache;
@@ -16,6 +17,7 @@ mod nvrtc;
 pub mod probe;
 mod stream;
 
+pub use amendments::{Amendments, Table};
 pub use blas::{Element, Matrix, PreparedProduct, Product, ProductAddresses, WORKSPACE_BYTES};
 pub use cache::KernelCache;
 pub use context::{Context, Entered, Properties, device_count, driver_version};

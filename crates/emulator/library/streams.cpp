@@ -247,6 +247,8 @@ EXPORT Status cuGraphExecKernelNodeSetParams_v2(Graph* executable, uintptr_t nod
   return make_work(*parameters, executable->nodes.at(node - 1));
 }
 
+EXPORT Status cuFuncGetParamInfo(void*, size_t, size_t*, size_t*) { return kOutOfResources; }
+
 EXPORT Status cuGraphUpload(Graph*, Stream*) {
   ENTER(kOutOfResources);
   return kSuccess;

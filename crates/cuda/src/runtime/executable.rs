@@ -83,7 +83,9 @@ impl Gpu {
                 Task::UploadWeights(program) => Done::Weights(self.weights(program)?),
                 Task::LoadBlas => self.0.context.load_blas().map(|()| Done::Blas).map_err(failed)?,
                 Task::Foresee => Done::Foreseen(self.foreseen_kernels(&foresee(), sources.clone())),
-                Task::Compile(kernel) => Done::Kernel(kernel.source.clone(), self.kernel(kernel).map_err(failed)?),
+                Task::Compile(kernel) => {
+                    Done::Kernel(kernel.source.clone(), self.kernel(&kernel.name, &kernel.source).map_err(failed)?)
+                }
             })
         });
         let (mut weights, mut compiled, mut foreseen) = (Vec::new(), FxHashMap::default(), Arc::default());
@@ -106,20 +108,31 @@ impl Gpu {
 
     /// A failure is left for the program that turns out to need the kernel.
     fn foreseen_kernels(&self, programs: &[Program], mut known: FxHashSet<Arc<str>>) -> Arc<[Arc<Kernel>]> {
-        let compile = |kernel: &&program::Kernel| self.0.context.enter().and_then(|_entered| self.kernel(kernel));
+        let compile = |kernel: &&program::Kernel| {
+            self.0.context.enter().and_then(|_entered| self.kernel(&kernel.name, &kernel.source))
+        };
         in_parallel(&new_kernels(programs, &mut known), processors(), compile).into_iter().flatten().collect()
     }
 
-    fn kernel(&self, kernel: &program::Kernel) -> driver::Result<Arc<Kernel>> {
+    /// The kernel with which a scout's graphs start.
+    pub(super) fn amending_kernel(&self) -> driver::Result<Arc<Kernel>> {
+        if let Some(kernel) = self.0.amend.get() {
+            return Ok(kernel.clone());
+        }
+        let kernel = self.kernel("amend", &"#include \"amend.cuh\"\n".into())?;
+        Ok(self.0.amend.get_or_init(|| kernel).clone())
+    }
+
+    fn kernel(&self, entry: &str, text: &Arc<str>) -> driver::Result<Arc<Kernel>> {
         static CACHE: LazyLock<KernelCache> = LazyLock::new(KernelCache::from_environment);
-        if let Some(loaded) = self.0.kernels.lock().get(&kernel.source).and_then(Weak::upgrade) {
+        if let Some(loaded) = self.0.kernels.lock().get(text).and_then(Weak::upgrade) {
             return Ok(loaded);
         }
-        let source = Source { entry: &kernel.name, text: &kernel.source, headers: crate::HEADERS };
+        let source = Source { entry, text, headers: crate::HEADERS };
         let cubin = CACHE.cubin(source, self.properties().capability)?;
         // SAFETY: the cache has checked that the image is whole.
-        let loaded = Arc::new(unsafe { Kernel::load(self.0.context, &cubin, &kernel.name) }?);
-        self.0.kernels.lock().insert(kernel.source.clone(), Arc::downgrade(&loaded));
+        let loaded = Arc::new(unsafe { Kernel::load(self.0.context, &cubin, entry) }?);
+        self.0.kernels.lock().insert(text.clone(), Arc::downgrade(&loaded));
         Ok(loaded)
     }
 

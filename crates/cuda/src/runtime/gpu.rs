@@ -33,6 +33,7 @@ pub(super) struct Shared {
     pub kernels: Mutex<FxHashMap<Arc<str>, Weak<Kernel>>>,
     /// The block that holds each weight, and its address.
     pub weights: Mutex<FxHashMap<Constant, (Weak<Block>, u64)>>,
+    pub amend: OnceLock<Arc<Kernel>>,
     pub followed: OnceLock<Stream>,
     pub profiling: AtomicBool,
     pub profile: Mutex<Vec<LaunchProfile>>,
@@ -77,6 +78,7 @@ impl Gpu {
             idle_lanes: Mutex::default(),
             kernels: Mutex::default(),
             weights: Mutex::default(),
+            amend: OnceLock::new(),
             followed: OnceLock::new(),
             profiling: AtomicBool::new(false),
             profile: Mutex::default(),

@@ -3,13 +3,14 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use sardonyx_driver::{Capture, Context, Graph, Node, Stream};
+use sardonyx_driver::{Context, Stream};
 use sardonyx_ir::{Error, Result};
 
 use super::executable::Loaded;
 use super::placement::{Placement, Route};
-use super::step::{Addresses, Step};
-use super::{failed, symbols};
+use super::replay::Replay;
+use super::step::{Addresses, Change, Step};
+use super::{Gpu, failed, symbols};
 use crate::program::{BufferId, Launch, Role, Work};
 
 /// After a capture has failed, as another library's device-wide wait can make it, the runs until the next try.
@@ -36,9 +37,8 @@ pub(super) struct Instance {
     pub steps: Vec<Step>,
     context: &'static Context,
     pub purpose: Purpose,
-    /// For each step, whether its sizes or addresses have changed. It is updated just before its launch, so that the
-    /// GPU need not wait for all of them.
-    stale: Vec<bool>,
+    /// For each step. It is updated just before its launch, so that the GPU need not wait for all of them.
+    changes: Vec<Change>,
     pub loaded: Arc<Loaded>,
     pub symbols: Box<[i64]>,
     /// The size of each buffer.
@@ -51,14 +51,6 @@ pub(super) struct Instance {
     pub placement: Placement,
     bound: Addresses,
     runs_until_capture: Option<u32>,
-}
-
-/// Neighbouring steps as one graph.
-struct Replay {
-    steps: Range<usize>,
-    graph: Graph,
-    /// For each step that is a kernel.
-    nodes: Vec<Option<Node>>,
 }
 
 impl Instance {
@@ -78,7 +70,7 @@ impl Instance {
             steps: steps.collect::<Result<_>>()?,
             context,
             purpose,
-            stale: vec![true; launches.len()],
+            changes: vec![Change::Anything; launches.len()],
             loaded: loaded.clone(),
             symbols: symbols.into(),
             scratch: loaded.uses.lay_out(&bytes),
@@ -101,8 +93,8 @@ impl Instance {
     /// The instance for other sizes, if it is a scout or [can adapt](Self::can_adapt) to them. It must be bound again.
     pub fn adapt(mut self: Box<Self>, symbols: &[i64]) -> Result<Box<Self>> {
         let (loaded, changed) = (&self.loaded, symbols::changed(&self.symbols, symbols));
-        for (stale, used) in self.stale.iter_mut().zip(&loaded.uses.symbols) {
-            *stale |= used & changed != 0;
+        for (change, _) in self.changes.iter_mut().zip(&loaded.uses.symbols).filter(|(_, used)| *used & changed != 0) {
+            *change = Change::Sizes.max(*change);
         }
         self.bytes = buffer_sizes(loaded, symbols)?;
         let mut outgrown = false;
@@ -141,12 +133,16 @@ impl Instance {
     pub fn bind(&mut self, to: Addresses) {
         let (from, loaded) = (&self.bound, &self.loaded);
         let mut library_moved = false;
-        for (position, stale) in self.stale.iter_mut().enumerate() {
+        let is_same = *from == to;
+        for (position, change) in self.changes.iter_mut().enumerate().filter(|_| !is_same) {
             let moves = |&id: &BufferId| from.buffers.get(id) != Some(&to.buffers[id]);
-            *stale = *stale || from.fault != to.fault || loaded.uses.buffers[position].iter().any(moves);
-            if !loaded.is_kernel(position) {
-                *stale |= from.workspace != to.workspace;
-                library_moved |= *stale && self.replays.iter().any(|replay| replay.steps.contains(&position));
+            let is_library = !loaded.is_kernel(position);
+            if from.fault != to.fault
+                || is_library && from.workspace != to.workspace
+                || loaded.uses.buffers[position].iter().any(moves)
+            {
+                *change = Change::Anything;
+                library_moved |= is_library && self.replays.iter().any(|replay| replay.steps.contains(&position));
             }
         }
         if library_moved {
@@ -159,28 +155,26 @@ impl Instance {
     /// Brings these steps up to date, in graphs too. The instance must be bound.
     pub fn update(&mut self, steps: Range<usize>) -> Result<()> {
         for position in steps {
-            if !self.stale[position] {
+            if self.changes[position] == Change::Nothing {
                 continue;
             }
-            let step = &mut self.steps[position];
-            step.update(self.context, &self.loaded.program.launches[position].work, &self.symbols, &self.bound)?;
+            let (step, work) = (&mut self.steps[position], &self.loaded.program.launches[position].work);
+            step.update(self.context, work, self.changes[position], &self.symbols, &self.bound)?;
             let index = self.replays.partition_point(|replay| replay.steps.end <= position);
-            if let Some(replay) = self.replays.get_mut(index).filter(|replay| replay.steps.contains(&position))
-                && let Some(node) = replay.nodes[position - replay.steps.start]
-            {
-                // SAFETY: the node is this step's.
-                unsafe { step.patch(&mut replay.graph, node) }.map_err(failed)?;
+            if let Some(replay) = self.replays.get_mut(index).filter(|replay| replay.steps.contains(&position)) {
+                // SAFETY: a run launches each graph once, after this, and is waited for.
+                unsafe { replay.follow(position, step) }.map_err(failed)?;
             }
-            self.stale[position] = false;
+            self.changes[position] = Change::Nothing;
         }
         Ok(())
     }
 
     /// # Safety
     /// The instance must be bound to memory that stays valid until the stream has done the work.
-    pub unsafe fn launch(&mut self, stream: &Stream) -> Result<()> {
+    pub unsafe fn launch(&mut self, gpu: &Gpu, stream: &Stream) -> Result<()> {
         if self.runs_until_capture == Some(0) {
-            self.capture(stream)?;
+            self.capture(gpu, stream)?;
         }
         self.runs_until_capture = self.runs_until_capture.map(|runs| runs - 1);
 
@@ -204,22 +198,23 @@ impl Instance {
     }
 
     /// Makes the graphs of an instance that is bound. Nothing runs, so its addresses need not be valid.
-    pub fn capture(&mut self, stream: &Stream) -> Result<()> {
+    pub fn capture(&mut self, gpu: &Gpu, stream: &Stream) -> Result<()> {
         self.update(0..self.steps.len())?;
         let replay = |steps: Range<usize>| {
-            let (capture, mut nodes, mut after_kernel) = (Capture::begin(stream)?, Vec::new(), false);
-            for position in steps.clone() {
-                // SAFETY: the launch is only recorded.
-                unsafe { self.steps[position].launch(stream, after_kernel) }?;
-                after_kernel = self.loaded.is_kernel(position);
-                nodes.push(after_kernel.then(|| capture.last_node()).transpose()?);
-            }
-            let mut graph = capture.finish()?;
-            graph.upload(stream).map(|()| Replay { steps, graph, nodes })
+            let mut replay = match self.purpose {
+                Purpose::Scout if std::env::var_os("SARDONYX_AMEND").is_some() => {
+                    Replay::amendable(self.context, stream, &self.steps, steps, gpu.amending_kernel()?)
+                }
+                _ => Replay::plain(stream, &mut self.steps, steps),
+            }?;
+            replay.graph.upload(stream).map(|()| replay)
         };
         match pieces(&self.loaded, self.purpose).into_iter().map(replay).collect() {
             Ok(replays) => (self.replays, self.runs_until_capture) = (replays, None),
             Err(error) => {
+                if std::env::var_os("SARDONYX_AMEND").is_some() {
+                    eprintln!("{error}");
+                }
                 tracing::warn!("launching without a CUDA graph for now: {error}");
                 self.runs_until_capture = Some(RUNS_BETWEEN_CAPTURES);
             }
@@ -232,12 +227,18 @@ impl Instance {
 fn pieces(loaded: &Loaded, purpose: Purpose) -> Vec<Range<usize>> {
     let is_port = |&id: &BufferId| matches!(loaded.program.buffers[id].role, Role::Input(_) | Role::Output(_));
     let changes = |position: usize| purpose == Purpose::Scout || loaded.uses.buffers[position].iter().any(is_port);
-    let knob = std::env::var("SARDONYX_PIECES").unwrap_or("4,8,16,32,64".into());
+    let is_plain = |position: usize| {
+        loaded.program.launches[position]
+            .work
+            .as_kernel()
+            .is_some_and(|kernel| purpose == Purpose::Repeat || !kernel.is_cooperative)
+    };
+    let knob = std::env::var("SARDONYX_PIECES").unwrap_or("6".into());
     let lengths: Vec<usize> = knob.split(',').filter_map(|length| length.parse().ok()).collect();
     let (mut pieces, mut start, count) = (Vec::new(), 0, loaded.kernels.len());
     while start < count {
         let most = if purpose == Purpose::Scout { lengths[pieces.len().min(lengths.len() - 1)] } else { count };
-        let length = (start..count).take(most).take_while(|&at| loaded.is_kernel(at) || !changes(at)).count();
+        let length = (start..count).take(most).take_while(|&at| is_plain(at) || !changes(at)).count();
         pieces.push(start..start + length);
         start += length.max(1);
     }

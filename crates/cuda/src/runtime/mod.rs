@@ -15,6 +15,7 @@ mod placement;
 mod pool;
 mod profile;
 mod repertoire;
+mod replay;
 mod run;
 mod step;
 mod symbols;

@@ -70,7 +70,7 @@ impl Executable {
         self.on_a_lane(|lane| {
             let span = driver::probe::span("prepare");
             let mut instance = lane.repertoire.take(self.gpu.0.context, &self.loaded, symbols)?;
-            if instance.purpose == Purpose::Scout && !instance.is_bound() {
+            if instance.purpose == Purpose::Scout && !instance.is_bound() && !run.updates_in_place() {
                 lane.make_room(&self.gpu, &instance);
             }
             lane.bind(&mut run, &mut instance, &self.loaded)?;
@@ -98,7 +98,7 @@ impl Executable {
             let buffers =
                 loaded.weights.iter().map(|weight| weight.as_ref().map_or(arena, |weight| weight.1)).collect();
             scout.bind(Addresses { buffers, fault: lane.tray.address(), workspace: arena });
-            scout.capture(&lane.link.stream)?;
+            scout.capture(&self.gpu, &lane.link.stream)?;
             lane.link.stream.synchronize().map_err(failed)?;
             lane.repertoire.keep(scout);
             Ok(())
@@ -198,7 +198,7 @@ impl Lane {
                 let stopwatch = Stopwatch::launch(run.gpu.0.context, instance, &self.link.stream);
                 run.stopwatch = Some(stopwatch.map_err(failed)?);
             } else {
-                instance.launch(&self.link.stream)?;
+                instance.launch(run.gpu, &self.link.stream)?;
             }
             self.fetch_outputs(run, instance)
         }
@@ -294,6 +294,13 @@ impl Lane {
 }
 
 impl Run<'_> {
+    fn updates_in_place(&self) -> bool {
+        self.inputs.iter().any(|input| {
+            let Input::Device(input) = input else { return false };
+            self.outputs.iter().any(|output| matches!(output, Output::Device(own) if own.address() == input.address()))
+        })
+    }
+
     /// What the caller gave for the port with this role, once it is known to hold `bytes`.
     fn given(&self, role: &Role, bytes: usize) -> Result<Given> {
         let on_device = |tensor: &DeviceTensor| {

@@ -1,13 +1,13 @@
 //! One launch, worked out for concrete sizes and addresses, which can change.
 
 use sardonyx_driver::{
-    self as driver, Arguments, Context, Element, Geometry, Graph, Kernel, Node, PreparedProduct, Product,
-    ProductAddresses, Stream, TensorMap, Tiling,
+    self as driver, Arguments, Context, Element, Geometry, Kernel, PreparedProduct, Product, ProductAddresses, Stream,
+    TensorMap, Tiling,
 };
 use sardonyx_ir::{DType, Dim, Result, bail, ensure};
 use std::sync::Arc;
 
-use super::failed;
+use super::{failed, symbols};
 use crate::program::{self, Argument, Blas, Pointer, Work};
 
 /// Where everything lies for a run.
@@ -19,9 +19,26 @@ pub(super) struct Addresses {
     pub workspace: u64,
 }
 
+/// What has changed since a step's last update.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) enum Change {
+    Nothing,
+    Sizes,
+    Anything,
+}
+
 pub(super) enum Step {
-    Kernel { kernel: Arc<Kernel>, geometry: Geometry, arguments: Arguments },
-    Blas { product: Option<Box<PreparedProduct>>, at: ProductAddresses },
+    /// `sized` lists the arguments that depend on sizes.
+    Kernel {
+        kernel: Arc<Kernel>,
+        geometry: Geometry,
+        arguments: Arguments,
+        sized: Vec<usize>,
+    },
+    Blas {
+        product: Option<Box<PreparedProduct>>,
+        at: ProductAddresses,
+    },
 }
 
 impl Step {
@@ -36,18 +53,28 @@ impl Step {
         }
         let is_map: Vec<_> = work.arguments.iter().map(|argument| matches!(argument, Argument::TensorMap(_))).collect();
         let geometry = Geometry { grid: [1; 3], threads, shared_bytes, cluster, is_cooperative: work.is_cooperative };
-        Ok(Self::Kernel { kernel, geometry, arguments: Arguments::new(&is_map) })
+        let sized = (0..is_map.len()).filter(|&index| symbols::of_argument(&work.arguments[index]) != 0).collect();
+        Ok(Self::Kernel { kernel, geometry, arguments: Arguments::new(&is_map), sized })
     }
 
     /// Works the step out for these sizes and addresses. `work` is what it was made from.
-    pub fn update(&mut self, context: &'static Context, work: &Work, symbols: &[i64], to: &Addresses) -> Result<()> {
+    pub fn update(
+        &mut self,
+        context: &'static Context,
+        work: &Work,
+        change: Change,
+        symbols: &[i64],
+        to: &Addresses,
+    ) -> Result<()> {
         let _span = driver::probe::span("update");
         let address = |pointer: Pointer| to.buffers[pointer.buffer].wrapping_add_signed(pointer.offset.eval(symbols));
         match (self, work) {
-            (Self::Kernel { geometry, arguments, .. }, Work::Kernel(kernel)) => {
+            (Self::Kernel { geometry, arguments, sized, .. }, Work::Kernel(kernel)) => {
                 geometry.grid = grid(kernel, symbols)?;
-                for (index, argument) in kernel.arguments.iter().enumerate() {
-                    match argument {
+                let (some, all) =
+                    if change == Change::Sizes { (&sized[..], 0) } else { (&[][..], kernel.arguments.len()) };
+                for index in some.iter().copied().chain(0..all) {
+                    match &kernel.arguments[index] {
                         Argument::Pointer(pointer) => arguments.set_word(index, address(*pointer)),
                         Argument::Fault => arguments.set_word(index, to.fault),
                         Argument::I64(dim) => arguments.set_word(index, dim.eval(symbols) as u64),
@@ -84,7 +111,7 @@ impl Step {
         // SAFETY: the caller's promise, and the program's that its arguments suit its kernels.
         unsafe {
             match self {
-                Self::Kernel { kernel, geometry, arguments } => {
+                Self::Kernel { kernel, geometry, arguments, .. } => {
                     kernel.launch(stream, geometry, arguments, after_kernel)
                 }
                 Self::Blas { product, at } => product.as_mut().map_or(Ok(()), |product| product.launch(stream, at)),
@@ -92,12 +119,9 @@ impl Step {
         }
     }
 
-    /// # Safety
-    /// `node` must be the one that this step became in `graph`.
-    pub unsafe fn patch(&self, graph: &mut Graph, node: Node) -> driver::Result<()> {
-        let Self::Kernel { kernel, geometry, arguments } = self else { return Ok(()) };
-        // SAFETY: the caller's promise.
-        unsafe { graph.patch(node, kernel, geometry, arguments) }
+    pub fn as_kernel(&self) -> Option<(&Kernel, &Geometry, &Arguments)> {
+        let Self::Kernel { kernel, geometry, arguments, .. } = self else { return None };
+        Some((kernel, geometry, arguments))
     }
 }
 
@@ -160,7 +184,7 @@ fn tiling(map: &program::TensorMap, symbols: &[i64]) -> Tiling {
         tf32: map.tf32,
         sizes: values(&map.sizes),
         strides: values(&map.strides),
-        tile: map.tile.clone(),
+        tile: map.tile[..].into(),
         swizzle_bytes: map.swizzle_bytes,
         windows: map.windows.iter().map(window).collect(),
     }

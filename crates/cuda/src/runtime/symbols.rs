@@ -38,7 +38,7 @@ pub(super) fn of_work(work: &Work) -> Symbols {
     }
 }
 
-fn of_argument(argument: &Argument) -> Symbols {
+pub(super) fn of_argument(argument: &Argument) -> Symbols {
     match argument {
         Argument::Pointer(pointer) => of_dims([pointer.offset]),
         Argument::I32(dim) | Argument::I64(dim) => of_dims([*dim]),
