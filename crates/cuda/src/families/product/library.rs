@@ -76,13 +76,6 @@ impl Epilogue {
     }
 }
 
-impl Product {
-    /// Whether the result of a half type is float32.
-    fn widens(&self, graph: &Graph) -> bool {
-        graph[self.value].dtype != self.dtype
-    }
-}
-
 /// The other operand and the number, if `value` is `op` of something and a number.
 fn with_scalar(graph: &Graph, op: Binary, value: Value) -> Option<(Value, f64)> {
     let node = Some(&graph[graph.storage(value)]).filter(|node| node.op == Op::Binary(op))?;

@@ -99,6 +99,11 @@ impl Product {
         self.batch * self.m * self.n * self.k * if self.gated.is_some() { 4 } else { 2 }
     }
 
+    /// Whether the result of a half type is float32.
+    fn widens(&self, graph: &Graph) -> bool {
+        graph[self.value].dtype != self.dtype
+    }
+
     fn element(&self) -> String {
         stored_type(self.dtype)
     }

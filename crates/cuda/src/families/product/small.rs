@@ -19,9 +19,11 @@ fn squares(product: &Product) -> Dim {
 
 pub(super) fn suits(graph: &Graph, product: &Product) -> bool {
     let &Product { m, n, k, dtype, .. } = product;
+    // The products of quantized attention are to keep up with a fused kernel, which takes tensor cores.
+    let most = if product.widens(graph) { MOST_STAGES / 16 } else { MOST_STAGES };
     matches!(dtype, DType::F16 | DType::BF16 | DType::F32)
         && [m, n, k].iter().any(|size| size.as_constant().is_none())
-        && graph.sizes.at_most(squares(product) * k.div_ceil(DEPTH), MOST_STAGES)
+        && graph.sizes.at_most(squares(product) * k.div_ceil(DEPTH), most)
 }
 
 pub(super) fn launch(mut writer: Writer, product: &Product) {
