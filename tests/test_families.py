@@ -29,9 +29,8 @@ def test_the_cases_reach_every_kernel_file(tmp_path: Path, capfd: pytest.Capture
         arguments = ["inspect", str(tmp_path / "model.onnx"), "--source", *["--tf32"] * case.tf32]
         arguments += [f"--dim=size{x.shape[-1]}={x.shape[-1]}" for x in case.feeds.values() if case.free]
         assert sardonyx._native.command(["sardonyx", *arguments]) == 0
-    assert {path.name for path in KERNELS.iterdir()} - headers(capfd.readouterr().out) == {
-        "amend.cuh"
-    }  # The runtime's own.
+    unreached = {path.name for path in KERNELS.iterdir()} - headers(capfd.readouterr().out)
+    assert unreached == {"amend.cuh"}  # The runtime's own.
 
 
 @pytest.mark.on("gpu")

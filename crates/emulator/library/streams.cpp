@@ -30,11 +30,17 @@ struct Event {
   std::shared_ptr<Clock::time_point> time = std::make_shared<Clock::time_point>();
 };
 
+struct LaunchAttribute {
+  int id;
+  alignas(8) int is_on;
+  void* device_node;
+};
+
 struct LaunchConfig {
   dim3 grid, block;
   unsigned shared_bytes;
   Stream* stream;
-  void* attributes;
+  LaunchAttribute* attributes;
   unsigned attribute_count;
 };
 
@@ -45,7 +51,16 @@ struct KernelNode {
   void** arguments;
 };
 
+// A kernel with its own copy of the arguments. Its address is the handle through which the device changes it.
+struct Invocation {
+  KernelNode node;
+  std::vector<std::vector<char>> arguments;
+};
+
 namespace {
+
+// Parameters are said to lie this far apart.
+constexpr size_t kParameterPitch = 16;
 
 // Streams are never freed, since events may outlive them. The first stands for the default streams.
 std::list<Stream>& streams = *new std::list<Stream>(1);
@@ -77,7 +92,7 @@ Status check_geometry(const KernelNode& node) {
 }
 
 // Copies the arguments, whose list sardonyx-driver ends in a null.
-Status make_work(const KernelNode& node, Work& work) {
+Status make_work(const KernelNode& node, Work& work, void** device_node = nullptr) {
   if (Status status = check_geometry(node)) return status;
   const Function& function = *node.function;
   std::vector<std::vector<char>> arguments;
@@ -89,7 +104,10 @@ Status make_work(const KernelNode& node, Work& work) {
   if (function.parameter_bytes[count] || node.arguments[count]) {
     return refuse(kInvalidValue, "%s has another number of parameters than it was given", function.name);
   }
-  work = [node, &function, arguments]() mutable {
+  auto invocation = std::make_shared<Invocation>(Invocation{node, std::move(arguments)});
+  if (device_node) *device_node = invocation.get();
+  work = [invocation, &function] {
+    auto& [node, arguments] = *invocation;
     std::vector<void*> pointers;
     for (auto& argument : arguments) pointers.push_back(argument.data());
     const char* fault = emulator::run({node.grid, node.block, node.shared_bytes, function.thread, pointers.data(),
@@ -197,9 +215,13 @@ EXPORT Status cuEventElapsedTime(float* milliseconds, Event* start, Event* end) 
 
 EXPORT Status cuLaunchKernelEx(const LaunchConfig* config, Function* function, void** arguments, void**) {
   ENTER(kOutOfResources);
-  if (config->attribute_count) return refuse(kNotSupported, "launch attributes need compute capability 9.0");
+  constexpr int kDeviceUpdatable = 13;
+  bool is_updatable = config->attribute_count && config->attributes->id == kDeviceUpdatable;
+  if (config->attribute_count > is_updatable) return refuse(kNotSupported, "these attributes need capability 9.0");
+  if (is_updatable && !resolve(config->stream).capture) return refuse(kInvalidValue, "only nodes can be updated");
   Work work;
-  Status status = make_work({function, config->grid, config->block, config->shared_bytes, arguments}, work);
+  Status status = make_work({function, config->grid, config->block, config->shared_bytes, arguments}, work,
+                            is_updatable ? &config->attributes->device_node : nullptr);
   return status ? status : enqueue(config->stream, std::move(work), counters.kernel_launches);
 }
 
@@ -247,7 +269,23 @@ EXPORT Status cuGraphExecKernelNodeSetParams_v2(Graph* executable, uintptr_t nod
   return make_work(*parameters, executable->nodes.at(node - 1));
 }
 
-EXPORT Status cuFuncGetParamInfo(void*, size_t, size_t*, size_t*) { return kOutOfResources; }
+EXPORT Status cuFuncGetParamInfo(Function* function, size_t index, size_t* offset, size_t* bytes) {
+  ENTER(kSuccess);
+  *offset = index * kParameterPitch, *bytes = function->parameter_bytes[index];
+  return kSuccess;
+}
+
+// These two are called by kernels.
+EXPORT Status cudaGraphKernelNodeSetParam(Invocation* invocation, size_t offset, const void* value, size_t bytes) {
+  std::vector<char>& argument = invocation->arguments.at(offset / kParameterPitch);
+  if (offset % kParameterPitch + bytes > argument.size()) return kInvalidValue;
+  return memcpy(&argument[offset % kParameterPitch], value, bytes), kSuccess;
+}
+
+EXPORT Status cudaGraphKernelNodeSetGridDim(Invocation* invocation, dim3 grid) {
+  invocation->node.grid = grid;
+  return check_geometry(invocation->node);
+}
 
 EXPORT Status cuGraphUpload(Graph*, Stream*) {
   ENTER(kOutOfResources);

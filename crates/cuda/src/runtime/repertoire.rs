@@ -19,38 +19,50 @@ const MOST_KEPT: usize = 128;
 pub(super) struct Repertoire {
     repeats: Instances,
     scouts: Instances,
-    /// Hashes of the programs and sizes that scouts have run. A collision only makes graphs sooner.
-    scouted: VecDeque<u64>,
+    /// What scouts have run. A collision only makes graphs sooner.
+    scouted: VecDeque<Key>,
 }
 
+/// Each instance has its [`Key`] beside it, so that a search need not visit it.
 #[derive(Default)]
-struct Instances(VecDeque<Box<Instance>>);
+struct Instances(VecDeque<(Key, Box<Instance>)>);
+
+/// A program's address, and a hash of sizes.
+#[derive(Clone, Copy, PartialEq)]
+struct Key(usize, u64);
+
+impl Key {
+    fn new(loaded: &Arc<Loaded>, symbols: &[i64]) -> Self {
+        Self(Arc::as_ptr(loaded).addr(), FxBuildHasher.hash_one(symbols))
+    }
+}
 
 impl Instances {
-    fn of<'a>(&'a self, loaded: &'a Arc<Loaded>) -> impl Iterator<Item = (usize, &'a Instance)> {
-        self.0.iter().map(Box::as_ref).enumerate().filter(|(_, instance)| Arc::ptr_eq(&instance.loaded, loaded))
+    /// The position of the latest instance of the key's program, and that instance.
+    fn latest(&self, key: Key) -> Option<(usize, &Instance)> {
+        self.0.iter().position(|(other, _)| other.0 == key.0).map(|position| (position, &*self.0[position].1))
     }
 
     fn take(&mut self, position: Option<usize>) -> Option<Box<Instance>> {
-        self.0.remove(position?)
+        Some(self.0.remove(position?)?.1)
     }
 }
 
 impl Repertoire {
     /// An instance for these sizes. It leaves its list, so that an error can't leave it there half changed.
     pub fn take(&mut self, context: &'static Context, loaded: &Arc<Loaded>, symbols: &[i64]) -> Result<Box<Instance>> {
-        let same = self.repeats.of(loaded).find(|(_, instance)| *instance.symbols == *symbols);
-        if let Some(instance) = self.repeats.take(same.map(|(position, _)| position)) {
+        let key = Key::new(loaded, symbols);
+        let same = self.repeats.0.iter().position(|(other, instance)| *other == key && *instance.symbols == *symbols);
+        if let Some(instance) = self.repeats.take(same) {
             return Ok(instance);
         }
-        let (latest, scout) = (self.repeats.of(loaded).next(), self.scouts.of(loaded).next());
+        let (latest, scout) = (self.repeats.latest(key), self.scouts.latest(key));
         let is_first = latest.is_none() && scout.is_none();
         let is_near = |(_, other): &(usize, &Instance)| *other.symbols != *symbols && other.can_adapt(symbols);
         let (near, is_near_scout) = (latest.filter(is_near), scout.as_ref().is_some_and(is_near));
         let [near, scout] = [near, scout].map(|found| found.map(|(position, _)| position));
 
         let new = |purpose, direct_runs| Instance::new(context, loaded, symbols, purpose, direct_runs).map(Box::new);
-        let key = FxBuildHasher.hash_one((Arc::as_ptr(loaded), symbols));
         if let Some(instance) = self.repeats.take(near) {
             instance.adapt(symbols)
         } else if is_first {
@@ -64,22 +76,20 @@ impl Repertoire {
     }
 
     pub fn keep(&mut self, instance: Box<Instance>) {
-        match instance.purpose {
-            Purpose::Repeat => push(&mut self.repeats.0, instance),
-            Purpose::Scout => push(&mut self.scouts.0, instance),
-        }
+        let instances = if instance.purpose == Purpose::Scout { &mut self.scouts } else { &mut self.repeats };
+        push(&mut instances.0, (Key::new(&instance.loaded, &instance.symbols), instance));
     }
 
     pub fn forget(&mut self, loaded: &Arc<Loaded>) {
         for instances in [&mut self.repeats, &mut self.scouts] {
-            instances.0.retain(|instance| !Arc::ptr_eq(&instance.loaded, loaded));
+            instances.0.retain(|(_, instance)| !Arc::ptr_eq(&instance.loaded, loaded));
         }
         // The next program may get this one's address.
         self.scouted.clear();
     }
 
     pub fn has_scout(&self, loaded: &Arc<Loaded>) -> bool {
-        self.scouts.of(loaded).next().is_some()
+        self.scouts.latest(Key::new(loaded, &[])).is_some()
     }
 }
 
