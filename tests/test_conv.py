@@ -64,6 +64,7 @@ CASES = {
     "stem": Case((2, 3, 21, 18), (16, 3, 7, 7), {"pads": [3, 3, 3, 3], "strides": [2, 2]}),
     "unstrided stem": Case((1, 3, 9, 10), (8, 3, 5, 5), {"pads": [2, 1, 0, 2]}),
     "odd stem": Case((1, 3, 15, 12), (7, 3, 7, 5), {"pads": [3, 1, 3, 2], "strides": [2, 2]}),
+    "stem of a volume": Case((1, 3, 6, 9, 8), (8, 3, 3, 4, 5), {"pads": [1, 1, 2, 1, 0, 2], "strides": [2, 2, 2]}),
     "long stem": Case((1, 1, 24, 20), (8, 1, 11, 9), {"pads": [1, 0, 2, 3], "strides": [2, 4]}),
     "small stem": Case((2, 3, 11, 12), (16, 3, 3, 3), {"pads": [1, 1, 1, 1], "strides": [2, 2]}),
     "patches": Case((2, 3, 16, 25), (16, 3, 8, 8), {"strides": [8, 8]}),

@@ -5,7 +5,7 @@
 #include "windows.cuh"
 
 // A patch is `Height` lines of 16 windows for `Columns` filters, and each warp takes two of those lines.
-// The weights are `[filters, taps.., Channels]`. A thread finishes `V` neighbouring filters, at least two.
+// The weights are `[filters, taps.., Channels]`. A thread finishes `V` neighbouring filters at a time.
 // Stem:   the channels are few and may lie anywhere, and the taps are not dilated. Otherwise they are whole vectors.
 // Exact:  float32 operands keep their precision.
 template <class T, bool Stem, bool Exact, int Channels, int Height, int Columns, int V, class Geometry>
@@ -24,7 +24,8 @@ struct PatchConv {
   static constexpr u32 per_word = 4 / sizeof(T), words = (Channels - 1) / per_word + 1, span = W::taps * words;
   static constexpr u32 padded_span = Stem ? (span + 7) / 8 * 8 : span, depth = H::taps * padded_span;
   static constexpr u32 steps = (depth + 7) / 8, pitch = Stem ? words : words | 4, filter_pitch = 8 * steps + 4;
-  static_assert(Columns % 16 == 0 && Columns % (4 * V) == 0);
+  static constexpr u32 own = V < 2 ? 2 : V;
+  static_assert(Columns % 16 == 0 && Columns % (4 * own) == 0);
 
   struct alignas(16) Shared {
     u32 filters[Columns][filter_pitch], pixels[lines * line][pitch];
@@ -36,9 +37,10 @@ struct PatchConv {
   Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
   const u32 lane = threadIdx.x % 32, warp = threadIdx.x / 32;
 
-  // `mma` leaves a thread two neighbouring columns out of every eight. In this order they are V neighbouring filters.
+  // `mma` leaves a thread two neighbouring columns out of every eight. In this order they are `own` neighbouring
+  // filters.
   static __device__ __forceinline__ u32 filter_of(u32 column) {
-    return column / (4 * V) * (4 * V) + column % 8 / 2 * V + column % (4 * V) / 8 * 2 + column % 2;
+    return column / (4 * own) * (4 * own) + column % 8 / 2 * own + column % (4 * own) / 8 * 2 + column % 2;
   }
 
   // The word with this number of a stem's channels.
@@ -133,8 +135,8 @@ struct PatchConv {
   template <class Epilogue>
   __device__ __forceinline__ void finish(const Sums& sums, Place window, u32 first, Epilogue& epilogue) const {
 #pragma unroll
-    for (int band = 0; band < Columns / (4 * V); ++band) {
-      const u32 filter = first + (4 * band + lane % 4) * V;
+    for (u32 start = 0; start < Columns / 4; start += V) {
+      const u32 filter = first + (start / own * 4 + lane % 4) * own + start % own;
       Pending<Epilogue> pending[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
@@ -147,7 +149,7 @@ struct PatchConv {
       for (int i = 0; i < 4; ++i) {
         Sum values[V];
 #pragma unroll
-        for (int e = 0; e < V; ++e) values[e] = sums[i / 2][(band * V + e) / 2][i % 2 * 2 + e % 2];
+        for (int e = 0; e < V; ++e) values[e] = sums[i / 2][(start + e) / 2][i % 2 * 2 + (start + e) % 2];
         pending[i].end(values);
       }
     }

@@ -50,7 +50,7 @@ pub fn is_direct(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
 /// Whether a convolution is one of an image with few channels, which tensor cores take from patches of it as it lies.
 pub fn is_stem(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
     let sizes: Option<Vec<i64>> = weights.iter().map(|size| size.as_constant()).collect();
-    let Some(&[filters, height, width, depth]) = sizes.as_deref() else { return false };
+    let Some(&[_, height, width, depth]) = sizes.as_deref() else { return false };
     let overlaps = |(slide, taps): (&Slide, i64)| {
         slide.dilation == 1 && slide.stride < taps.min(MOST_STEM_STRIDE + 1) && taps <= MOST_STEM_TAPS
     };
@@ -59,7 +59,6 @@ pub fn is_stem(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
         dtype != DType::F32 && std::env::var("SX_SHORT").is_err() || height * width * depth > SHORT_SUM as i64;
     conv.groups == Dim::ONE
         && depth <= NARROW as i64
-        && filters % 2 == 0
         && conv.slides.iter().zip([height, width]).all(overlaps)
         && is_worthwhile
 }

@@ -54,7 +54,7 @@ impl Patch {
         }
         let is_narrow = 4 * words < PANEL_BYTES || work.n <= 32;
         let is_wide = graph.sizes.usual(windows.counts[1])? >= 3 * WIDTH as i64;
-        let is_plain = work.group.is_none() && !work.is_exact && work.n.is_multiple_of(2) && knob != "0";
+        let is_plain = work.group.is_none() && !work.is_exact && knob != "0";
         (is_narrow && is_wide && is_plain && line.taps != Dim::ONE)
             .then(|| shapes[..2].iter().copied().map(patch).find(fits))?
     }
