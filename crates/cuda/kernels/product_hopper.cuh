@@ -251,7 +251,7 @@ struct HopperProduct {
     // How many pieces ahead the epilogue loads, as far as registers allow.
     constexpr int window = sum_registers > 128 ? 2 : sum_registers > 64 && !moves_registers ? 4 : 8;
     constexpr int loaded = sizeof(Pending<Epilogue>);
-    constexpr int room = loaded > 112 ? 2 : loaded > 80 && window > 2 ? window / 2 : window;
+    constexpr int room = loaded > 136 ? 0 : loaded > 112 ? 2 : loaded > 80 && window > 2 ? window / 2 : window;
     constexpr int ahead = owned < room ? owned : room;
     const int group = warp / 4, lane = threadIdx.x % 32, top = TakeTurns ? 0 : group * GroupRows;
     const u32 stride = TakeTurns ? 2 * tile_stride : tile_stride;
