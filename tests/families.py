@@ -55,15 +55,16 @@ def conv(dtype: Any, x: tuple[int, ...], w: tuple[int, ...], more: str = "", tf3
     return Case(nodes, {"x": ones(dtype, *x)}, {"w": ones(dtype, *w)}, tf32)
 
 
-def attention(dtype: Any, heads: int, queries: int, keys: int, size: int, causal: int = 0) -> Case:
+def attention(dtype: Any, heads: int, queries: int, keys: int, size: int, causal: int = 0, bias: bool = False) -> Case:
     feeds = {"q": ones(dtype, 1, heads, queries, size)} | {name: ones(dtype, 1, heads, keys, size) for name in "kv"}
-    return Case(f"y = Attention<is_causal={causal}>(q, k, v)", feeds)
+    feeds |= {"bias": ones(dtype, queries, keys)} if bias else {}
+    return Case(f"y = Attention<is_causal={causal}>({', '.join(feeds)})", feeds)
 
 
-def cached_attention(new: int, length: int, capacity: int) -> Case:
-    feeds = {"q": ones(F16, 1, new, 256), "k": ones(F16, 1, new, 128), "v": ones(F16, 1, new, 128)}
-    feeds |= {name: ones(F16, 1, 2, capacity, 64) for name in ("keys", "values")}
-    feeds["last"] = np.array([length - 1], np.int32)
+def cached_attention(new: int, length: int, capacity: int, batch: int = 1) -> Case:
+    feeds = {"q": ones(F16, batch, new, 256), "k": ones(F16, batch, new, 128), "v": ones(F16, batch, new, 128)}
+    feeds |= {name: ones(F16, batch, 2, capacity, 64) for name in ("keys", "values")}
+    feeds["last"] = np.full(batch, length - 1, np.int32)
     weights = {"total": np.array(capacity, np.int32), "cos": ones(F16, capacity, 32), "sin": ones(F16, capacity, 32)}
     operator = f"{MS}GroupQueryAttention<num_heads=4, kv_num_heads=2, do_rotary=1>"
     return Case(f"y, y1, y2 = {operator}({', '.join(feeds | weights)})", feeds, weights)
@@ -130,8 +131,12 @@ CASES = {
     "attention by warps, split keys": attention(F16, 2, 3, 1100, 32),
     "attention by warpgroups": attention(F16, 34, 197, 197, 64),
     "attention by warpgroups, causal": attention(F16, 34, 197, 197, 128, causal=1),
+    "attention by warps, tiled bias": attention(F32, 2, 19, 70, 32, bias=True),
+    "attention by warpgroups, tiled bias": attention(F16, 34, 197, 197, 64, bias=True),
     "step": cached_attention(1, 19, 40),
     "step, long cache": cached_attention(1, 2100, 2200),
+    "step, a batch": cached_attention(1, 19, 40, 20),
+    "step, a large batch": cached_attention(1, 19, 40, 70),
     "append": cached_attention(6, 20, 24),
     "projection of one row": product(F16, 1, 72, 576),
     "projection of one row, 4 bits": quantized_product(1, 70, 2112),
