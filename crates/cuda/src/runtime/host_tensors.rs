@@ -38,12 +38,20 @@ impl Landing {
         Ok(landing)
     }
 
+    /// `None` unless pinned pages are to be had.
+    pub fn pinned(context: &'static Context, bytes: usize) -> Option<Self> {
+        Some(Self { pinned: Some(pinned_pages(context, bytes)?), pageable: Vec::new(), bytes })
+    }
+
+    pub fn pointer(&mut self) -> *mut u8 {
+        self.pinned.as_mut().map_or(self.pageable.as_mut_ptr(), PinnedPages::pointer)
+    }
+
     /// # Safety
     /// The device range must be valid, and this must be neither read nor dropped, until the stream has done the copy.
     pub unsafe fn download(&mut self, stream: &Stream, from: u64) -> driver::Result<()> {
-        let to = self.pinned.as_mut().map_or(self.pageable.as_mut_ptr(), PinnedPages::pointer);
         // SAFETY: the caller's promise, and either storage holds `bytes`.
-        if self.bytes == 0 { Ok(()) } else { unsafe { stream.download(to, from, self.bytes) } }
+        if self.bytes == 0 { Ok(()) } else { unsafe { stream.download(self.pointer(), from, self.bytes) } }
     }
 
     pub fn into_tensor(self, dtype: DType, shape: &[usize]) -> Result<Tensor> {

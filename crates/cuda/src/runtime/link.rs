@@ -1,22 +1,26 @@
 //! A stream with the pinned memory through which pageable data reaches and leaves the device.
 
+use std::ptr::with_exposed_provenance;
+
 use parking_lot::Mutex;
-use rayon::{ThreadPool, ThreadPoolBuilder};
 use sardonyx_driver::{self as driver, Context, Event, PinnedMemory, Stream};
 use sardonyx_ir::Result;
 
+use super::host_tensors::Landing;
 use super::{failed, in_parallel};
 
 /// One thread copies to pinned memory at a fraction of the bus's speed, so a large transfer is shared among several.
-const COURIERS: usize = 8;
+const MOST_THREADS: usize = 8;
 const CHUNK_BYTES: usize = 1 << 20;
+/// Threads share a chunk that has arrived, so that the last one takes little time.
+const PIECE_BYTES: usize = CHUNK_BYTES / 4;
 
 pub(super) struct Link {
     context: &'static Context,
     pub stream: Stream,
     couriers: Vec<Courier>,
-    /// Kept, since starting a thread takes as long as copying a chunk.
-    threads: Option<ThreadPool>,
+    /// One for each chunk of a download.
+    arrivals: Vec<Event>,
 }
 
 /// Two pinned chunks: one is filled while the other travels.
@@ -28,7 +32,7 @@ struct Courier {
 
 impl Link {
     pub fn new(context: &'static Context) -> driver::Result<Self> {
-        Ok(Self { context, stream: Stream::new(context)?, couriers: Vec::new(), threads: None })
+        Ok(Self { context, stream: Stream::new(context)?, couriers: Vec::new(), arrivals: Vec::new() })
     }
 
     /// Lends a link for copies outside runs, and waits for what `copy` queued on it.
@@ -48,63 +52,65 @@ impl Link {
     /// # Safety
     /// The device ranges must stay valid until the stream has done the copies.
     pub unsafe fn upload(&mut self, copies: &[(u64, &[u8])]) -> driver::Result<()> {
-        let chunks = copies.iter().flat_map(|&(to, data)| (to..).step_by(CHUNK_BYTES).zip(data.chunks(CHUNK_BYTES)));
-        let bytes = copies.iter().map(|(_, data)| data.len()).sum();
-        self.share(chunks, bytes, |courier, stream, chunks| {
-            // SAFETY: the caller's promise.
-            chunks.into_iter().try_for_each(|(to, data)| unsafe { courier.send(stream, to, data) })
-        })
-    }
-
-    /// Copies device memory to pageable host memory, after what is queued, and waits for that.
-    ///
-    /// # Safety
-    /// The device range must be valid.
-    pub unsafe fn download(&mut self, to: &mut [u8], from: u64) -> driver::Result<()> {
-        let bytes = to.len();
-        let chunks = (from..).step_by(CHUNK_BYTES).zip(to.chunks_mut(CHUNK_BYTES));
-        // SAFETY: the caller's promise.
-        self.share(chunks, bytes, |courier, stream, chunks| unsafe { courier.fetch(stream, chunks) })
-    }
-
-    /// Deals the chunks of a transfer of `bytes` out to couriers, each on a thread of its own.
-    fn share<T: Send>(
-        &mut self,
-        chunks: impl Iterator<Item = T>,
-        bytes: usize,
-        carry: impl Fn(&mut Courier, &Stream, Vec<T>) -> driver::Result<()> + Sync,
-    ) -> driver::Result<()> {
-        let count = bytes.div_ceil(2 * CHUNK_BYTES).min(COURIERS);
+        let count = threads(copies.iter().map(|(_, data)| data.len()).sum());
         while self.couriers.len() < count {
             let (chunks, event) = (PinnedMemory::new(self.context, 2 * CHUNK_BYTES)?, || Event::new(self.context));
             self.couriers.push(Courier { chunks, sent: [event()?, event()?], turn: 0 });
         }
+        let chunks = copies.iter().flat_map(|&(to, data)| (to..).step_by(CHUNK_BYTES).zip(data.chunks(CHUNK_BYTES)));
         let mut loads: Vec<_> =
-            self.couriers[..count].iter_mut().map(|courier| Mutex::new((courier, Vec::new()))).collect();
-        chunks.zip((0..count).cycle()).for_each(|(chunk, courier)| loads[courier].get_mut().1.push(chunk));
-        let deliver = |load: &Mutex<(&mut Courier, Vec<T>)>| {
-            let (_entered, mut load) = (self.context.enter()?, load.lock());
-            let chunks = std::mem::take(&mut load.1);
-            carry(load.0, &self.stream, chunks)
-        };
-        // A thread of Rayon's must not wait for a pool: `in_parallel` says why.
-        let can_pool = count > 1 && rayon::current_thread_index().is_none();
-        if can_pool && self.threads.is_none() {
-            self.threads = ThreadPoolBuilder::new().num_threads(COURIERS - 1).build().ok();
-        }
-        let Some(threads) = self.threads.as_ref().filter(|_| can_pool) else {
-            return in_parallel(&loads, count, deliver).into_iter().collect();
-        };
-        let mut outcomes: Vec<_> = loads[1..].iter().map(|_| Ok(())).collect();
-        let own = threads.in_place_scope(|scope| {
-            loads[1..]
-                .iter()
-                .zip(&mut outcomes)
-                .for_each(|(load, outcome)| scope.spawn(move |_| *outcome = deliver(load)));
-            deliver(&loads[0])
+            self.couriers[..count].iter_mut().map(|courier| (Mutex::new(courier), Vec::new())).collect();
+        chunks.zip((0..count).cycle()).for_each(|(chunk, courier)| loads[courier].1.push(chunk));
+        let outcomes = in_parallel(&loads, count, |(courier, chunks)| {
+            let (_entered, mut courier) = (self.context.enter()?, courier.lock());
+            // SAFETY: the caller's promise.
+            chunks.iter().try_for_each(|&(to, data)| unsafe { courier.send(&self.stream, to, data) })
         });
-        own.and(outcomes.into_iter().collect())
+        outcomes.into_iter().collect()
     }
+
+    /// Copies device memory to pageable host memory, after what is queued. A large copy is queued whole into pinned
+    /// pages, and threads take each chunk on from there as it arrives.
+    ///
+    /// # Safety
+    /// Both ranges must stay valid until the stream has done the copy.
+    pub unsafe fn download(&mut self, to: &mut [u8], from: u64) -> driver::Result<()> {
+        let count = threads(to.len());
+        let Some(mut landing) = (count > 1).then(|| Landing::pinned(self.context, to.len())).flatten() else {
+            // SAFETY: the caller's promise.
+            return if to.is_empty() {
+                Ok(())
+            } else {
+                unsafe { self.stream.download(to.as_mut_ptr(), from, to.len()) }
+            };
+        };
+        while self.arrivals.len() * CHUNK_BYTES < to.len() {
+            self.arrivals.push(Event::new(self.context)?);
+        }
+        let (start, mut pieces) = (landing.pointer(), Vec::new());
+        let mut chunks = (0..).step_by(CHUNK_BYTES).zip(to.chunks_mut(CHUNK_BYTES)).zip(&self.arrivals);
+        let queued = chunks.try_for_each(|((offset, chunk), arrival)| {
+            // SAFETY: the caller's promise, and the landing is kept until the copy is over.
+            unsafe { self.stream.download(start.add(offset), from + offset as u64, chunk.len()) }?;
+            let own = (start.expose_provenance() + offset..).step_by(PIECE_BYTES).zip(chunk.chunks_mut(PIECE_BYTES));
+            pieces.extend(own.map(|(landed, piece)| (arrival, landed, Mutex::new(piece))));
+            self.stream.record(arrival)
+        });
+        let take_on = |(arrival, landed, piece): &(&Event, usize, Mutex<&mut [u8]>)| {
+            let (_entered, mut piece) = (self.context.enter()?, piece.lock());
+            arrival.synchronize()?;
+            // SAFETY: this piece of the landing has arrived.
+            unsafe { piece.as_mut_ptr().copy_from_nonoverlapping(with_exposed_provenance(*landed), piece.len()) };
+            Ok(())
+        };
+        let outcome = queued.and_then(|()| in_parallel(&pieces, count, take_on).into_iter().collect());
+        // Copies into the landing may still be under way.
+        outcome.inspect_err(|_| drop(self.stream.synchronize()))
+    }
+}
+
+fn threads(bytes: usize) -> usize {
+    bytes.div_ceil(2 * CHUNK_BYTES).min(MOST_THREADS)
 }
 
 impl Courier {
@@ -120,25 +126,5 @@ impl Courier {
             stream.upload(to, chunk, data.len())?;
         }
         stream.record(&self.sent[self.turn])
-    }
-
-    /// # Safety
-    /// The device ranges must be valid, and each must fit a chunk.
-    unsafe fn fetch(&mut self, stream: &Stream, mut copies: Vec<(u64, &mut [u8])>) -> driver::Result<()> {
-        let chunk = |turn: usize| self.chunks.pointer().wrapping_add(turn % 2 * CHUNK_BYTES);
-        for turn in 0..=copies.len() {
-            if let Some((from, to)) = copies.get(turn) {
-                // SAFETY: the caller's promise; the chunk was emptied two turns ago, and the stream keeps order.
-                unsafe { stream.download(chunk(turn), *from, to.len()) }?;
-                stream.record(&self.sent[turn % 2])?;
-            }
-            if let Some(last) = turn.checked_sub(1) {
-                self.sent[last % 2].synchronize()?;
-                let to = &mut *copies[last].1;
-                // SAFETY: the chunk's copy is over.
-                to.copy_from_slice(unsafe { std::slice::from_raw_parts(chunk(last), to.len()) });
-            }
-        }
-        Ok(())
     }
 }
