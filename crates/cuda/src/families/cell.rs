@@ -16,6 +16,8 @@ const MOST_CLUSTERED: usize = 8;
 const LEAST_SPLIT: usize = 8;
 /// The products and the units in a tile of the tensor cores.
 const TILE: usize = 4;
+/// The elements between two sequences' states, which a tile loads together, that put them in different banks.
+const TILED_GAP: usize = 16;
 /// The least registers of a thread that hold anything but weights, and the most that hold weights.
 const WORKING_REGISTERS: usize = 80;
 const MOST_WEIGHT_REGISTERS: usize = 144;
@@ -86,32 +88,47 @@ impl Team {
     }
 }
 
+/// How a batch is shared out among teams.
+struct Schedule {
+    team: Team,
+    /// Those that a team takes together.
+    sequences: usize,
+    /// Whether the products run on tensor cores.
+    is_tiled: bool,
+}
+
+impl Schedule {
+    /// Sequences share a team only when there are too few multiprocessors to give each its own.
+    fn choose(graph: &Graph, anchor: Value, products: usize, hidden: usize, target: Target) -> Self {
+        let (dtype, batch, layers) = (graph[anchor].dtype, graph[anchor].shape[2], graph[anchor].shape[3]);
+        let fits = |team: &Team, sequences: usize| {
+            graph.sizes.at_most(batch.div_ceil(sequences) * layers, team.at_once(target))
+        };
+        let [plain, tiled] = [products, TILE].map(|products| Team::choose(dtype, products, hidden, target));
+        let is_enough = |&sequences: &usize| {
+            2 * sequences * plain.shared_bytes(dtype, 0) > MOST_SHARED_BYTES
+                || fits(&plain, sequences)
+                || graph.sizes.at_most(batch, sequences)
+        };
+        let sequences = (0..LEAST_SPLIT.ilog2()).map(|power| 1 << power).find(is_enough).unwrap_or(LEAST_SPLIT);
+        let fills_tiles = (TILE - 1..=TILE).contains(&products) && sequences >= LEAST_SPLIT / 2;
+        let holds_tiles = tiled.held == tiled.terms && tiled.threads.is_multiple_of(TILE * tiled.split);
+        let is_tiled = target.use_tf32 && dtype == DType::F32 && fills_tiles && holds_tiles;
+        let (mut team, sequences) = if is_tiled { (tiled, LEAST_SPLIT) } else { (plain, sequences) };
+        // A grid's steps take longer than a cluster's, but more teams run at once.
+        team.is_grid |= team.blocks == MOST_CLUSTERED && !fits(&team, sequences);
+        Self { team, sequences, is_tiled }
+    }
+}
+
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, cell: &Cell) -> Result<()> {
     let (graph, node, target) = (lowering.graph, &lowering.graph[anchor], lowering.target);
     let sizes = [node.shape[0], graph[node.inputs[1]].shape[1], node.shape[4]];
     let ([states, products, hidden], operands) = (sizes.map(|size| graph.sizes.fix(size) as usize), &node.inputs[2..]);
     let [steps, batch, layers] = [1, 2, 3].map(|axis| node.shape[axis]);
-    // Sequences share a team only when there are too few multiprocessors to give each its own.
-    let teams_for = |sequences: usize| batch.div_ceil(sequences) * layers;
-    let plain = Team::choose(node.dtype, products, hidden, target);
-    let is_enough = |&sequences: &usize| {
-        2 * sequences * plain.shared_bytes(node.dtype, 0) > MOST_SHARED_BYTES
-            || graph.sizes.at_most(teams_for(sequences), plain.at_once(target))
-            || graph.sizes.at_most(batch, sequences)
-    };
-    let sequences = (0..LEAST_SPLIT.ilog2()).map(|power| 1 << power).find(is_enough).unwrap_or(LEAST_SPLIT);
-    let tiled = Team::choose(node.dtype, TILE, hidden, target);
-    let is_tiled = target.use_tf32
-        && node.dtype == DType::F32
-        && (TILE - 1..=TILE).contains(&products)
-        && sequences >= TILE
-        && tiled.held == tiled.terms
-        && tiled.threads.is_multiple_of(TILE * tiled.split);
-    let (mut team, multiplier, sequences, gap) =
-        if is_tiled { (tiled, "TensorProducts", LEAST_SPLIT, 16) } else { (plain, "PlainProducts", sequences, 0) };
-    // A grid's steps take longer than a cluster's, but more teams run at once.
-    team.is_grid |= team.blocks == MOST_CLUSTERED && !graph.sizes.at_most(teams_for(sequences), team.at_once(target));
+    let Schedule { team, sequences, is_tiled } = Schedule::choose(graph, anchor, products, hidden, target);
     let Team { blocks, is_grid, threads, rounds, held, .. } = team;
+    let (multiplier, gap) = if is_tiled { ("TensorProducts", TILED_GAP) } else { ("PlainProducts", 0) };
 
     let (kind, header) = team.source();
     if is_grid {
@@ -145,7 +162,7 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, cell:
         writer.is_weight(node.inputs[1]),
         statements(&cell.formula)?
     );
-    let teams = if is_grid { team.at_once(target).into() } else { teams_for(sequences) };
+    let teams = if is_grid { team.at_once(target).into() } else { batch.div_ceil(sequences) * layers };
     let geometry = Geometry {
         shared_bytes: (sequences * team.shared_bytes(node.dtype, gap)) as u32,
         cluster: if is_grid { 1 } else { blocks as u32 },
