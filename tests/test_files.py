@@ -188,6 +188,7 @@ FUZZED = {
         model("(int32[3, 4] x) => (y)", 'y = Pad<mode="reflect">(x, p)', p=np.array([0, -255, 0, 1])),
         "negative size",
     ),
+    "a huge shape": (model("(int64[12000000] x) => (y)", "y = ConstantOfShape(x)"), "the limit is 1048576"),
     "a split into a million": (model("(float[1000000] x) => (y)", "y = SplitToSequence(x)"), "the limit is 65536"),
 }
 

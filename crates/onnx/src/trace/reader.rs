@@ -8,6 +8,9 @@ use sardonyx_ir::{Builder, DType, Dim, Error, Expr, Graph, Node, Op, Result, Ten
 /// The most elements that become symbols, and the most that an input may have for the host to compute with it.
 const MOST_SYMBOLS: i64 = 64;
 
+/// The most integers that an operator may read as a list.
+const MOST_LISTED: i64 = 1 << 20;
+
 /// The most nodes that the host computes to answer a read, and the most elements in each.
 const MOST_NODES: usize = 1024;
 const MOST_ELEMENTS: i64 = 1 << 16;
@@ -76,10 +79,16 @@ impl<'g> Reader<'g> {
 
     pub fn dims(&self, x: Expr<'g>) -> Result<Vec<Dim>> {
         let x = self.recall(x)?;
+        let count = self.builder.sizes().hint(x.count());
+        ensure!(
+            count <= MOST_LISTED,
+            Input,
+            "a list of sizes or axes has {count} entries, but the limit is {MOST_LISTED}"
+        );
         let known = x.as_dims().or_else(|| self.state.borrow().dims.get(&x.value).cloned());
         let dims = match known {
             Some(dims) => dims,
-            None if self.is_constant(x) || self.builder.sizes().hint(x.count()) > MOST_SYMBOLS => {
+            None if self.is_constant(x) || count > MOST_SYMBOLS => {
                 return Ok(Probe::symbols(&self.fixed(x)?).into_iter().map(Dim::from).collect());
             }
             None => {
