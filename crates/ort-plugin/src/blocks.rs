@@ -16,12 +16,15 @@ struct Block {
     stand_in: Option<Arc<Tensor>>,
 }
 
+/// A buffer, and the tensor that stands in for it unless its block has been freed.
+type HeldOutput = (DeviceTensor, Weak<Tensor>);
+
 /// By address, which is unique among all GPUs.
 static BLOCKS: Mutex<BTreeMap<u64, Block>> = Mutex::new(BTreeMap::new());
 
 thread_local! {
-    /// While this thread runs a model that is one part: the outputs that were left on the host, with their buffers.
-    static RUN: RefCell<Option<Vec<(DeviceTensor, Weak<Tensor>)>>> = const { RefCell::new(None) };
+    /// While this thread runs a model that is one part: the outputs that were left on the host.
+    static RUN: RefCell<Option<Vec<HeldOutput>>> = const { RefCell::new(None) };
 }
 
 /// Keeps `memory` until [`free`] is called with its address.

@@ -78,11 +78,7 @@ impl Link {
         let count = threads(to.len());
         let Some(mut landing) = (count > 1).then(|| Landing::pinned(self.context, to.len())).flatten() else {
             // SAFETY: the caller's promise.
-            return if to.is_empty() {
-                Ok(())
-            } else {
-                unsafe { self.stream.download(to.as_mut_ptr(), from, to.len()) }
-            };
+            return unsafe { self.stream.download(to.as_mut_ptr(), from, to.len()) };
         };
         while self.arrivals.len() * CHUNK_BYTES < to.len() {
             self.arrivals.push(Event::new(self.context)?);

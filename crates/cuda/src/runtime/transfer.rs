@@ -25,7 +25,9 @@ impl Gpu {
             // SAFETY: the caller's promise, and the link waits before the host's slices are given back.
             transfers.into_iter().try_for_each(|transfer| unsafe {
                 match transfer {
-                    Transfer::Upload { from: [], .. } | Transfer::OnDevice { bytes: 0, .. } => Ok(()),
+                    Transfer::Upload { from: [], .. }
+                    | Transfer::Download { to: [], .. }
+                    | Transfer::OnDevice { bytes: 0, .. } => Ok(()),
                     Transfer::Upload { to, from } if from.len() <= MOST_INLINE_BYTES => {
                         link.stream.upload(to, from.as_ptr(), from.len())
                     }
