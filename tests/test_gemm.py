@@ -92,7 +92,6 @@ def test_many_rows_of_an_odd_vocabulary(backend: Backend, random: np.random.Gene
 
 @pytest.mark.parametrize("joined", [False, True], ids=["two-matrices", "one-matrix"])
 def test_gated_products(backend: Backend, random: np.random.Generator, joined: bool) -> None:
-    """Few rows share one product, and many take one for each half."""
     w, c = normal(random, F32, 24, 64), normal(random, F32, 64)
     if joined:
         nodes = ["p = MatMul(x, w)", "s = Add(c, p)", "a, b = Split<axis = -1, num_outputs = 2>(s)"]

@@ -7,7 +7,6 @@ mod costs;
 mod cpu;
 mod fold;
 mod fuse;
-mod gates;
 mod layout;
 pub mod pattern;
 mod products;
@@ -38,5 +37,5 @@ pub fn optimize(graph: &Graph, folder: &Folder, is_hopper: bool) -> Result<Graph
     let graph = products::merge_siblings(&graph, folder)?;
     let graph = recurrences::absorb_norms(&graph)?;
     let graph = projections::recognize(&products::pack_weights(&graph, folder)?, folder, is_hopper)?;
-    folder.fold(&split::split_wide_nodes(&gates::split_halves(&graph)?, is_hopper)?)
+    folder.fold(&split::split_wide_nodes(&graph, is_hopper)?)
 }

@@ -70,7 +70,6 @@ fn has_odd_rows(graph: &Graph, product: Value) -> bool {
     let (&[m, n], Some(k)) = (&node.shape[..], depth.as_constant()) else { return false };
     n.as_constant().is_some_and(|n| n > columns && n % lanes != 0)
         && (k > terms && k % lanes == 0 && Strided::of(graph, node.inputs[1]).strides == [Dim::ONE, depth])
-        && std::env::var("SX_NOSPLIT").is_err()
         && graph.sizes.less(rows, m)
 }
 

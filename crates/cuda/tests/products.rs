@@ -225,17 +225,6 @@ fn odd_sizes_of_weights_reach_hoppers_kernel() {
 }
 
 #[test]
-fn a_gate_over_many_rows_is_the_epilogue_of_one_half() {
-    let (builder, rng) = (Builder::new(Arc::default()), &mut Rng::with_seed(0));
-    let [weights, bias] = [&[64, 256][..], &[256]].map(|shape| builder.constant(random(rng, F16, shape, 1.0)));
-    let both = builder.input(0, F16, &[600.into(), 64.into()]).matmul(weights) + bias;
-    let graph = builder.graph(&[both.slice(1, 0, 128) * both.slice(1, 128, 128).tanh()]);
-    let program = lower(&graph, Target::H100, &Folder::default()).unwrap();
-    let plan = describe(&program, false);
-    assert!(program.launches.len() == 2 && plan.matches("product_hopper").count() == 2, "{plan}");
-}
-
-#[test]
 #[ignore = "needs a GPU"]
 fn products_on_a_gpu() {
     check_all(&one_row(), "gemv");
