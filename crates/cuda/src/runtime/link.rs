@@ -106,7 +106,7 @@ impl Link {
 }
 
 fn threads(bytes: usize) -> usize {
-    bytes.div_ceil(2 * CHUNK_BYTES).min(MOST_THREADS)
+    bytes.div_ceil(2 * CHUNK_BYTES).min(super::knob("SDX_T", MOST_THREADS))
 }
 
 impl Courier {

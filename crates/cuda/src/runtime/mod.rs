@@ -56,13 +56,18 @@ fn in_parallel<T: Sync, R: Send>(items: &[T], threads: usize, map: impl Fn(&T) -
     std::thread::scope(|scope| {
         for _ in 1..threads.min(items.len()) {
             // A thread that can't start leaves its share to the others.
-            let _ = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, work);
+            let _ = std::thread::Builder::new().stack_size(knob("SDX_STACK", STACK_BYTES)).spawn_scoped(scope, work);
         }
         work();
     });
     let mut results = results.into_inner();
     results.sort_by_key(|&(index, _)| index);
     results.into_iter().map(|(_, result)| result).collect()
+}
+
+/// Temporary, for one measurement.
+fn knob(name: &str, default: usize) -> usize {
+    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
 }
 
 /// As much as a main thread has, which is what NVRTC is made for. The C library does not reuse much larger stacks.
