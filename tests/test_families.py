@@ -39,5 +39,5 @@ def test_the_cases_reach_every_kernel_file(tmp_path: Path, capfd: pytest.Capture
 def test_the_sanitizer_finds_nothing(tool: str) -> None:
     command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, families.__file__]
     child = subprocess.run(command, env=os.environ | {"SARDONYX_ISOLATE_BUFFERS": "1"}, capture_output=True, text=True)
-    assert child.returncode == 0, child.stdout + child.stderr
+    assert child.returncode == 0 and "Warning" not in child.stdout, child.stdout + child.stderr
     assert child.stdout.count("ran ") == len(families.CASES)

@@ -40,7 +40,7 @@ struct TensorProducts {
         mma<f32>(sums[vector % 2 + i], weights, round_to_tf32(state.at[i]), round_to_tf32(state.at[i + 1]));
       }
     }
-    // The team's wait keeps the next step from overwriting these early.
+    // The team's wait keeps other warps from overwriting these early, and the last line this one.
     __shared__ f32 tiles[Cell::kThreads / 32][16 * 8];
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
@@ -54,5 +54,6 @@ struct TensorProducts {
         products[p] += tiles[warp / kSharing * kSharing + part][(4 * p + Cell::unit(0) % 4) * 8 + lane % 8];
       }
     }
+    __syncwarp();
   }
 };
