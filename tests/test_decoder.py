@@ -115,6 +115,17 @@ def test_a_cache_updated_in_place(backend: Backend, random: Random, kind: str) -
         assert_near(value.numpy(), theirs[name], 16)
 
 
+@pytest.mark.on("emulator", "gpu")
+@pytest.mark.parametrize("bits", [None, 4])
+def test_a_tied_embedding_is_stored_once(backend: Backend, random: Random, bits: int | None) -> None:
+    decoder = Decoder(random, layers="a", bits=bits, vocabulary=200_000 if bits else 60_000)
+    graph, feeds = decoder.build(), tokens(decoder, 1, 1, 0) | empty_states(decoder, 1, 0)
+    session = backend.open(graph, gpu_mem_limit=graph.ByteSize() * 3 // 2)
+    # A run that skips the logits has a plan without the product by the embedding.
+    (key,) = session.run(["present.0.key"], feeds)
+    assert_near(session.run(None, feeds)[1], key, 2)
+
+
 def test_a_hybrid_prompt_in_chunks(backend: Backend, random: Random) -> None:
     decoder = Decoder(random, layers="r", heads=2, size=64)
     graph, feeds = decoder.build(), tokens(decoder, 1, 40, 0) | empty_states(decoder, 1, 0)

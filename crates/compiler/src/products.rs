@@ -118,8 +118,14 @@ pub(crate) fn pack_weights(graph: &Graph, folder: &Folder) -> Result<Graph> {
         let node = &graph[value];
         // Its other readers get the packed form too, so that a tied embedding is stored once.
         let multiplies = |&reader: &Value| graph[reader].op == Op::MatMul && graph[reader].inputs[1] == value;
+        // That holds in a plan without the product too, which only looks up rows of the transpose.
+        let is_table = |reader: &Value| {
+            let looks_up = |&user: &Value| graph[user].op == Op::Gather { axis: 0 } && graph[user].inputs[0] == *reader;
+            readers[reader.0].iter().any(looks_up)
+                && crate::Strided::of(graph, *reader).strides == [Dim::ONE, node.shape[1]]
+        };
         if let (Op::Constant(tensor), 2) = (&node.op, node.shape.len())
-            && readers[value.0].iter().any(multiplies)
+            && readers[value.0].iter().any(|reader| multiplies(reader) || is_table(reader))
         {
             let packed = builder.graph(&[builder.constant(tensor.0.clone()).transposed()]);
             return Ok(Some(builder.constant(folder.evaluate(&packed)?).transposed()));
