@@ -29,12 +29,17 @@ const WIDE_GROUP: i64 = 16;
 const MOST_SIZE: i64 = 1 << 28;
 const MOST_RESULTS: i64 = 1 << 31;
 
-/// A batch size that varies is tuned for the first of these not below it, or else the last.
-const USUAL_BATCHES: [i64; 3] = [4, 16, 64];
+/// A size that varies is tuned for the second number of the first pair whose first is not below it, or else of the last.
+type Classes = &'static [(i64, i64)];
+const BATCH_CLASSES: Classes = &[(2, 2), (4, 4), (16, 16), (i64::MAX, 64)];
 
-/// For one to three spatial axes: a length that varies is tuned, up to the first number, for the second, and else for
-/// the third. All layers change class together and seldom, so that a new image size or audio length compiles nothing.
-const LENGTH_CLASSES: [(i64, i64, i64); 3] = [(4096, 256, 32768), (384, 224, 640), (80, 48, 128)];
+/// For one to three spatial axes. All layers change class together and seldom, so that a new image size or audio length
+/// compiles nothing. The small images are the latents of diffusion models, whose deepest layers have only a few pixels.
+const LENGTH_CLASSES: [Classes; 3] = [
+    &[(4096, 256), (i64::MAX, 32768)],
+    &[(44, 32), (88, 64), (160, 128), (384, 224), (i64::MAX, 640)],
+    &[(80, 48), (i64::MAX, 128)],
+];
 
 /// Whether a convolution with these weights is computed term by term, and not on tensor cores.
 pub fn is_direct(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
@@ -91,16 +96,16 @@ pub(crate) fn prepare(graph: Graph, folder: &Folder) -> Result<Graph> {
 
 /// Settles which batch and image size the graph's kernels are tuned for.
 fn tune_sizes(graph: &Graph) {
-    let ([batches @ .., largest], sizes) = (USUAL_BATCHES, &graph.sizes);
+    let tune = |size: Dim, classes: Classes| {
+        let ((_, largest), bounded) = (classes[classes.len() - 1], &classes[..classes.len() - 1]);
+        let class = |symbol| bounded.iter().find(|class| graph.sizes.at_most(symbol, class.0));
+        graph.sizes.tune(size, |symbol| class(symbol).map_or(largest, |class| class.1));
+    };
     for node in graph.nodes.iter().filter(|node| matches!(node.op, Op::Conv(_))) {
         let rank = node.shape.len() - 2;
-        let Some(&(short, usual, long)) = LENGTH_CLASSES.get(rank.wrapping_sub(1)) else { continue };
-        for &length in &node.shape[1..=rank] {
-            sizes.tune(length, |symbol| if sizes.at_most(symbol, short) { usual } else { long });
-        }
-        sizes.tune(node.shape[0], |symbol| {
-            batches.into_iter().find(|&batch| sizes.at_most(symbol, batch)).unwrap_or(largest)
-        });
+        let Some(&classes) = LENGTH_CLASSES.get(rank.wrapping_sub(1)) else { continue };
+        node.shape[1..=rank].iter().for_each(|&length| tune(length, classes));
+        tune(node.shape[0], BATCH_CLASSES);
     }
 }
 
