@@ -108,6 +108,9 @@ def test_a_cache_updated_in_place(backend: Backend, random: Random, kind: str) -
         if backend.name == "emulator" and past > 8:
             counters = take_counters("copies", "graphs_built", "graph_launches", "kernel_launches")
             assert counters == {"graph_launches": 1}
+        elif backend.name == "emulator":
+            # No graphs are made for sizes that may never come, since they take device memory.
+            assert take_counters("graphs_built").get("graphs_built", 0) <= 4
         want, *results = expected(graph, feeds | theirs)
         assert_near(logits.numpy(), want, 16)
         theirs, past = dict(zip(theirs, results, strict=True)), past + new
@@ -290,8 +293,10 @@ def test_a_gated_pair_of_products(backend: Backend, random: Random, rows: int, k
     nodes = "g = {} u = {} s = Sigmoid(g) a = Mul(g, s) y = Mul(a, u)".format(*products)
     x = normal(random, F16, 1, rows, k)
     wide = {name: w.astype(F32) if w.dtype == F16 else w for name, w in weights.items()}
-    (want,) = expected(model(f"(float[1,?,{k}] x) => (float[] y)", nodes, **wide), {"x": x.astype(F32)})
-    (got,) = backend.open(model(f"(float16[1,?,{k}] x) => (float16[] y)", nodes, **weights)).run(None, {"x": x})
+    (want,) = expected(model(f"(float[1,?,{k}] x) => (float[] y)", nodes, opset=23, **wide), {"x": x.astype(F32)})
+    (got,) = backend.open(model(f"(float16[1,?,{k}] x) => (float16[] y)", nodes, opset=23, **weights)).run(
+        None, {"x": x}
+    )
     assert_near(got, want, 3)
 
 
@@ -304,7 +309,7 @@ def test_a_norm_before_a_product_of_one_row(backend: Backend, random: Random, no
             f"({spell(dtype)}[1,1,2120] x) => ({spell(dtype)}[] y)",
             {k: w.astype(dtype) for k, w in weights.items()},
         )
-        return model(signature, f"n = {norm} y = MatMul(n, w)", **typed)
+        return model(signature, f"n = {norm} y = MatMul(n, w)", opset=23, **typed)
 
     weights = {name: normal(random, F16, 2120) for name in ("gain", "shift")} | {"w": normal(random, F16, 2120, 40)}
     x, session = normal(random, F16, 1, 1, 2120) + F16.type(30), backend.open(graph(F16))
