@@ -2,6 +2,7 @@
 // at once. The hidden state travels through the result, which starts out marked as missing, so a step needs no barrier.
 #pragma once
 #include "cell.cuh"
+#include "ptx_mma.cuh"
 
 u32 bits_of(f32);
 u64 bits_of(f64);
@@ -37,28 +38,34 @@ struct GridTeam {
     *static_cast<volatile T*>(to) = is_missing(value) ? bit_cast<T>(Bits<T>(-1) >> 1) : value;
   }
 
-  // A thread asks for all its elements of a few sequences at once, and again until it has them.
+  // A thread asks for several vectors at once, and again until it has all their elements.
   template <int Sequences, int Hidden, int Row, int Threads, class T, class Source>
   INLINE void wait(i64 step, T* hidden, Source source) {
-    constexpr int kOwn = (Hidden + Threads - 1) / Threads, kMost = kOwn <= 2 ? 8 : kOwn <= 4 ? 4 : 1;
-    constexpr int kAtOnce = Sequences < kMost ? Sequences : kMost;
+    constexpr int kLanes = Hidden * sizeof(T) % 16 == 0 ? 16 / sizeof(T) : 1, kCount = Sequences * Hidden / kLanes;
+    constexpr int kOwn = (kCount + Threads - 1) / Threads, kMost = Threads > 256 ? 2 : 8;
+    constexpr int kAtOnce = kOwn < kMost ? kOwn : kMost;
+    using Part = Vector<T, kLanes>;
 #pragma unroll 1
-    for (int first = 0; step > 0 && first < Sequences; first += kAtOnce) {
-      T values[kAtOnce * kOwn];
+    for (int first = threadIdx.x; step > 0 && first < kCount; first += kAtOnce * Threads) {
+      const auto place = [&](int i) { return u32(min(first + i * Threads, kCount - 1)) * kLanes; };
+      Part parts[kAtOnce];
       for (bool is_complete = false; !is_complete;) {
 #pragma unroll
-        for (int i = 0; i < kAtOnce * kOwn; ++i) {
-          const volatile T* const row = source(first + i / kOwn);
-          values[i] = row[min(i % kOwn * Threads + int(threadIdx.x), Hidden - 1)];
+        for (int i = 0; i < kAtOnce; ++i) {
+          const T* const from = source(place(i) / Hidden) + place(i) % Hidden;
+          if constexpr (kLanes == 1) {
+            parts[i].at[0] = *static_cast<const volatile T*>(from);
+          } else {
+            parts[i] = bit_cast<Part>(load_early(from));
+          }
         }
         is_complete = true;
 #pragma unroll
-        for (const T value : values) is_complete &= !is_missing(value);
+        for (int i = 0; i < kAtOnce * kLanes; ++i) is_complete &= !is_missing(parts[i / kLanes].at[i % kLanes]);
       }
 #pragma unroll
-      for (int i = 0; i < kAtOnce * kOwn; ++i) {
-        const int unit = i % kOwn * Threads + threadIdx.x;
-        if (unit < Hidden) hidden[(first + i / kOwn) * Row + unit] = values[i];
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i * Threads < kCount) store<kLanes>(hidden + place(i) / Hidden * Row + place(i) % Hidden, parts[i]);
       }
     }
     __syncthreads();

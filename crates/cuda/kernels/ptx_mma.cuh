@@ -27,7 +27,7 @@ __device__ __forceinline__ void wait_for_copies() {
   asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
 }
 
-// Loads 16 bytes of weights. Unlike a plain load, the assembler never moves it below `wait_for_inputs`.
+// Loads 16 bytes. Unlike a plain load, it sees other blocks' stores, and is never moved below `wait_for_inputs`.
 __device__ __forceinline__ uint4 load_early(const void* from) {
   uint4 v;
   asm volatile("ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];"
