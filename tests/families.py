@@ -153,6 +153,7 @@ CASES = {
     "scan": along_rows("y = CumSum(x, axis)", 7, 301, axis=np.array(1)),
     "scan of long rows": along_rows("y = CumSum(x, axis)", 2, 70_001, axis=np.array(1)),
     "scan of columns": along_rows("y = CumSum(x, axis)", 4500, 37, axis=np.array(0)),
+    "transpose of odd sizes": along_rows("y = Transpose(x)", 521, 131),
     "columns": along_rows("y = Softmax<axis=0>(x)", 70, 301),
     "patch": along_rows("y = Tile(x, times)", 1031, 1021, times=np.array([5, 1])),
     "sort": along_rows("y, y1 = TopK(x, k)", 3, 301, k=np.array([301])),

@@ -98,7 +98,7 @@ INLINE T earlier_tiles(Slot<T>* slots, Position stride, bool exists, Position ti
 
 // Scans the middle axis of `[lines / inner, length, inner]`. `Sharing` threads take a tile of a line, each `Items`
 // elements in accesses `Lanes` wide. `slots` is null if a line is one tile, and else cleared for `[tiles, lines]`.
-template <int Threads, int Sharing, int Apart, int Items, int Lanes, int Radix, class Position, class T, class Stored,
+template <int Threads, int Sharing, int Apart, int Items, int Lanes, class Position, class T, class Stored,
           class Combine>
 INLINE void scan_tiles(const Stored* from, Stored* to, u64* slots, Position lines, Position length, Position inner,
                        T identity, Combine combine) {
@@ -123,7 +123,7 @@ INLINE void scan_tiles(const Stored* from, Stored* to, u64* slots, Position line
   }
   T before = exclusive_prefix<Sharing, Apart>(total, identity, combine);
   if (slots) {
-    const T earlier = earlier_tiles<Sharing, Apart, (Sharing < Radix ? Sharing : Radix)>(
+    const T earlier = earlier_tiles<Sharing, Apart, (Sharing < 32 ? Sharing : 32)>(
         reinterpret_cast<Slot<T>*>(slots) + line, lines, line < lines, tile, combine(before, total), identity, combine);
     before = combine(earlier, before);
   }

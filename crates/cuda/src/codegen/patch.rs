@@ -10,7 +10,8 @@ use super::{Geometry, Writer};
 
 const THREADS: usize = 256;
 
-/// How many places a thread takes on an axis whose size varies, and at most where it shares loads or indices.
+/// How many places a thread takes on an axis whose size varies, and at most where it shares loads or indices. It takes
+/// twice as many of the last kind if their type is narrow.
 const USUAL_DEPTH: usize = 3;
 const LOADS_DEPTH: usize = 4;
 const INDICES_DEPTH: usize = 8;
@@ -48,10 +49,9 @@ impl Patch {
         let is_free =
             |&&(axis, more): &&(usize, usize)| more == 0 && writer.graph.sizes.at_most(USUAL_DEPTH, shape[axis]);
         let &(axis, _) = outer.iter().rev().filter(|_| last.1 > 0).find(is_free)?;
-        let knob = std::env::var("SX_DEPTH").map_or(INDICES_DEPTH, |x| x.parse().unwrap());
-        let bits = std::env::var("SX_BITS").map_or(STORED_BITS, |x| x.parse().unwrap());
-        let lanes = bits.div_ceil(writer.graph[writer.group.stores[0]].dtype.bits());
-        Some(Self { axis, depth: depth(shape[axis], (MOST_UNROLLED / indices).clamp(USUAL_DEPTH, knob)), lanes })
+        let lanes = STORED_BITS.div_ceil(writer.graph[writer.group.stores[0]].dtype.bits());
+        let most = INDICES_DEPTH * lanes.min(2);
+        Some(Self { axis, depth: depth(shape[axis], (MOST_UNROLLED / indices).clamp(USUAL_DEPTH, most)), lanes })
     }
 
     /// The outermost axis of a fixed size along which most loads serve the next place too.

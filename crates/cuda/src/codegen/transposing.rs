@@ -3,10 +3,11 @@
 
 use std::ops::Range;
 
-use sardonyx_ir::{Dim, Term, index};
+use sardonyx_ir::{Dim, Op, Term, index};
 
-use super::block::Block;
-use super::evaluate::Position;
+use super::block::{Block, Stage};
+use super::evaluate::{Element, Position};
+use super::formulas::computed_type;
 use super::writer::indented;
 use super::{Geometry, Writer};
 
@@ -18,6 +19,9 @@ const MOST_PATCH: usize = 32;
 
 /// Where odd sizes leave a patch fewer elements than this, a thread of a large kernel takes several.
 const LEAST_PATCH: usize = 8;
+
+/// The side of a square in shared memory, for sizes that allow hardly any vectors.
+const TILE: usize = 64;
 
 /// Below this many elements the cache hides a poor order.
 const LARGE: i64 = 1 << 16;
@@ -54,20 +58,22 @@ pub(super) fn crossed_axes(writer: &mut Writer) -> Option<[Range<usize>; 2]> {
     (is_large && runs.iter().all(is_roomy)).then_some(runs)
 }
 
-pub(super) fn transposing(mut writer: Writer, [read, written]: [Range<usize>; 2]) {
+pub(super) fn transposing(mut writer: Writer, runs: [Range<usize>; 2]) {
     let (graph, stores) = (writer.graph, &writer.group.stores);
     let shape = &graph[stores[0]].shape;
-    let [height, width] = [&read, &written].map(|run| Dim::product(&shape[run.clone()]));
+    let [height, width] = runs.clone().map(|run| Dim::product(&shape[run]));
     let run = |size: Dim, most: usize| {
         [16, 8, 4, 2].into_iter().find(|&run| run <= most && writer.is_multiple(size, run)).unwrap_or(1)
     };
     let wide = run(width, writer.lanes().min(8));
     let deep = run(height, writer.lanes().min(MOST_PATCH / wide));
+    let only_moves =
+        writer.group.members.iter().all(|&member| graph[member].op.is_view() || graph[member].op == Op::Cast);
+    let fills_tiles = [height, width].iter().all(|size| size.as_constant() >= Some(TILE as i64));
+    if (wide == 1 || wide * deep == 2) && only_moves && fills_tiles && stores.len() == 1 {
+        return through_tile(writer, runs);
+    }
     let (down, across) = (height.div_floor(deep), width.div_floor(wide));
-    let mut others = shape.clone();
-    read.clone().chain(written.clone()).for_each(|axis| others[axis] = Dim::ONE);
-    let mut at = index::unflatten(Dim::index(0, Dim::product(&others)), &others, Dim::div_floor);
-
     let wanted = if wide * deep < LEAST_PATCH && writer.is_bulky() { LEAST_PATCH / (wide * deep) } else { 1 };
     let patches = down.div_ceil(SIDE).as_constant().map_or(wanted.min(4), |most| wanted.min(most as usize));
 
@@ -75,13 +81,7 @@ pub(super) fn transposing(mut writer: Writer, [read, written]: [Range<usize>; 2]
     let (starts, definitions) = block.spaced("i1", patches, SIDE, down);
     let mut results = Vec::new();
     for row in starts.into_iter().flat_map(|start| (0..deep).map(move |row| start * deep + row)) {
-        let position = |lane: usize| {
-            let places = [row, Dim::index(2, across) * wide + lane];
-            for (run, place) in [read.clone(), written.clone()].into_iter().zip(places) {
-                at.splice(run.clone(), index::unflatten(place, &shape[run], |a, b| block.divide(a, b)));
-            }
-            Position::at(at.clone(), shape)
-        };
+        let position = |lane: usize| position(&block, &runs, [row, Dim::index(2, across) * wide + lane]);
         let positions: Vec<Position> = (0..wide).map(position).collect();
         results.extend(block.evaluate_run(&positions));
     }
@@ -96,6 +96,61 @@ pub(super) fn transposing(mut writer: Writer, [read, written]: [Range<usize>; 2]
         SIDE * patches,
         indented(&(definitions + &block.finish_with("wait_for_inputs();\n")))
     );
-    let geometry = Geometry::new(Dim::product(&others) * blocks[0] * blocks[1], (SIDE * SIDE) as u32);
+    let geometry = Geometry::new(Dim::product(&others(shape, &runs)) * blocks[0] * blocks[1], (SIDE * SIDE) as u32);
     writer.launch("transpose", geometry, &body);
+}
+
+/// A block reads a square along one axis into shared memory, and writes it along the other. A place past the end of
+/// either repeats the last one.
+fn through_tile(mut writer: Writer, runs: [Range<usize>; 2]) {
+    let stored = writer.group.stores[0];
+    let node = &writer.graph[stored];
+    let [height, width] = runs.clone().map(|run| Dim::product(&node.shape[run]));
+    let step = SIDE * SIDE / TILE;
+    let mut block = Block::new(&mut writer, 1);
+    let places = [
+        ("top + near", 1, height),
+        ("left + far", TILE / step, width),
+        ("top + far", TILE / step, height),
+        ("left + near", 1, width),
+    ];
+    let [row, columns, rows, column] = places.map(|(first, count, extent)| block.spaced(first, count, step, extent));
+    for (turn, &column) in columns.0.iter().enumerate() {
+        let element = block.evaluate(stored, &position(&block, &runs, [row.0[0], column]), &Vec::new());
+        block.line(Stage::Arithmetic, format!("tile[far + {}][near] = {};", turn * step, element.text));
+    }
+    block.line(Stage::Arithmetic, "__syncthreads();".into());
+    for (turn, &row) in rows.0.iter().enumerate() {
+        let element = Element::exact(format!("tile[near][far + {}]", turn * step));
+        block.store(stored, position(&block, &runs, [row, column.0[0]]).flat, &[element], &Vec::new());
+    }
+    let blocks = [height, width].map(|size| size.div_ceil(TILE));
+    let [tall, broad] = blocks.map(|size| block.index(size).0);
+    let body = format!(
+        "__shared__ {} tile[{TILE}][{TILE} + 1];\nrelease_dependents();\n\
+         const Index near = threadIdx.x % {TILE}, far = threadIdx.x / {TILE}, strip = blockIdx.x / ({broad});\n\
+         const Index i0 = strip / ({tall}), top = strip % ({tall}) * {TILE}, left = blockIdx.x % ({broad}) * {TILE};\n{}{}",
+        computed_type(node.dtype),
+        [row.1, columns.1, rows.1, column.1].concat(),
+        block.finish_with("wait_for_inputs();\n")
+    );
+    let count = Dim::product(&others(&node.shape, &runs)) * blocks[0] * blocks[1];
+    writer.launch("transpose", Geometry::new(count, (SIDE * SIDE) as u32), &body);
+}
+
+/// The shape with 1 for the axes of the runs.
+fn others(shape: &[Dim], runs: &[Range<usize>; 2]) -> Vec<Dim> {
+    let size = |(axis, &size)| if runs.iter().any(|run| run.contains(&axis)) { Dim::ONE } else { size };
+    shape.iter().enumerate().map(size).collect()
+}
+
+/// The position of the stored values that has these places along the runs. Index 0 ranges over the other axes.
+fn position(block: &Block, runs: &[Range<usize>; 2], places: [Dim; 2]) -> Position {
+    let shape = &block.writer.graph[block.writer.group.stores[0]].shape;
+    let others = others(shape, runs);
+    let mut at = index::unflatten(Dim::index(0, Dim::product(&others)), &others, Dim::div_floor);
+    for (run, place) in runs.iter().zip(places) {
+        at.splice(run.clone(), index::unflatten(place, &shape[run.clone()], |a, b| block.divide(a, b)));
+    }
+    Position::at(at, shape)
 }

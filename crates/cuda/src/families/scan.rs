@@ -38,11 +38,10 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: B
     let choices = if apart == 1 { &SHARING[..] } else { &[1, 4, TILED_THREADS / apart] };
     let mut choices = choices.iter().copied().filter(|&sharing| !is_few || sharing * apart >= THREADS);
     let whole = choices.find(|&sharing| sizes.at_most(length, sharing * items));
-    let sharing = whole.unwrap_or(TILED_THREADS / apart);
     let knob = |name: &str, usual: usize| std::env::var(name).map_or(usual, |x| x.parse().unwrap());
-    let (items, radix) =
-        (if whole.is_none() && apart == 1 { knob("SX_ITEMS", 16) } else { items }, knob("SX_RADIX", 32));
-    let threads = THREADS.max(sharing * apart);
+    let sharing = whole.unwrap_or(knob("SX_THREADS", TILED_THREADS) / apart);
+    let items = if whole.is_none() && apart == 1 { knob("SX_ITEMS", 2 * ITEMS) } else { items };
+    let threads = if whole.is_some() { THREADS.max(sharing * apart) } else { sharing * apart };
     let tiles = if whole.is_some() { Dim::ONE } else { length.div_ceil(sharing * items) };
     let slots = whole.is_none().then(|| cleared_slots(lowering, group, tiles * lines * bytes.div_ceil(4)));
 
@@ -55,7 +54,7 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: B
     let slots = slots.map_or_else(|| "nullptr".into(), |slots| writer.memory("u64", slots));
     let [count, length, inner] = [lines, length, inner].map(|size| writer.long(size));
     let body = format!(
-        "scan_tiles<{threads}, {sharing}, {apart}, {items}, {lanes}, {radix}, {position}, {}>({from}, {to}, {slots}, {count}, \
+        "scan_tiles<{threads}, {sharing}, {apart}, {items}, {lanes}, {position}, {}>({from}, {to}, {slots}, {count}, \
          {length}, {inner}, {}, {});",
         computed_type(node.dtype),
         literal(node.dtype, op.identity()),

@@ -1,6 +1,6 @@
 //! Random numbers. Each is a hash of its position, of the seed, and of a number that is new for every draw.
 
-use std::f64::consts::TAU;
+use std::f64::consts::PI;
 
 use sardonyx_ir::{Binary, DType, Dim, Expr, Result, ensure};
 
@@ -50,7 +50,8 @@ pub(super) fn gumbel<'g>(state: Expr<'g>, shape: &[Dim], dtype: DType) -> Expr<'
 /// The top `digits` of `bits` as the middle of one of as many equal parts of `(0, 1)`: never 0 or 1.
 fn fraction(bits: Expr, dtype: DType) -> Expr {
     let digits = if dtype == DType::F64 { f64::MANTISSA_DIGITS } else { f32::MANTISSA_DIGITS } as i32 - 1;
-    ((bits >> f64::from(64 - digits)).cast(dtype.widened()) + 0.5) * 0.5f64.powi(digits)
+    let top = (bits >> f64::from(64 - digits)).cast(if digits < 32 { DType::U32 } else { DType::U64 });
+    (top.cast(dtype.widened()) + 0.5) * 0.5f64.powi(digits)
 }
 
 fn fractions<'g>(node: &Node<'g>, shape: &[Dim], dtype: DType) -> Result<Expr<'g>> {
@@ -78,13 +79,25 @@ fn uniform<'g>(node: &Node<'g>, (shape, dtype): (Vec<Dim>, DType)) -> Result<Exp
     Ok((fractions(node, &shape, dtype)? * (high - low) + low).cast(dtype))
 }
 
+/// Taylor's series, for at most a right angle. They take a third of the instructions of functions for any angle.
+fn cosine_and_sine(angle: Expr) -> [Expr; 2] {
+    let (square, terms) = (angle * angle, if angle.dtype() == DType::F64 { 11 } else { 7 });
+    let series = |first: i32| {
+        let coefficient = |term: i32| (-1f64).powi(term) / (1..=2 * term + first).map(f64::from).product::<f64>();
+        (0..terms).rfold(angle.builder.scalar(angle.dtype(), 0.0), |rest, term| rest * square + coefficient(term))
+    };
+    [series(0), series(1) * angle]
+}
+
 /// The Box-Muller transform, which makes two neighbours at a time.
 fn normal<'g>(node: &Node<'g>, (shape, dtype): (Vec<Dim>, DType)) -> Result<Expr<'g>> {
     let count = Dim::product(&shape);
     let first = bits(state(node, node.optional_attribute("seed")?), &[count.div_ceil(2), Dim::ONE]);
     let second = if dtype == DType::F64 { mix(first) } else { first << 32.0 };
-    let (radius, angle) = ((fraction(first, dtype).log() * -2.0).sqrt(), fraction(second, dtype) * TAU);
-    let standard = flat(node.builder.concat(&[radius * angle.cos(), radius * angle.sin()], 1)).slice(0, 0, count);
+    let (radius, half_angle) = ((fraction(first, dtype).log() * -2.0).sqrt(), (fraction(second, dtype) - 0.5) * PI);
+    let [cosine, sine] = cosine_and_sine(half_angle);
+    let pair = [radius * (cosine * cosine - sine * sine), radius * (cosine * sine * 2.0)];
+    let standard = flat(node.builder.concat(&pair, 1)).slice(0, 0, count);
     Ok((standard.reshape(&shape) * node.attribute("scale", 1.0)? + node.attribute("mean", 0.0)?).cast(dtype))
 }
 
