@@ -81,8 +81,8 @@ CASES = {
     "wide groups": Case((2, 48, 7, 7), (96, 16, 3, 3), {"group": 3, "pads": [1, 1, 1, 1]}),
     "wide pointwise groups": Case((1, 128, 5, 9), (96, 64, 1, 1), {"group": 2}),
     "many pixels": Case((1, 8, 45, 40), (40, 8, 2, 2)),
-    "patches of few channels": Case((5, 8, 19, 21), (40, 8, 3, 3), {"pads": [1, 2, 0, 1]}),
-    "patches of few filters": Case((5, 40, 37, 35), (6, 40, 2, 3), {"strides": [1, 2], "dilations": [2, 1]}),
+    "patches of few channels": Case((5, 8, 47, 53), (40, 8, 3, 3), {"pads": [1, 2, 0, 1]}),
+    "patches of few filters": Case((5, 40, 47, 51), (6, 40, 2, 3), {"strides": [2, 1], "dilations": [2, 3]}),
     "given weights": Case((1, 16, 6, 6), (20, 16, 3, 3), weights_vary=True),
     "given depthwise weights": Case((1, 8, 6, 6), (8, 1, 3, 3), {"group": 8}, weights_vary=True),
     "upsampled line": transposed((2, 16, 9), (16, 8, 16), strides=[8], pads=[4, 4]),
@@ -148,9 +148,9 @@ def test_a_network_of_any_image_size(backend: Backend, random: np.random.Generat
 @pytest.mark.on("emulator")
 def test_no_transposes_and_no_compiling_for_a_new_size(backend: Backend, random: np.random.Generator) -> None:
     session = backend.open(network(random))
-    session.run(None, {"x": integers(random, 2, 3, 12, 10)})
+    session.run(None, {"x": integers(random, 3, 3, 12, 10)})
     take_counters()
-    session.run(None, {"x": integers(random, 3, 3, 16, 14)})
+    session.run(None, {"x": integers(random, 4, 3, 16, 14)})
     # Five convolutions, a pool, the join, and two steps for each global pool.
     assert take_counters("kernel_launches", "compilations") == {"kernel_launches": 11}
 
@@ -197,7 +197,7 @@ def test_a_norm_far_from_zero(backend: Backend, random: np.random.Generator, cha
     )
     session = backend.open(made)
     # The second image has fewer pixels than its plan has pieces.
-    for height, width in (41, 37), (2, 3):
+    for height, width in (41, 37), (2, 2):
         x = normal(random, F32, 2, channels, height, width) + 1000
         x[0, 0, 0, 0] = 0
         rows = x.astype(np.float64).reshape(2, groups, -1)

@@ -41,7 +41,7 @@ pub(crate) fn is_quantized_sum(graph: &Graph, value: Value) -> bool {
     let source = |value: &Value| {
         let node = &graph[*value];
         let operand = node.inputs.iter().copied().find(|&input| graph.scalar(input).is_none())?;
-        let is_bytes = matches!(graph[operand].dtype, DType::U8 | DType::I8) && std::env::var("SX_ALL").is_err();
+        let is_bytes = matches!(graph[operand].dtype, DType::U8 | DType::I8);
         ((node.op.is_elementwise() || graph.is_reshape(*value)) && !is_bytes).then_some(operand)
     };
     let mut chain = successors(Some(value), source).take(LONGEST_CHAIN);

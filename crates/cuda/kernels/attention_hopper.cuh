@@ -7,7 +7,7 @@
 //   stages, query_stages    the depth of the rings
 #pragma once
 #include "attention_softmax.cuh"
-#include "ptx_hopper.cuh"
+#include "ptx_wide_hopper.cuh"
 
 // Slots that are filled and emptied in turn. `count` numbers the uses of the ring from 0.
 template <int Stages>

@@ -5,7 +5,7 @@
 // row, and the tokens in steps of 64 elements.
 #pragma once
 #include "product.cuh"
-#include "ptx_hopper.cuh"
+#include "ptx_wide_hopper.cuh"
 #include "weights.cuh"
 
 // The maps of a matrix. Each loads half of a block's rows.

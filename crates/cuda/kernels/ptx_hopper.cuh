@@ -272,7 +272,7 @@ __device__ constexpr const char* wgmma_order() {
 // is 32 bytes of T, n is twice the length of `sum` and a multiple of 16, and f32 is truncated to TF32. `b` is a
 // descriptor, and `a` is one too or four registers. Warp w holds rows 16w to 16w + 15 as for `mma`, with columns 8j to
 // 8j + 7 in sum[4j] to sum[4j + 3]. Only 16-bit types can be transposed. If T is u8 or i8, `b` is i8 and the sums are
-// i32.
+// i32. An n above 64 needs ptx_wide_hopper.cuh.
 // clang-format off
 #define WGMMA(n, i0, i1, i2, i3, i4, i5, i6, i7) \
   template <class T> \
@@ -304,48 +304,12 @@ __device__ constexpr const char* wgmma_order() {
 #define NAMES_32 NAMES_16 ", %8, %9, %10, %11, %12, %13, %14, %15"
 #define NAMES_48 NAMES_32 ", %16, %17, %18, %19, %20, %21, %22, %23"
 #define NAMES_64 NAMES_48 ", %24, %25, %26, %27, %28, %29, %30, %31"
-#define NAMES_80 NAMES_64 ", %32, %33, %34, %35, %36, %37, %38, %39"
-#define NAMES_96 NAMES_80 ", %40, %41, %42, %43, %44, %45, %46, %47"
-#define NAMES_112 NAMES_96 ", %48, %49, %50, %51, %52, %53, %54, %55"
-#define NAMES_128 NAMES_112 ", %56, %57, %58, %59, %60, %61, %62, %63"
-#define NAMES_144 NAMES_128 ", %64, %65, %66, %67, %68, %69, %70, %71"
-#define NAMES_160 NAMES_144 ", %72, %73, %74, %75, %76, %77, %78, %79"
-#define NAMES_176 NAMES_160 ", %80, %81, %82, %83, %84, %85, %86, %87"
-#define NAMES_192 NAMES_176 ", %88, %89, %90, %91, %92, %93, %94, %95"
-#define NAMES_208 NAMES_192 ", %96, %97, %98, %99, %100, %101, %102, %103"
-#define NAMES_224 NAMES_208 ", %104, %105, %106, %107, %108, %109, %110, %111"
-#define NAMES_240 NAMES_224 ", %112, %113, %114, %115, %116, %117, %118, %119"
-#define NAMES_256 NAMES_240 ", %120, %121, %122, %123, %124, %125, %126, %127"
 #define SUMS_16(r) SUMS(r, 0)
 #define SUMS_32(r) SUMS_16(r), SUMS(r, 8)
 #define SUMS_48(r) SUMS_32(r), SUMS(r, 16)
 #define SUMS_64(r) SUMS_48(r), SUMS(r, 24)
-#define SUMS_80(r) SUMS_64(r), SUMS(r, 32)
-#define SUMS_96(r) SUMS_80(r), SUMS(r, 40)
-#define SUMS_112(r) SUMS_96(r), SUMS(r, 48)
-#define SUMS_128(r) SUMS_112(r), SUMS(r, 56)
-#define SUMS_144(r) SUMS_128(r), SUMS(r, 64)
-#define SUMS_160(r) SUMS_144(r), SUMS(r, 72)
-#define SUMS_176(r) SUMS_160(r), SUMS(r, 80)
-#define SUMS_192(r) SUMS_176(r), SUMS(r, 88)
-#define SUMS_208(r) SUMS_192(r), SUMS(r, 96)
-#define SUMS_224(r) SUMS_208(r), SUMS(r, 104)
-#define SUMS_240(r) SUMS_224(r), SUMS(r, 112)
-#define SUMS_256(r) SUMS_240(r), SUMS(r, 120)
 WGMMA(16, 8, 9, 10, 11, 12, 13, 14, 15)
 WGMMA(32, 16, 17, 18, 19, 20, 21, 22, 23)
 WGMMA(48, 24, 25, 26, 27, 28, 29, 30, 31)
 WGMMA(64, 32, 33, 34, 35, 36, 37, 38, 39)
-WGMMA(80, 40, 41, 42, 43, 44, 45, 46, 47)
-WGMMA(96, 48, 49, 50, 51, 52, 53, 54, 55)
-WGMMA(112, 56, 57, 58, 59, 60, 61, 62, 63)
-WGMMA(128, 64, 65, 66, 67, 68, 69, 70, 71)
-WGMMA(144, 72, 73, 74, 75, 76, 77, 78, 79)
-WGMMA(160, 80, 81, 82, 83, 84, 85, 86, 87)
-WGMMA(176, 88, 89, 90, 91, 92, 93, 94, 95)
-WGMMA(192, 96, 97, 98, 99, 100, 101, 102, 103)
-WGMMA(208, 104, 105, 106, 107, 108, 109, 110, 111)
-WGMMA(224, 112, 113, 114, 115, 116, 117, 118, 119)
-WGMMA(240, 120, 121, 122, 123, 124, 125, 126, 127)
-WGMMA(256, 128, 129, 130, 131, 132, 133, 134, 135)
 // clang-format on

@@ -58,6 +58,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "product_small.cuh",
     "product_mma.cuh",
     "ptx_hopper.cuh",
+    "ptx_wide_hopper.cuh",
     "ptx_mma.cuh",
     "ptx.cuh",
     "types.cuh",

@@ -60,8 +60,7 @@ pub fn is_stem(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
         slide.dilation == 1 && slide.stride < taps.min(MOST_STEM_STRIDE + 1) && taps <= MOST_STEM_TAPS
     };
     // Float32 takes tensor cores four times as long, or more.
-    let is_worthwhile =
-        dtype != DType::F32 && std::env::var("SX_SHORT").is_err() || height * width * depth > SHORT_SUM as i64;
+    let is_worthwhile = dtype != DType::F32 || height * width * depth > SHORT_SUM as i64;
     conv.groups == Dim::ONE
         && depth <= NARROW as i64
         && conv.slides.iter().zip([height, width]).all(overlaps)

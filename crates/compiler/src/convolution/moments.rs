@@ -15,7 +15,7 @@ use crate::pattern::before_reshapes;
 pub const MOMENT_VECTORS: usize = 8;
 
 /// Pixels are cut into pieces for about this many blocks, each with at least this many vectors.
-const BLOCKS: i64 = 2048;
+const BLOCKS: i64 = 1024;
 const LEAST_VECTORS: i64 = 2048;
 
 /// A plain sum within these bounds is left to one generated kernel.

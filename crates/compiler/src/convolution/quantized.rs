@@ -168,7 +168,7 @@ pub(super) fn merge_siblings(graph: &Graph) -> Result<Graph> {
     graph.rewrite(|builder, value, new| {
         let (Op::Conv(conv), &[x, own]) = (&graph[value].op, &graph[value].inputs[..]) else { return Ok(None) };
         let family = families.get(&x).filter(|family| family.len() > 2 && family.contains(&own) && has_few_rows(x));
-        Ok(family.filter(|_| std::env::var("SX_APART").is_err()).map(|family| {
+        Ok(family.map(|family| {
             let weights: Vec<Expr> = family.iter().map(|&weights| builder.import(graph, weights)).collect();
             let before = family.iter().take_while(|&&weights| weights != own);
             let start = before.fold(Dim::ZERO, |start, &weights| start + graph[weights].shape[0]);

@@ -112,7 +112,7 @@ impl Block<'_, '_, '_> {
                 let call = self.writer.quantize(&x, quantization);
                 Element::exact(self.variable(node.dtype, &call))
             }
-            _ => match gelu_operand(graph, group, value).filter(|_| std::env::var("SX_GELU").is_err()) {
+            _ => match gelu_operand(graph, group, value).filter(|_| !self.writer.lowering.quantizes_dynamically()) {
                 Some(x) => {
                     let x = self.evaluate(x, position, condition).text;
                     Element::computed(self.variable(node.dtype, &format!("op::gelu({x})")), node.dtype)
@@ -249,10 +249,8 @@ impl Block<'_, '_, '_> {
             }
             _ => {
                 let call = self.shortcut(value, &operands[0].text);
-                // Dynamic quantization amplifies a last digit, so its products are rounded and not fused with a sum.
                 let is_rounded = self.writer.lowering.quantizes_dynamically()
-                    && (&node.op, dtype) == (&Op::Binary(Binary::Mul), DType::F32)
-                    && std::env::var("SX_FMA").is_err();
+                    && (&node.op, dtype) == (&Op::Binary(Binary::Mul), DType::F32);
                 let function = if is_rounded { "__fmul_rn".into() } else { function(&node.op) };
                 let call = call.unwrap_or_else(|| format!("{function}({arguments})"));
                 let call = if dtype.bits() < 8 { narrowed(dtype, &call) } else { call };

@@ -142,6 +142,9 @@ impl Tile {
         let (&Product { m, n, k, ref a, ref b, .. }, target) = (product, writer.lowering.target);
         let lanes = self.lanes(&writer, product, work);
         let (stages, shared_bytes) = self.memory(work, target);
+        if columns > 64 {
+            writer.include("ptx_wide_hopper.cuh");
+        }
         let prelude = product.prelude(&mut writer, "product_hopper.cuh", lanes);
 
         // Each axis after k has a size, a stride in rows and a tile's length.

@@ -7,26 +7,24 @@ use crate::codegen::{Geometry, Writer};
 use crate::families::conv::Windows;
 use crate::program::Target;
 
+/// A patch's windows.
+const HEIGHT: usize = 8;
 const WIDTH: usize = 16;
-
-/// Lines of windows and filters, from the largest patch to the smallest.
-const SHAPES: [(usize, usize); 5] = [(16, 64), (8, 64), (16, 32), (8, 32), (8, 16)];
 
 /// Up to this much shared memory, one block loads while another on its multiprocessor multiplies.
 const MOST_BYTES: usize = 96 << 10;
 
-/// How many threads share a multiprocessor, which leaves each 128 registers.
-const RESIDENT_THREADS: usize = 512;
+/// How many blocks share a multiprocessor, which leaves each thread 128 registers.
+const RESIDENT_BLOCKS: usize = 4;
 
 #[derive(Clone, Copy)]
 pub(super) struct Patch {
-    height: usize,
     columns: usize,
     shared_bytes: usize,
 }
 
 impl Patch {
-    /// The largest patch that fills the GPU, if a product would spend its time on gathering windows. A stem has no other
+    /// The most filters that fill the GPU, if a product would spend its time on gathering windows. A stem has no other
     /// kernel.
     pub fn choose(graph: &Graph, windows: &Windows, work: Workload, target: Target) -> Option<Self> {
         let [lines, line] = windows.slides[..] else { return None };
@@ -34,36 +32,33 @@ impl Patch {
         let words = windows.dtype.bytes(channels).div_ceil(4);
         let span = graph.sizes.fix(line.taps) as usize * words;
         let depth = taps * words / span * if windows.is_stem { span.next_multiple_of(8) } else { span };
-        let patch = |(height, columns): (usize, usize)| {
-            let reaches = [lines.reach(height.into()), line.reach(WIDTH.into())];
+        let reaches = [lines.reach(HEIGHT.into()), line.reach(WIDTH.into())];
+        let patch = |columns: usize| {
             let pixels: usize =
-                reaches.map(|reach| graph.sizes.fix(reach).min(MOST_BYTES as i64) as usize).iter().product();
-            let (columns, pitch) =
-                (columns.min(work.n.next_multiple_of(16)), if windows.is_stem { words } else { words | 4 });
-            let all_words = pixels * pitch + columns * (depth.next_multiple_of(8) + 4);
-            Self { height, columns, shared_bytes: (4 * all_words).next_multiple_of(VECTOR_BYTES) }
+                reaches.iter().map(|&reach| graph.sizes.fix(reach).min(MOST_BYTES as i64) as usize).product();
+            let columns = columns.min(work.n.next_multiple_of(16));
+            let all_words =
+                pixels * if windows.is_stem { words } else { words | 4 } + columns * (depth.next_multiple_of(8) + 4);
+            Self { columns, shared_bytes: (4 * all_words).next_multiple_of(VECTOR_BYTES) }
         };
         let fits = |patch: &Self| {
-            let fills = work.tiles(patch.height * WIDTH, patch.columns) >= target.multiprocessors as usize;
+            let fills = work.tiles(HEIGHT * WIDTH, patch.columns) >= target.multiprocessors as usize;
             fills && patch.shared_bytes <= MOST_BYTES && (!work.is_exact || patch.columns <= 32)
         };
-        let knob = std::env::var("SX_PATCH").unwrap_or_default();
-        let shapes = &SHAPES[knob.parse::<usize>().unwrap_or(1).max(1) - 1..];
         if windows.is_stem {
-            return shapes.iter().copied().map(patch).find(fits).or(SHAPES.last().copied().map(patch));
+            return Some([64, 32].map(patch).into_iter().find(fits).unwrap_or(patch(16)));
         }
         let is_narrow = 4 * words < PANEL_BYTES || work.n <= 32;
         let is_wide = graph.sizes.usual(windows.counts[1])? >= 3 * WIDTH as i64;
-        let is_plain = work.group.is_none() && !work.is_exact && knob != "0";
-        (is_narrow && is_wide && is_plain && line.taps != Dim::ONE)
-            .then(|| shapes[..2].iter().copied().map(patch).find(fits))?
+        let is_plain = work.group.is_none() && !work.is_exact && line.taps != Dim::ONE;
+        (is_narrow && is_wide && is_plain).then(|| patch(64)).filter(fits)
     }
 
     pub fn launch(self, mut writer: Writer, product: &Product, windows: &Windows, work: Workload) {
-        let (Self { height, columns, shared_bytes }, target) = (self, writer.lowering.target);
+        let (Self { columns, shared_bytes }, target) = (self, writer.lowering.target);
         let lanes = product.most_lanes(&writer).min(1 << (work.n | (columns / 4)).trailing_zeros());
         let body = format!(
-            "{}{}using Conv = PatchConv<{}, {}, {}, {}, {height}, {columns}, {lanes}, Geometry>;\n\
+            "{}{}using Conv = PatchConv<{}, {}, {}, {}, {HEIGHT}, {columns}, {lanes}, Geometry>;\n\
              static_assert(sizeof(Conv::Shared) == {shared_bytes});\n\
              Conv{{windows, {}, u32({}), {}}}.run({}, {}, epilogue);",
             product.prelude(&mut writer, "conv_patch.cuh", lanes),
@@ -78,8 +73,8 @@ impl Patch {
             writer.operand(&windows.view),
             writer.operand(&product.b.view),
         );
-        let (threads, parts) = (height * WIDTH, work.n.div_ceil(columns));
-        let resident = (RESIDENT_THREADS / threads).min(target.shared_bytes as usize / shared_bytes);
+        let (threads, parts) = (HEIGHT * WIDTH, work.n.div_ceil(columns));
+        let resident = RESIDENT_BLOCKS.min(target.shared_bytes as usize / shared_bytes);
         let blocks = (resident * target.multiprocessors as usize).next_multiple_of(parts);
         let geometry = Geometry::new(blocks.into(), threads as u32);
         let geometry = Geometry { shared_bytes: shared_bytes as u32, resident_blocks: resident as u32, ..geometry };

@@ -10,8 +10,10 @@ use crate::codegen::Writer;
 use crate::families::conv::Windows;
 use crate::lower::Lowering;
 
-/// The widest tile for an epilogue with several residuals.
+/// The widest tile for an epilogue with several residuals, or with so many steps that it takes longer than the
+/// product.
 const BUSY_COLUMNS: usize = 64;
+const MANY_STEPS: usize = 30;
 
 /// Adds the kernel for windows whose channels are whole vectors, and for dense `weights`.
 pub(in crate::families) fn lower_windows(
@@ -25,16 +27,13 @@ pub(in crate::families) fn lower_windows(
     let (n, k, leading) = (graph[anchor].columns(), windows.taps() * windows.depth(), windows.leading());
     let [taps, channels, filters, stored] =
         [windows.taps(), windows.depth(), n, graph[weights.base].count()].map(|size| graph.sizes.fix(size) as usize);
+    let steps = group.members.iter().filter(|&&member| graph[member].op.is_elementwise()).count();
     let work = Workload {
         m: if windows.slides.is_empty() { usual_rows(graph, windows.count()) } else { windows.usual_count(graph) },
         n: filters,
         readable: stored / (taps * channels),
         group: (windows.groups != Dim::ONE).then(|| filters / graph.sizes.fix(windows.groups) as usize),
-        widest: if residuals(graph, group, anchor) > 1 {
-            BUSY_COLUMNS
-        } else {
-            std::env::var("SX_WIDE").map_or(usize::MAX, |x| x.parse().unwrap())
-        },
+        widest: if residuals(graph, group, anchor) > 1 || steps > MANY_STEPS { BUSY_COLUMNS } else { usize::MAX },
         panels: dtype.bytes(taps * channels).div_ceil(PANEL_BYTES),
         is_exact: dtype == DType::F32 && !target.use_tf32,
         is_gated: false,
