@@ -62,9 +62,6 @@ pub(crate) fn is_dequantized(graph: &Graph, value: Value) -> bool {
 
 /// Whether `value` is a product plus a few other terms.
 pub(crate) fn is_residual_sum(graph: &Graph, value: Value) -> bool {
-    if std::env::var("SX_NOHOST").is_ok() {
-        return false;
-    }
     let mut terms = vec![graph.storage(value)];
     for _ in 0..RESIDUAL_DEPTH {
         let sums = terms.iter().filter(|&&term| matches!(graph[term].op, Op::Cast | Op::Binary(Binary::Add)));

@@ -26,8 +26,9 @@ struct DenseTiles {
 // Tall:       a cluster has that many tiles along m, and each block loads its part of `b` for all of them.
 // Splits:     or it divides k among that many blocks. The grid then has a cluster for each tile.
 // Gated:      the two halves of the columns are the same rows of two matrices, which give one result.
+// Passing:    all tiles that need a part of `b` read it at about the same time, so the cache needn't keep it.
 template <class T, bool Exact, int GroupRows, int Groups, bool TakeTurns, int Columns, int Stages, int V, int Tall,
-          int Splits, bool Gated>
+          int Splits, bool Gated, bool Passing>
 struct HopperProduct {
   static constexpr int rows = TakeTurns ? GroupRows : GroupRows * Groups;
   static constexpr int matrices = Gated ? 2 : 1, width = Columns / matrices;
@@ -82,11 +83,7 @@ struct HopperProduct {
 #pragma unroll
     for (int i = 0; i < matrices; ++i) {
       u8* to = shared.stages[stage][0].b + (i * width + offset) * 128;
-      if constexpr (Tall == 1) {
-        load_tile(to, *maps[i], shared.loaded[stage], x, 0, 0, 0, band);
-      } else {
-        multicast_tile(to, *maps[i], shared.loaded[stage], (1 << Tall) - 1, x, 0, 0, 0, band);
-      }
+      share_tile<Tall, Passing>(to, *maps[i], shared.loaded[stage], x, 0, 0, 0, band);
     }
   }
 

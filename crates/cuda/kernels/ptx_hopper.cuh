@@ -143,11 +143,25 @@ __device__ __forceinline__ void load_tile(void* to, const TensorMap& map, Barrie
   LOAD_TILE("5d", " [%0], [%1, {%3, %4, %5, %6, %7}], [%2];", "r"(x), "r"(y), "r"(z), "r"(w), "r"(v));
 }
 
-// The same, to `to` and `done` in every block of the cluster whose bit is set in `blocks`.
-__device__ __forceinline__ void multicast_tile(void* to, const TensorMap& map, Barrier& done, u16 blocks, int x, int y,
-                                               int z, int w, int v) {
-  LOAD_TILE("5d", ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;", "r"(x), "r"(y), "r"(z), "r"(w),
-            "r"(v), "h"(blocks));
+// The same, to `to` and `done` in each of a cluster's `Blocks` blocks. The cache gives up what is `Passing` first.
+template <int Blocks, bool Passing>
+__device__ __forceinline__ void share_tile(void* to, const TensorMap& map, Barrier& done, int x, int y, int z, int w,
+                                           int v) {
+  constexpr u16 blocks = (1 << Blocks) - 1;
+  u64 policy;
+  if constexpr (Passing) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  if constexpr (Blocks > 1 && Passing) {
+    LOAD_TILE("5d", ".multicast::cluster.L2::cache_hint [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8, %9;", "r"(x),
+              "r"(y), "r"(z), "r"(w), "r"(v), "h"(blocks), "l"(policy));
+  } else if constexpr (Blocks > 1) {
+    LOAD_TILE("5d", ".multicast::cluster [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;", "r"(x), "r"(y), "r"(z), "r"(w),
+              "r"(v), "h"(blocks));
+  } else if constexpr (Passing) {
+    LOAD_TILE("5d", ".L2::cache_hint [%0], [%1, {%3, %4, %5, %6, %7}], [%2], %8;", "r"(x), "r"(y), "r"(z), "r"(w),
+              "r"(v), "l"(policy));
+  } else {
+    load_tile(to, map, done, x, y, z, w, v);
+  }
 }
 
 // The same for a map of windows: loads a run of them from the one whose first pixel is `corner` in `image`, and of each

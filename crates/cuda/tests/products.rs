@@ -204,14 +204,19 @@ fn hopper_fuses_the_epilogue_at_every_size() {
 }
 
 #[test]
-fn large_plain_products_go_to_the_library_unless_they_are_true_float32() {
-    for (dtype, use_tf32, family) in [(F16, false, LIBRARY), (F32, true, LIBRARY), (F32, false, "product_hopper")] {
+fn deep_plain_products_go_to_the_library_unless_they_are_true_float32_or_wide() {
+    let (ours, narrow, wide) = ("product_hopper", [20_000, 800], [4096, 4096]);
+    for (dtype, use_tf32, [m, n], family) in [
+        (F16, false, narrow, LIBRARY),
+        (F32, true, narrow, LIBRARY),
+        (F32, false, narrow, ours),
+        (F16, false, wide, ours),
+    ] {
         let builder = Builder::new(Arc::default());
-        let [a, b] = [0, 1].map(|number| builder.input(number, dtype, &[5000.into(), 4800.into()]));
-        let graph =
-            builder.graph(&[a.matmul(b.slice(0, 0, 4000).transposed()) + builder.input(2, dtype, &[4000.into()])]);
+        let [a, b] = [0, 1].map(|number| builder.input(number, dtype, &[m.into(), 4800.into()]));
+        let graph = builder.graph(&[a.matmul(b.slice(0, 0, n).transposed()) + builder.input(2, dtype, &[n.into()])]);
         let program = lower(&graph, Target { use_tf32, ..Target::H100 }, &Folder::default()).unwrap();
-        assert!(program.launches.len() == 1 && describe(&program, false).contains(family), "{dtype}");
+        assert!(program.launches.len() == 1 && describe(&program, false).contains(family), "{dtype} {n}");
     }
 }
 

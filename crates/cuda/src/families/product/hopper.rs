@@ -26,11 +26,6 @@ pub(super) struct Tile {
 impl Tile {
     /// The tile that should finish first, if the number of columns allows any.
     pub fn choose(work: Workload, target: Target) -> Option<Self> {
-        if let Ok(spec) = std::env::var(format!("SX_H{}x{}", work.n, work.panels * 64)) {
-            let v: Vec<usize> = spec.split('-').map(|x| x.parse().unwrap()).collect();
-            let [group_rows, groups, turns, columns, tall, splits] = v[..] else { panic!() };
-            return Some(Self { group_rows, groups, take_turns: turns > 0, columns, tall, splits });
-        }
         let mut tiles = Vec::new();
         for (group_rows, groups, take_turns) in [(64, 1, false), (64, 2, false), (128, 2, true), (64, 2, true)] {
             for columns in (16..=256).step_by(16) {
@@ -48,9 +43,14 @@ impl Tile {
 
     /// Whether two blocks should share each load of weights that come from memory. That also saves power, and so time.
     fn streams_in_pairs(self, work: Workload) -> bool {
-        let least = std::env::var("SX_STREAM").map_or(STREAMED_BYTES, |x| x.parse::<usize>().unwrap() << 20);
+        let down = work.m.div_ceil(self.rows());
         let halves = self.splits == 1 && self.rows() == 128 && self.width(work).is_multiple_of(64);
-        halves && !work.is_exact && work.weight_bytes() >= least && work.m.div_ceil(self.rows()).is_multiple_of(2)
+        halves && !work.is_exact && work.weight_bytes() >= STREAMED_BYTES && down.is_multiple_of(2)
+    }
+
+    /// Whether the tile moves so little that it beats cuBLASLt once the GPU runs into its power limit.
+    pub fn is_frugal(self) -> bool {
+        self.tall > 1 && self.columns == 256 && std::env::var("SX_BLAS").is_err()
     }
 
     fn is_possible(self, work: Workload, target: Target) -> bool {
@@ -88,10 +88,11 @@ impl Tile {
         // Blocks contend for the cache.
         let step = loading.max(multiplying).max(150.0) + rim * busy * 0.5;
         let (waves, steps) = (self.waves(work, target) as f64, work.panels.div_ceil(self.splits) as f64);
+        let results = (self.rows() * self.width(work)) as f64;
         let finishing = match self {
-            Self { take_turns: true, .. } => area / 7.0,
-            Self { groups: 2, .. } => waves * area / 10.0,
-            _ => waves * area / 7.0,
+            Self { take_turns: true, .. } => results / 7.0,
+            Self { groups: 2, .. } => waves * results / 10.0,
+            _ => waves * results / 7.0,
         };
         let gathering = if self.splits > 1 { 700.0 + area / 12.0 } else { 0.0 };
         // On an idle multiprocessor, the next kernel starts early.
@@ -142,6 +143,8 @@ impl Tile {
         let (&Product { m, n, k, ref a, ref b, .. }, target) = (product, writer.lowering.target);
         let lanes = self.lanes(&writer, product, work);
         let (stages, shared_bytes) = self.memory(work, target);
+        let is_passing =
+            work.weight_bytes() >= STREAMED_BYTES / 2 && work.m <= 4 * self.rows() && std::env::var("SX_KEEP").is_err();
         if columns > 64 {
             writer.include("ptx_wide_hopper.cuh");
         }
@@ -178,7 +181,7 @@ impl Tile {
 
         let body = format!(
             "{prelude}{tiles}using Product = HopperProduct<{}, {}, {group_rows}, {groups}, {take_turns}, {columns}, {stages}, \
-             {lanes}, {tall}, {splits}, {}>;\n\
+             {lanes}, {tall}, {splits}, {}, {is_passing}>;\n\
              static_assert(sizeof(Product::Shared) <= {shared_bytes} && Product::threads == {});\n\
              Product{{{}, {}, {}}}.run(a, {b}, {other}, epilogue);",
             product.element(),

@@ -215,16 +215,15 @@ impl Choice {
         let work = Workload::of(graph, product, target)?;
         if work.m <= FEW_ROWS || is_stream_of_weights(sizes, m, work.weight_bytes()) {
             let work = Workload { m: FEW_ROWS, ..work };
-            if work.panels >= DEEP_PANELS && std::env::var("SX_FEWH").is_ok() {
-                return Some(Self::Hopper(hopper::Tile::choose(work, target)?, work));
-            }
             return Some(Self::Mma(mma::Tile::choose(work, target), work));
         }
         let is_deep = work.panels >= DEEP_PANELS && work.tiles(128, 256) >= 3 * target.multiprocessors as usize;
-        if is_deep && !work.is_exact && library::Epilogue::of(graph, group, product).is_some() {
+        let tile = target.is_hopper().then(|| hopper::Tile::choose(work, target)).flatten();
+        let suits_library = is_deep && !work.is_exact && !tile.is_some_and(hopper::Tile::is_frugal);
+        if suits_library && library::Epilogue::of(graph, group, product).is_some() {
             return None;
         }
-        match target.is_hopper().then(|| hopper::Tile::choose(work, target)).flatten() {
+        match tile {
             Some(tile) => Some(Self::Hopper(tile, work)),
             None => (work.m <= MOST_MMA_ROWS).then(|| Self::Mma(mma::Tile::choose(work, target), work)),
         }

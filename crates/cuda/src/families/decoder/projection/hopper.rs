@@ -14,8 +14,8 @@ const BARRIER_BYTES: usize = 768;
 const RESERVED_BYTES: usize = 1024;
 
 /// The warpgroups and tokens of a block.
-const SHAPES: [(usize, usize); 9] =
-    [(2, 16), (1, 16), (2, 32), (1, 32), (2, 64), (1, 64), (2, 128), (1, 128), (2, 256)];
+const SHAPES: [(usize, usize); 10] =
+    [(2, 16), (1, 16), (2, 32), (1, 32), (2, 64), (1, 64), (2, 128), (1, 128), (2, 256), (1, 256)];
 
 /// The tokens that a block with several tiles finishes at a time.
 const ROUND: usize = 64;
@@ -38,7 +38,7 @@ impl Tile {
         tiles.retain(|tile| tile.splits <= problem.stages());
         let tile = tiles.into_iter().min_by_key(|tile| tile.cycles(problem, rows, target)).expect("k has a stage");
         let has_waves = tile.splits == 1 && tile.blocks(problem, rows) > target.multiprocessors as usize;
-        Self { is_persistent: has_waves && tile.resident() == 1 && std::env::var("SX_ONCE").is_err(), ..tile }
+        Self { is_persistent: has_waves && tile.resident() == 1, ..tile }
     }
 
     fn rows(self) -> usize {
@@ -66,6 +66,9 @@ impl Tile {
             let gathering = if self.splits > 1 { 1000 + area / 5 } else { 0 };
             steps * step + gathering + 1500 + area / 11
         };
+        if std::env::var("SX_LONE").is_err() {
+            return in_turn.div_ceil(self.resident()) * wave(self.resident());
+        }
         in_turn / self.resident() * wave(self.resident()) + in_turn % self.resident() * wave(1)
     }
 
@@ -84,8 +87,6 @@ impl Tile {
         let (input, sums) = (self.tokens * ROW_BYTES, self.round() * (self.rows() + 4) * 4);
         let beside = BARRIER_BYTES + if self.is_persistent { sums } else { 0 };
         let room = (target.shared_bytes as usize + RESERVED_BYTES) / self.resident() - RESERVED_BYTES - beside;
-        let knob = std::env::var("SX_ROOM").ok().filter(|_| self.resident() > 1);
-        let room = knob.map_or(room, |room| room.parse::<usize>().unwrap() << 10);
         // The weights come from further away, so their ring reaches twice as far along k.
         let needed = if self.is_persistent { 8 } else { problem.stages().div_ceil(self.splits).clamp(2, 8) };
         let least = (room / (weights + problem.steps().div_ceil(2) * input)).clamp(2, needed);
