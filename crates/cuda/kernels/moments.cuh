@@ -3,29 +3,36 @@
 #pragma once
 #include "reduce.cuh"
 
-// A block takes one piece of `Across` vectors of `V` channels, and reads it once. Squares are taken around the piece's
-// first pixel, which is near enough to its mean that little cancels.
+// A block takes one piece of `Across` vectors of `V` channels, and reads it once. Squares are taken around the median
+// of three of the piece's pixels, which is near enough to its mean that little cancels.
 template <class T, int Channels, int V, int Across, int Threads>
 struct Moments {
   static constexpr int down = Threads / Across, width = Across * V, slabs = (Channels - 1) / width + 1;
   static constexpr int ahead = 8;
 
-  // For each channel: the sum, and those of the differences from the first pixel and of their squares.
+  // For each channel: the sum, and those of the differences from the median and of their squares.
   using Sums = float[3][V];
 
   static INLINE void add_pixels(Sums& sums, const T* x, u32 count) {
-    const auto first = load<V>(x);
+    const auto sample = [&](u32 pixel) { return load<V>(x + i64(pixel) * Channels); };
+    const auto first = sample(0), middle = sample(count / 2), last = sample(count - 1);
+    float median[V];
+#pragma unroll
+    for (int c = 0; c < V; ++c) {
+      const float a = float(first.at[c]), b = float(middle.at[c]);
+      median[c] = fmaxf(fminf(a, b), fminf(fmaxf(a, b), float(last.at[c])));
+    }
 #pragma unroll 1
     for (u32 pixel = threadIdx.x / Across; pixel < count; pixel += ahead * down) {
       Vector<T, V> values[ahead];
 #pragma unroll
-      for (int i = 0; i < ahead; ++i) values[i] = load<V>(x + i64(min(pixel + i * down, count - 1)) * Channels);
+      for (int i = 0; i < ahead; ++i) values[i] = sample(min(pixel + i * down, count - 1));
 #pragma unroll
       for (int i = 0; i < ahead; ++i) {
         if (pixel + i * down >= count) break;
 #pragma unroll
         for (int c = 0; c < V; ++c) {
-          const float value = float(values[i].at[c]), difference = value - float(first.at[c]);
+          const float value = float(values[i].at[c]), difference = value - median[c];
           sums[0][c] += value, sums[1][c] += difference, sums[2][c] += difference * difference;
         }
       }
