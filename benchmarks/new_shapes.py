@@ -63,7 +63,8 @@ def ratios(name: str, model: Path) -> list[float]:
     _, ranges, draw = STREAMS[name]
     _, session = race.open_session("sardonyx", model)
     found = []
-    for feeds in [draw(*shape) for shape in shuffled_shapes(ranges, WARM + TIMED)]:
+    for shape in shuffled_shapes(ranges, WARM + TIMED):
+        feeds = draw(*shape)
         first, _, *later = (milliseconds(session, feeds) for _ in range(7))
         found.append(first / statistics.median(later))
     return found[WARM:]

@@ -11,7 +11,6 @@ pub use describe::describe;
 pub use lower::lower;
 pub use runtime::{DeviceTensor, Executable, Foresee, Gpu, GpuOptions, Input, LaunchProfile, Output, Transfer};
 pub use sardonyx_driver as driver;
-pub use sardonyx_driver::probe;
 
 macro_rules! headers {
     ($($name:literal),* $(,)?) => { &[$(($name, include_str!(concat!("../kernels/", $name)))),*] };

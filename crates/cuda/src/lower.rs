@@ -10,9 +10,7 @@ use crate::program::{Argument, Buffer, BufferId, Kernel, Pointer, Program, Role,
 
 /// The program that computes `graph` on `target`. It holds while the graph's guards do, to which this adds.
 pub fn lower(graph: &Graph, target: Target, folder: &Folder) -> Result<Program> {
-    let span = crate::probe::span("optimize");
     let mut graph = optimize(graph, folder, target.is_hopper())?;
-    drop(span);
     let groups = fuse(&mut graph, families::opaque);
     let (program, shared, buffers, uses, sought, in_step) = Default::default();
     let mut lowering = Lowering { graph: &graph, target, program, shared, buffers, sought, step: 0, uses, in_step };

@@ -261,7 +261,6 @@ pub struct PreparedProduct {
 
 impl PreparedProduct {
     pub fn new(context: &'static Context, product: Product) -> Result<Self> {
-        let _span = crate::probe::span("prepare_blas");
         let blas = context.blas()?;
         let (lt, Product { element, result, batch, m, n, k, a, b, c, d, .. }) = (blas.lt, product.clone());
         let (operation, preference) = (Descriptor::operation(lt, &product)?, Descriptor::preference(lt, &product)?);

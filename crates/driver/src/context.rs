@@ -102,7 +102,6 @@ impl Context {
 
     /// Runs `destroy` in this context. In a forked child, where the handles mean nothing, it does not.
     pub(crate) fn release(&'static self, destroy: impl FnOnce(&Api) -> i32) {
-        let _span = crate::probe::span("release");
         if let Ok(_entered) = self.enter() {
             destroy(self.api);
         }

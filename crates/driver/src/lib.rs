@@ -14,7 +14,6 @@ mod kernel;
 mod library;
 mod memory;
 mod nvrtc;
-pub mod probe;
 mod stream;
 
 pub use amendments::{Amendments, Table};

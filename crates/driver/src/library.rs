@@ -112,7 +112,7 @@ pub(crate) use functions;
 /// Calls a function of a table, and turns its status into a `Result` with the table's `failure`.
 macro_rules! call {
     ($table:expr, $name:ident($($argument:expr),* $(,)?)) => {
-        match ($crate::probe::span(stringify!($name)), ($table.$name)($($argument),*)).1 {
+        match ($table.$name)($($argument),*) {
             0 => Ok(()),
             status => Err($table.failure(stringify!($name), status)),
         }

@@ -22,12 +22,16 @@ const ADAPTED_SHARE: usize = 4;
 /// The most room that a scratch buffer gets beyond its size once it has grown, so that the others seldom move.
 const MOST_HEADROOM_BYTES: usize = 1 << 20;
 
+/// The steps of a scout's first graph. Each later one is as long as the host can work out while the last one runs.
+const FIRST_PIECE: usize = 8;
+const PIECE_GROWTH: usize = 3;
+
 /// What an instance is kept for, which decides how its steps are grouped into graphs.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Purpose {
     /// Sizes that come again: as few graphs as can be.
     Repeat,
-    /// One new set of sizes after another: a chain of growing graphs, each patched while those before it run.
+    /// One new set of sizes after another: a chain of growing graphs, each worked out while those before it run.
     Scout,
 }
 
@@ -202,19 +206,14 @@ impl Instance {
         self.update(0..self.steps.len())?;
         let replay = |steps: Range<usize>| {
             let mut replay = match self.purpose {
-                Purpose::Scout if std::env::var_os("SARDONYX_AMEND").is_some() => {
-                    Replay::amendable(self.context, stream, &self.steps, steps, gpu.amending_kernel()?)
-                }
-                _ => Replay::plain(stream, &mut self.steps, steps),
+                Purpose::Repeat => Replay::plain(stream, &mut self.steps, steps),
+                Purpose::Scout => Replay::amendable(self.context, stream, &self.steps, steps, gpu.amending_kernel()?),
             }?;
             replay.graph.upload(stream).map(|()| replay)
         };
         match pieces(&self.loaded, self.purpose).into_iter().map(replay).collect() {
             Ok(replays) => (self.replays, self.runs_until_capture) = (replays, None),
             Err(error) => {
-                if std::env::var_os("SARDONYX_AMEND").is_some() {
-                    eprintln!("{error}");
-                }
                 tracing::warn!("launching without a CUDA graph for now: {error}");
                 self.runs_until_capture = Some(RUNS_BETWEEN_CAPTURES);
             }
@@ -223,22 +222,20 @@ impl Instance {
     }
 }
 
-/// The steps that become graphs. A library's node can't be patched, so a call that is bound to change stays between them.
+/// The steps that become graphs. One that is bound to change, but can't in a graph, stays between them.
 fn pieces(loaded: &Loaded, purpose: Purpose) -> Vec<Range<usize>> {
-    let is_port = |&id: &BufferId| matches!(loaded.program.buffers[id].role, Role::Input(_) | Role::Output(_));
-    let changes = |position: usize| purpose == Purpose::Scout || loaded.uses.buffers[position].iter().any(is_port);
-    let is_plain = |position: usize| {
-        loaded.program.launches[position]
-            .work
-            .as_kernel()
-            .is_some_and(|kernel| purpose == Purpose::Repeat || !kernel.is_cooperative)
+    let Loaded { program, uses, .. } = loaded;
+    let is_port = |&id: &BufferId| matches!(program.buffers[id].role, Role::Input(_) | Role::Output(_));
+    let joins = |&position: &usize| match (purpose, program.launches[position].work.as_kernel()) {
+        (Purpose::Repeat, kernel) => kernel.is_some() || !uses.buffers[position].iter().any(is_port),
+        (Purpose::Scout, kernel) => kernel.is_some_and(|kernel| !kernel.is_cooperative),
     };
-    let knob = std::env::var("SARDONYX_PIECES").unwrap_or("6".into());
-    let lengths: Vec<usize> = knob.split(',').filter_map(|length| length.parse().ok()).collect();
-    let (mut pieces, mut start, count) = (Vec::new(), 0, loaded.kernels.len());
+    let (mut pieces, mut start, count) = (Vec::new(), 0, program.launches.len());
     while start < count {
-        let most = if purpose == Purpose::Scout { lengths[pieces.len().min(lengths.len() - 1)] } else { count };
-        let length = (start..count).take(most).take_while(|&at| is_plain(at) || !changes(at)).count();
+        let wanted = if purpose == Purpose::Scout { FIRST_PIECE.max(PIECE_GROWTH * start) } else { count };
+        // A short rest is not worth a graph of its own.
+        let most = if count - start <= wanted * 3 / 2 { count } else { wanted };
+        let length = (start..count).take(most).take_while(joins).count();
         pieces.push(start..start + length);
         start += length.max(1);
     }

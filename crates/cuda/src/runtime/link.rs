@@ -47,16 +47,22 @@ impl Link {
         outcome.map_err(failed)
     }
 
+    /// Makes the couriers that an upload of `bytes` takes, and says how many that is.
+    pub fn make_room(&mut self, bytes: usize) -> driver::Result<usize> {
+        let count = threads(bytes);
+        while self.couriers.len() < count {
+            let (chunks, event) = (PinnedMemory::new(self.context, 2 * CHUNK_BYTES)?, || Event::new(self.context));
+            self.couriers.push(Courier { chunks, sent: [event()?, event()?], turn: 0 });
+        }
+        Ok(count)
+    }
+
     /// Queues copies of host data to device addresses. The data has been read when this returns.
     ///
     /// # Safety
     /// The device ranges must stay valid until the stream has done the copies.
     pub unsafe fn upload(&mut self, copies: &[(u64, &[u8])]) -> driver::Result<()> {
-        let count = threads(copies.iter().map(|(_, data)| data.len()).sum());
-        while self.couriers.len() < count {
-            let (chunks, event) = (PinnedMemory::new(self.context, 2 * CHUNK_BYTES)?, || Event::new(self.context));
-            self.couriers.push(Courier { chunks, sent: [event()?, event()?], turn: 0 });
-        }
+        let count = self.make_room(copies.iter().map(|(_, data)| data.len()).sum())?;
         let chunks = copies.iter().flat_map(|&(to, data)| (to..).step_by(CHUNK_BYTES).zip(data.chunks(CHUNK_BYTES)));
         let mut loads: Vec<_> =
             self.couriers[..count].iter_mut().map(|courier| (Mutex::new(courier), Vec::new())).collect();

@@ -65,16 +65,13 @@ struct Run<'a> {
 impl Executable {
     /// Runs the program for these values of its symbols and waits for it. Returns the [`Output::Host`] tensors.
     pub fn run(&self, symbols: &[i64], inputs: &[Input], outputs: &[Output]) -> Result<Vec<Tensor>> {
-        let _span = driver::probe::span("executable");
         let mut run = Run { gpu: &self.gpu, inputs, outputs, landings: vec![], isolated: vec![], stopwatch: None };
         self.on_a_lane(|lane| {
-            let span = driver::probe::span("prepare");
             let mut instance = lane.repertoire.take(self.gpu.0.context, &self.loaded, symbols)?;
             if instance.purpose == Purpose::Scout && !instance.is_bound() && !run.updates_in_place() {
                 lane.make_room(&self.gpu, &instance);
             }
             lane.bind(&mut run, &mut instance, &self.loaded)?;
-            drop(span);
             // SAFETY: the instance was just bound, and we wait even if only a part was queued.
             let queued = unsafe { lane.queue(&mut run, &mut instance) };
             let waited = lane.link.stream.synchronize().map_err(failed);
@@ -88,7 +85,7 @@ impl Executable {
     pub fn rehearse(&self, symbols: &[i64]) -> Result<()> {
         let (context, loaded) = (self.gpu.0.context, &self.loaded);
         self.on_a_lane(|lane| {
-            if lane.repertoire.has_scout(loaded) && std::env::var_os("SARDONYX_PIECES").is_none() {
+            if lane.repertoire.has_scout(loaded) {
                 return Ok(());
             }
             let mut scout = Box::new(Instance::new(context, loaded, symbols, Purpose::Scout, 0)?);
@@ -128,8 +125,15 @@ impl Lane {
     /// Sets memory aside for sizes larger than a new scout's, since getting it takes longer than a small run does.
     fn make_room(&mut self, gpu: &Gpu, scout: &Instance) {
         let (program, uses) = (&scout.loaded.program, &scout.loaded.uses);
-        let outputs = uses.ports.iter().filter(|&&id| matches!(program.buffers[id].role, Role::Output(_)));
-        let result_bytes = outputs.map(|&id| scout.bytes[id]).max().unwrap_or(0);
+        let largest = |is: fn(&Role) -> bool| {
+            uses.ports.iter().filter(|&&id| is(&program.buffers[id].role)).map(|&id| scout.bytes[id]).max().unwrap_or(0)
+        };
+        let result_bytes = largest(|role| matches!(role, Role::Output(_)));
+        let input_bytes = largest(|role| matches!(role, Role::Input(_)));
+        if input_bytes > TRAY_BYTES / 8 {
+            // A run that needs them reports a failure.
+            let _ = self.link.make_room(4 * input_bytes);
+        }
         pin_ahead(gpu.0.context, result_bytes * EXPECTED_GROWTH);
         let bytes = (scout.scratch.1 + result_bytes).saturating_mul(EXPECTED_GROWTH).min(MOST_BYTES_SET_ASIDE);
         let bytes = bytes + if uses.has_blas { WORKSPACE_BYTES } else { 0 };

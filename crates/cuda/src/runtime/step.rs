@@ -66,7 +66,6 @@ impl Step {
         symbols: &[i64],
         to: &Addresses,
     ) -> Result<()> {
-        let _span = driver::probe::span("update");
         let address = |pointer: Pointer| to.buffers[pointer.buffer].wrapping_add_signed(pointer.offset.eval(symbols));
         match (self, work) {
             (Self::Kernel { geometry, arguments, sized, .. }, Work::Kernel(kernel)) => {

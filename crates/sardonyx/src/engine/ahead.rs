@@ -8,10 +8,12 @@ use std::sync::atomic::Ordering;
 
 use rustc_hash::FxHashSet;
 use sardonyx_cuda::program::Program;
-use sardonyx_ir::{Error, Graph, Guard, Result};
-use sardonyx_onnx::{Entry, Segment};
+use sardonyx_ir::{Error, Graph, Guard, Node, Op, Result, Tensor};
+use sardonyx_onnx::Segment;
 
-use super::plan::{Plan, evaluate};
+use super::cache::Link;
+use super::plan::{Choice, Plan, evaluate};
+use super::values::Register;
 use super::{Engine, evaluate_alone};
 
 /// The most plans that are compiled ahead at a time, and the most for each processor.
@@ -30,6 +32,9 @@ const MOST_VARIED: usize = 3;
 /// Guesses reach this many times the product of the varying sizes, or [`LEAST_REACH`].
 const REACH: i64 = 16;
 const LEAST_REACH: i64 = 2048;
+
+/// What the sizes of a segment among several are multiplied by.
+const SCALES: [f64; 4] = [2.0, 0.5, 4.0, 0.25];
 
 /// The symbols of an entry's first run, and which of them have had another value since.
 #[derive(Default)]
@@ -82,26 +87,50 @@ impl Engine {
         segments.filter_map(|segment| self.backend.lower(&segment.graph)?.ok()).collect()
     }
 
-    /// Adds plans for the sizes around `symbols`. A guess may not suit the model, so a failure here is no error: a run
-    /// that meets its cause reports it.
-    pub(super) fn compile_ahead(&self, entry: &Entry, symbols: &[i64], varying: &[usize], known: &[Arc<Plan>]) {
+    /// Adds plans for the sizes around `symbols`, for a model of one segment.
+    pub(super) fn compile_around(&self, link: Link, symbols: &[i64], varying: &[usize]) {
+        let trace = |guess: &[i64]| {
+            let traced = self.model.trace(link.entry, guess, &evaluate_without_inputs);
+            traced.ok().filter(|segment| segment.probes.is_empty())
+        };
+        self.compile_ahead(link, guesses(symbols, varying), trace);
+    }
+
+    /// Adds plans for multiples of this run's sizes, when a segment among several first gets other sizes. They are
+    /// scaled together, those read from `inputs` too, since nothing says how they depend on each other.
+    pub(super) fn compile_multiples(&self, link: Link, entry_symbols: usize, choice: &Choice, inputs: &[Register]) {
+        if !self.backend.compiles_kernels() || !choice.is_first_to_vary() || self.cache.plans(link).len() > 1 {
+            return;
+        }
+        let guesses = SCALES.map(|scale| choice.symbols.iter().map(|&size| scaled(size, scale)).collect::<Vec<_>>());
+        let trace = |guess: &[i64]| {
+            let scale = SCALES[guesses.iter().position(|known| known == guess)?];
+            self.model.trace(link.entry, &guess[..entry_symbols], &|graph| evaluate_scaled(graph, inputs, scale)).ok()
+        };
+        self.compile_ahead(link, guesses.to_vec(), trace);
+    }
+
+    /// Adds plans for those guesses of all symbols that have none, and readies every plan of the entry for new sizes.
+    /// A guess may not suit the model, so a failure here is no error: a run that meets its cause reports it.
+    fn compile_ahead(&self, link: Link, guesses: Vec<Vec<i64>>, trace: impl Fn(&[i64]) -> Option<Segment>) {
+        let known = self.cache.plans(link);
         let mut kernels: FxHashSet<_> = known.iter().flat_map(|plan| plan.kernel_sources()).collect();
         let (most, enough_kernels) = (most_plans(), kernels.len() + ENOUGH_KERNELS);
-        // The guards of the others speak of symbols that only a run's values give.
-        let known = known.iter().filter(|plan| plan.depends_only_on_sizes());
-        let mut covered: Vec<Vec<Guard>> = known.map(|plan| plan.guards.clone()).collect();
+        // The number of each plan's symbols, and its guards.
+        let mut covered: Vec<_> = known.iter().map(|plan| (plan.hints.len(), plan.guards.clone())).collect();
         let (mut segments, mut programs, mut failures) = (Vec::new(), Vec::new(), 0);
-        for guess in guesses(symbols, varying) {
+        for guess in guesses {
+            let covers = |(count, guards): &(usize, Vec<Guard>)| {
+                *count == guess.len() && guards.iter().all(|guard| guard.holds(&guess))
+            };
             if segments.len() == most || failures == most || kernels.len() >= enough_kernels {
                 break;
-            } else if covered.iter().any(|guards| guards.iter().all(|guard| guard.holds(&guess))) {
+            } else if covered.iter().any(covers) {
                 continue;
             }
-            let traced = self.model.trace(entry, &guess, &evaluate_without_inputs);
-            let lowered = traced.ok().filter(|segment| segment.probes.is_empty());
-            match lowered.and_then(|segment| Some((self.backend.lower(&segment.graph)?.ok()?, segment))) {
+            match trace(&guess).and_then(|segment| Some((self.backend.lower(&segment.graph)?.ok()?, segment))) {
                 Some((program, segment)) => {
-                    covered.push(segment.graph.sizes.guards());
+                    covered.push((segment.graph.sizes.hints().len(), segment.graph.sizes.guards()));
                     segments.push(segment);
                     kernels.extend(program.kernels().map(|kernel| kernel.source.clone()));
                     programs.push(program);
@@ -109,12 +138,14 @@ impl Engine {
                 None => failures += 1,
             }
         }
-        tracing::debug!(plans = segments.len(), failures, ?symbols, "compiling ahead");
-        for (segment, compiled) in segments.into_iter().zip(self.backend.load_all(programs, &Vec::new).unwrap_or_default()) {
+        tracing::debug!(plans = segments.len(), failures, "compiling ahead");
+        let compiled = self.backend.load_all(programs, &Vec::new).unwrap_or_default();
+        for (segment, compiled) in segments.into_iter().zip(compiled) {
             if let Ok(plan) = Plan::new(segment, compiled, &self.backend) {
-                self.cache.insert(entry, Arc::new(plan));
+                self.cache.insert(link.entry, Arc::new(plan));
             }
         }
+        self.cache.plans(link).iter().for_each(|plan| plan.rehearse());
     }
 }
 
@@ -122,6 +153,28 @@ fn most_plans() -> usize {
     (PLANS_PER_PROCESSOR * std::thread::available_parallelism().map_or(1, usize::from)).min(MOST_PLANS)
 }
 
-fn evaluate_without_inputs(graph: &Graph) -> Result<sardonyx_ir::Tensor> {
+/// Sizes 0 and 1 have a meaning of their own.
+fn scaled(size: i64, scale: f64) -> i64 {
+    if size < 2 { size } else { ((size as f64 * scale) as i64).max(2) }
+}
+
+/// The sizes that `graph` computes from a run's inputs, scaled. It may only read inputs whose shapes are not.
+fn evaluate_scaled(graph: &Graph, inputs: &[Register], scale: f64) -> Result<Tensor> {
+    let has_other_shape = |node: &Node| {
+        let Op::Input(number) = node.op else { return false };
+        let given =
+            inputs.get(number).and_then(Register::data).map(|data| data.shape().iter().map(|&size| size as i64));
+        given.is_none_or(|given| !given.eq(graph.sizes.hint_shape(&node.shape)))
+    };
+    if graph.inputs().is_empty() || graph.nodes.iter().any(has_other_shape) {
+        return evaluate_without_inputs(graph);
+    }
+    let value = evaluate(graph, inputs)?;
+    let Some(sizes) = value.integers() else { return Ok(value) };
+    let sizes: Vec<i64> = sizes.into_iter().map(|size| scaled(size, scale)).collect();
+    Tensor::from_integers(value.dtype(), value.shape(), &sizes)
+}
+
+fn evaluate_without_inputs(graph: &Graph) -> Result<Tensor> {
     if graph.inputs().is_empty() { evaluate(graph, &[]) } else { Err(Error::Input("a guess has no values".into())) }
 }

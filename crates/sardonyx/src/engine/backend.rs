@@ -46,14 +46,12 @@ impl Backend {
     /// The first half of compiling, which settles the guards. `None` if the graph needs no GPU program.
     pub fn lower(&self, graph: &Graph) -> Option<Result<Program>> {
         let (_, target) = self.gpu.as_ref().filter(|_| !graph.outputs.is_empty())?;
-        let _span = sardonyx_cuda::probe::span("lower");
         Some(sardonyx_cuda::lower(graph, *target, &self.folder))
     }
 
     /// The second half, for several programs at once.
     pub fn load_all(&self, programs: Vec<Program>, foresee: Foresee) -> Result<Vec<Compiled>> {
         let Some((gpu, _)) = &self.gpu else { bail!(Internal, "a GPU program has no GPU") };
-        let _span = sardonyx_cuda::probe::span("load_all");
         Ok(gpu.compile_all(programs, foresee)?.into_iter().map(Compiled::Gpu).collect())
     }
 

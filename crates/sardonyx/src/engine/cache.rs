@@ -119,10 +119,6 @@ impl Cache {
         stage.variation.lock().widen(symbols, stage.plans().len())
     }
 
-    pub fn all_plans(&self) -> Vec<Arc<Plan>> {
-        self.stages.lock().values().flat_map(|stage| stage.plans().to_vec()).collect()
-    }
-
     pub fn touch(&self, plan: &Plan) {
         plan.last_used.store(self.clock.fetch_add(1, Ordering::Relaxed), Ordering::Relaxed);
     }

@@ -77,7 +77,6 @@ fn layouts(inputs: &[Value]) -> Vec<Item<Layout<'_>>> {
 
 impl Engine {
     pub fn new(model: Model, gpu: Option<Gpu>, use_tf32: bool) -> Result<Self> {
-        let _span = sardonyx_cuda::probe::span("refusals");
         refuse_if_unable(&model)?;
         let draws = AtomicU64::new(if model.is_seeded() { 0 } else { RandomState::new().hash_one(()) });
         Ok(Self {
@@ -98,10 +97,6 @@ impl Engine {
     ///
     /// Only the last segment writes to the caller's buffers, so they may be those of inputs.
     pub fn run(&self, inputs: &[Value], outputs: &[Destination], cancelled: &dyn Fn() -> bool) -> Result<Vec<Value>> {
-        let _span = sardonyx_cuda::probe::span("engine");
-        if std::env::var_os("SARDONYX_REHEARSE").is_some() {
-            self.cache.all_plans().iter().for_each(|plan| plan.rehearse());
-        }
         let mut registers: Registers = inputs.iter().flat_map(Item::tensors).map(Register::Given).collect();
         registers.push(self.draw());
         let start = self.start(inputs, outputs, &registers)?;
@@ -113,6 +108,9 @@ impl Engine {
                 &chosen
             }
         };
+        if matches!(choice.plan.end, End::Next(_)) {
+            self.compile_multiples(start.link(), start.symbols.len(), choice, &registers);
+        }
         loop {
             let next = match &choice.plan.end {
                 End::Return(results) => return self.finish(choice, results, &mut registers, outputs),
@@ -121,7 +119,10 @@ impl Engine {
             registers = self.advance(choice, next, registers)?;
             ensure!(!cancelled(), Cancelled, "the run was cancelled");
             let symbols: List<i64> = next.symbols.iter().map(|dim| dim.eval(&choice.symbols)).collect();
-            chosen = self.choose(Link::new(&next.entry, &choice.plan.next), &symbols, &registers)?;
+            let link = Link::new(&next.entry, &choice.plan.next);
+            let following = self.choose(link, &symbols, &registers)?;
+            self.compile_multiples(link, symbols.len(), &following, &registers);
+            chosen = following;
             choice = &chosen;
         }
     }
@@ -141,14 +142,12 @@ impl Engine {
         let mut start = Start { signature, entry, stage: Default::default(), symbols, choice: None };
         start.choice = Some(self.choose(start.link(), &start.symbols, registers)?)
             .filter(|choice| choice.plan.depends_only_on_sizes());
-        // Where later segments follow, their sizes can't be guessed, and compiling ahead would only add a wait.
         if start.choice.as_ref().is_some_and(|choice| matches!(choice.plan.end, End::Return(_)))
             && self.backend.compiles_kernels()
             && let Some(varying) = self.cache.widen(start.link(), &start.symbols)
             && !updates_in_place(inputs, outputs)
         {
-            self.compile_ahead(&start.entry, &start.symbols, &varying, &self.cache.plans(start.link()));
-            self.cache.plans(start.link()).iter().for_each(|plan| plan.rehearse());
+            self.compile_around(start.link(), &start.symbols, &varying);
         }
         Ok(self.cache.remember(start))
     }
@@ -161,9 +160,7 @@ impl Engine {
                 return Ok(choice);
             }
         }
-        let span = sardonyx_cuda::probe::span("trace");
         let segment = self.model.trace(link.entry, symbols, &|graph| plan::evaluate(graph, inputs))?;
-        drop(span);
         tracing::debug!(nodes = segment.graph.nodes.len(), ?symbols, "compiling a plan");
         let sizes = segment.graph.sizes.clone();
         let compiled = self.backend.compile(&segment.graph, &|| self.foresee(&segment))?;

@@ -1,7 +1,7 @@
 //! A compiled segment, and the test of whether it suits a run.
 
 use std::sync::Arc;
-use std::sync::atomic::AtomicU64;
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use parking_lot::RwLock;
 use sardonyx_ir::{DType, Dim, Graph, Guard, Op, Result, Tensor};
@@ -26,7 +26,9 @@ pub(super) struct Plan {
     /// The guards that have turned a run away. Most never do, so these are asked first.
     failed: RwLock<Vec<Guard>>,
     /// The values of the symbols that it was traced for.
-    hints: Vec<i64>,
+    pub hints: Vec<i64>,
+    /// Whether it has been chosen for other values.
+    has_varied: AtomicBool,
     probes: Vec<Probe>,
     outputs: Vec<(DType, Vec<Dim>)>,
     shapes: Vec<Vec<Dim>>,
@@ -102,6 +104,7 @@ impl Plan {
             guards: graph.sizes.guards(),
             failed: RwLock::default(),
             hints: graph.sizes.hints(),
+            has_varied: false.into(),
             probes,
             outputs: graph.outputs.iter().map(|&output| (graph[output].dtype, graph[output].shape.clone())).collect(),
             shapes,
@@ -179,6 +182,12 @@ impl Choice {
     pub fn with_symbols(plan: Arc<Plan>, symbols: Vec<i64>) -> Self {
         let shapes = plan.outputs.iter().map(|(_, shape)| evaluate_shape(shape, &symbols)).collect();
         Self { plan, symbols, shapes }
+    }
+
+    /// Whether these are the first symbols to be asked about that its plan was not traced for.
+    pub fn is_first_to_vary(&self) -> bool {
+        let Plan { has_varied, hints, .. } = &*self.plan;
+        !has_varied.load(Ordering::Relaxed) && self.symbols != *hints && !has_varied.swap(true, Ordering::Relaxed)
     }
 
     pub fn output(&self, number: usize) -> Layout<'_> {
