@@ -159,6 +159,20 @@ for sizes in ([17, 24, 31], [19, 21, 27]):
     assert 0 < before == after
 
 
+@pytest.mark.on("emulator")
+@pytest.mark.usefixtures("pooled_buffers")
+def test_segments_are_compiled_ahead_once_their_sizes_vary(backend: Backend) -> None:
+    """The count is known only in a run, and a running sum has a kernel for each class of lengths."""
+    nodes = ["found = NonZero(x)", "y = CumSum(found, axis)"]
+    session = backend.open(model("(float[n] x) => (int64[1, ?] y)", *nodes, axis=np.array(1)))
+    for turn, length in enumerate([500, 600, 2400, 160, 1100]):
+        x = np.arange(length, dtype=F32) % 8
+        take_counters()
+        assert_close(session.run(None, {"x": x})[0], np.cumsum(np.nonzero(x), axis=1))
+        # A plan that was compiled just now would launch its kernels one by one.
+        assert turn < 2 or take_counters(*WORK) == {"graph_launches": 2}
+
+
 def test_an_index_out_of_range_fails_only_its_own_run(backend: Backend) -> None:
     table = np.arange(12, dtype=F32).reshape(4, 3)
     session = backend.open(model("(int64[n] i) => (float[n, 3] y)", "y = Gather(table, i)", table=table))
