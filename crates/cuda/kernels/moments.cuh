@@ -29,10 +29,11 @@ struct Moments {
       for (int i = 0; i < ahead; ++i) values[i] = sample(min(pixel + i * down, count - 1));
 #pragma unroll
       for (int i = 0; i < ahead; ++i) {
-        if (pixel + i * down >= count) break;
+        // Behind a branch, each load would wait for the one before.
+        const bool inside = pixel + i * down < count;
 #pragma unroll
         for (int c = 0; c < V; ++c) {
-          const float value = float(values[i].at[c]), difference = value - median[c];
+          const float value = inside ? float(values[i].at[c]) : 0, difference = inside ? value - median[c] : 0;
           sums[0][c] += value, sums[1][c] += difference, sums[2][c] += difference * difference;
         }
       }

@@ -8,6 +8,9 @@ use crate::lower::Lowering;
 
 const THREADS: u32 = 256;
 
+/// Left to itself, the assembler saves registers by keeping only two loads in flight.
+const RESIDENT_BLOCKS: u32 = 3;
+
 pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) {
     let mut writer = Writer::new(lowering, group);
     let (graph, node) = (writer.graph, &writer.graph[anchor]);
@@ -26,5 +29,5 @@ pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor:
         writer.int(pieces),
     );
     let blocks = input.shape[0] * pieces * channels.div_ceil(across * lanes);
-    writer.launch("moments", Geometry::new(blocks, THREADS), &body);
+    writer.launch("moments", Geometry { resident_blocks: RESIDENT_BLOCKS, ..Geometry::new(blocks, THREADS) }, &body);
 }
