@@ -151,8 +151,8 @@ def test_no_transposes_and_no_compiling_for_a_new_size(backend: Backend, random:
     session.run(None, {"x": integers(random, 3, 3, 12, 10)})
     take_counters()
     session.run(None, {"x": integers(random, 4, 3, 16, 14)})
-    # Five convolutions, a pool, the join, and two steps for each global pool.
-    assert take_counters("kernel_launches", "compilations") == {"kernel_launches": 11}
+    # Five convolutions, a pool, the join, two steps for the global mean and one for the maximum.
+    assert take_counters("kernel_launches", "compilations") == {"kernel_launches": 10}
 
 
 FOLLOWERS = {
