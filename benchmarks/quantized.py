@@ -28,7 +28,7 @@ MOST_RATIO = 2
 SIZES = {"resnet50-f16": ("1", "64"), "bert-base-f16": ("1x128", "32x384")}
 
 
-class Calibration(quantization.CalibrationDataReader):  # type: ignore[misc]
+class Calibration(quantization.CalibrationDataReader):
     def __init__(self, feeds: Feeds) -> None:
         self.rest = iter([feeds])
 

@@ -47,7 +47,7 @@ def test_products_of_one_input(backend: Backend, random: np.random.Generator) ->
     nodes = (f"y{name} = MatMulInteger(x, {name}, zero)" for name in weights)
     signature = "(uint8[m, 48] x) => (int32[m, ?] yu, int32[m, ?] yv, int32[m, ?] yw)"
     x = byte_values(random, U8, 21, 48)
-    results = backend.open(model(signature, *nodes, zero=U8.type(9), **weights)).run(None, {"x": x})
+    results = backend.open(model(signature, *nodes, opset=21, zero=U8.type(9), **weights)).run(None, {"x": x})
     for got, w in zip(results, weights.values(), strict=True):
         assert_close(got, (x.astype(np.int32) - 9) @ w)
 

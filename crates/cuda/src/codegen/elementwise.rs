@@ -59,13 +59,16 @@ pub(crate) fn elementwise(mut writer: Writer, count: Dim, tiles: bool) {
     for (stored, start, elements) in &results {
         block.store(*stored, *start, elements, &Vec::new());
     }
+    // A tensor is quantized as soon as its range is known, when the part that was written last is still in the cache.
+    let is_fresh = block.loaded().any(|(value, _)| block.writer.lowering.sought.contains_key(&value));
+    let number = if is_fresh { "gridDim.x - 1 - blockIdx.x" } else { "blockIdx.x" };
     let mut overlaps = Overlaps::default();
     note_overlaps(&block, &mut overlaps);
     let (end, _) = block.index(count);
     let whole = block.finish_with(WAIT);
 
     let mut body = format!(
-        "release_dependents();\nconst Index i0 = Index(blockIdx.x) * {} + threadIdx.x;\n\
+        "release_dependents();\nconst Index i0 = Index({number}) * {} + threadIdx.x;\n\
          if (i0 * {lanes} + {} <= {end}) {{\n{}}}",
         THREADS * runs,
         last_run + lanes,

@@ -13,7 +13,7 @@ use crate::program::Pointer;
 const THREADS: usize = 256;
 const RUNS: usize = 4;
 
-/// The extremes that no kernel has been given yet, by the stored value that they range over.
+/// For each stored value that has extremes, those that no kernel has been given yet.
 pub(crate) type Sought = BTreeMap<Value, Vec<Value>>;
 
 /// The earliest value with the same elements as the operand of `extreme`, in any order.
