@@ -57,7 +57,8 @@ impl Lowering<'_> {
         Pointer { buffer: self.add_buffer(Role::Scratch, bytes), offset: Dim::ZERO }
     }
 
-    /// Whether any kernel of the program finds the range of a tensor.
+    /// Whether any kernel finds the range of a tensor. Quantizing by it amplifies a last digit, so all kernels then round
+    /// each step as the model spells it: no product is fused with a sum, and GELU goes through the error function.
     pub fn quantizes_dynamically(&self) -> bool {
         !self.sought.is_empty()
     }
