@@ -35,6 +35,7 @@ pub(super) struct Loaded {
     pub kernels: Vec<Option<Arc<Kernel>>>,
     /// For each buffer that is a weight.
     pub weights: Vec<Option<Weight>>,
+    pub has_memory_limit: bool,
 }
 
 impl Loaded {
@@ -100,7 +101,8 @@ impl Gpu {
         let finish = |(program, weights): (Program, _)| {
             let kernel = |launch: &program::Launch| Some(compiled[&launch.work.as_kernel()?.source].clone());
             let (kernels, uses) = (program.launches.iter().map(kernel).collect(), Uses::new(&program));
-            let loaded = Arc::new(Loaded { program, uses, kernels, weights });
+            let loaded =
+                Arc::new(Loaded { program, uses, kernels, weights, has_memory_limit: self.0.has_memory_limit });
             Executable { gpu: self.clone(), loaded, _foreseen: foreseen.clone() }
         };
         Ok(programs.into_iter().zip(weights).map(finish).collect())

@@ -39,6 +39,7 @@ pub(super) struct Shared {
     pub profile: Mutex<Vec<LaunchProfile>>,
     /// Whether every buffer gets an allocation of its own, so that a memory checker sees its bounds.
     pub isolated: bool,
+    pub has_memory_limit: bool,
 }
 
 impl Drop for Shared {
@@ -75,6 +76,7 @@ impl Gpu {
         Ok(Self(Arc::new(Shared {
             context,
             pool: Pool::new(context, options.memory_limit),
+            has_memory_limit: options.memory_limit.is_some(),
             idle_lanes: Mutex::default(),
             kernels: Mutex::default(),
             weights: Mutex::default(),

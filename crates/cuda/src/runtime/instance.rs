@@ -21,6 +21,9 @@ const MOST_BYTES: usize = 1 << 44;
 const ADAPTED_SHARE: usize = 4;
 /// The most room that a scratch buffer gets beyond its size once it has grown, so that the others seldom move.
 const MOST_HEADROOM_BYTES: usize = 1 << 20;
+/// A scout's buffers have this many times their size to spare from the start, up to a limit.
+const SCOUT_HEADROOM: usize = 8;
+const MOST_SCOUT_HEADROOM_BYTES: usize = 8 << 20;
 
 /// The steps of a scout's first graph. Each later one is as long as the host can work out while the last one runs.
 const FIRST_PIECE: usize = 8;
@@ -69,6 +72,9 @@ impl Instance {
         let (bytes, launches) = (buffer_sizes(loaded, symbols)?, &loaded.program.launches);
         let steps =
             launches.iter().zip(&loaded.kernels).map(|(launch, kernel)| Step::new(&launch.work, kernel.clone()));
+        let is_roomy = purpose == Purpose::Scout && !loaded.has_memory_limit;
+        let room: Vec<_> =
+            bytes.iter().map(|&size| if is_roomy { room(loaded, purpose, size) } else { size }).collect();
         Ok(Self {
             replays: Vec::new(),
             steps: steps.collect::<Result<_>>()?,
@@ -77,8 +83,8 @@ impl Instance {
             changes: vec![Change::Anything; launches.len()],
             loaded: loaded.clone(),
             symbols: symbols.into(),
-            scratch: loaded.uses.lay_out(&bytes),
-            room: bytes.clone(),
+            scratch: loaded.uses.lay_out(&room),
+            room,
             bytes,
             placement: Placement::default(),
             bound: Addresses::default(),
@@ -104,7 +110,7 @@ impl Instance {
         let mut outgrown = false;
         for &(id, _) in &self.scratch.0 {
             if self.bytes[id] > self.room[id] {
-                self.room[id] = self.bytes[id] + self.bytes[id].min(MOST_HEADROOM_BYTES);
+                self.room[id] = room(loaded, self.purpose, self.bytes[id]);
                 outgrown = true;
             }
         }
@@ -242,6 +248,15 @@ fn pieces(loaded: &Loaded, purpose: Purpose) -> Vec<Range<usize>> {
     // A lone kernel is as quick to launch as a graph.
     pieces.retain(|steps| steps.len() > 1);
     pieces
+}
+
+/// The room for a scratch buffer of this size that is expected to grow.
+fn room(loaded: &Loaded, purpose: Purpose, bytes: usize) -> usize {
+    if purpose == Purpose::Scout && !loaded.has_memory_limit {
+        bytes + (SCOUT_HEADROOM * bytes).min(MOST_SCOUT_HEADROOM_BYTES)
+    } else {
+        bytes + bytes.min(MOST_HEADROOM_BYTES)
+    }
 }
 
 fn buffer_sizes(loaded: &Loaded, symbols: &[i64]) -> Result<Vec<usize>> {

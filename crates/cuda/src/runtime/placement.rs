@@ -40,7 +40,6 @@ pub(super) struct Placement {
     /// For each port, as are the routes.
     pub given: Vec<Given>,
     pub routes: Vec<Route>,
-    pub scratch_start: usize,
     pub arena_bytes: usize,
     /// The arena's address when the steps were bound.
     pub arena: Option<u64>,
@@ -48,13 +47,17 @@ pub(super) struct Placement {
     pub packed: (usize, usize, usize),
 }
 
+/// Where the scratch buffers start in the arena.
+pub(super) fn scratch_start(loaded: &Loaded) -> usize {
+    if loaded.uses.has_blas { WORKSPACE_BYTES } else { 0 }
+}
+
 impl Placement {
     pub fn new(loaded: &Loaded, bytes: &[usize], scratch_bytes: usize, given: &[Given]) -> Result<Self> {
         let (program, uses) = (&loaded.program, &loaded.uses);
         let size = |port: usize| bytes[uses.ports[port]];
         let role = |port: usize| &program.buffers[uses.ports[port]].role;
-        let scratch_start = if uses.has_blas { WORKSPACE_BYTES } else { 0 };
-        let (mut tray_end, mut arena_end) = (ALIGNMENT, scratch_start + scratch_bytes);
+        let (mut tray_end, mut arena_end) = (ALIGNMENT, scratch_start(loaded) + scratch_bytes);
         let take = |end: &mut usize, port| std::mem::replace(end, *end + size(port).next_multiple_of(ALIGNMENT));
         let inputs = (0..given.len()).take_while(|&port| matches!(role(port), Role::Input(_))).count();
 
@@ -99,6 +102,6 @@ impl Placement {
             });
         }
         let routes = routes.into_iter().flatten().collect();
-        Ok(Self { given: given.to_vec(), routes, scratch_start, arena_bytes: arena_end, arena: None, packed })
+        Ok(Self { given: given.to_vec(), routes, arena_bytes: arena_end, arena: None, packed })
     }
 }

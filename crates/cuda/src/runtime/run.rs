@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use sardonyx_driver::{self as driver, Context, Event, PinnedMemory, WORKSPACE_BYTES};
+use sardonyx_driver::{self as driver, Context, Event, PinnedMemory};
 use sardonyx_ir::{DType, Error, Result, Tensor, bail, ensure};
 
 use super::executable::Loaded;
@@ -10,7 +10,7 @@ use super::host_tensors::{Landing, pin_ahead};
 use super::instance::{Instance, Purpose};
 use super::layout::ALIGNMENT;
 use super::link::Link;
-use super::placement::{Given, Placement, Route, TRAY_BYTES};
+use super::placement::{Given, Placement, Route, TRAY_BYTES, scratch_start};
 use super::pool::{Block, Lifetime};
 use super::profile::Stopwatch;
 use super::repertoire::Repertoire;
@@ -22,7 +22,7 @@ use crate::program::Role;
 const MOST_SPARE_BYTES: usize = 256 << 20;
 /// Once sizes vary, memory is set aside for tensors this many times as large, up to a limit.
 const EXPECTED_GROWTH: usize = 64;
-const MOST_BYTES_SET_ASIDE: usize = 64 << 20;
+const MOST_BYTES_SET_ASIDE: usize = 96 << 20;
 
 #[derive(Clone, Copy)]
 pub enum Input<'a> {
@@ -91,9 +91,8 @@ impl Executable {
             let mut scout = Box::new(Instance::new(context, loaded, symbols, Purpose::Scout, 0)?);
             lane.make_room(&self.gpu, &scout);
             let arena = grow(&mut lane.arena, &self.gpu, ALIGNMENT)?;
-            // Any address will do for what has no place yet.
-            let buffers =
-                loaded.weights.iter().map(|weight| weight.as_ref().map_or(arena, |weight| weight.1)).collect();
+            // Any address will do for the ports, which have no place yet.
+            let buffers = buffer_addresses(&scout, arena);
             scout.bind(Addresses { buffers, fault: lane.tray.address(), workspace: arena });
             scout.capture(&self.gpu, &lane.link.stream)?;
             lane.link.stream.synchronize().map_err(failed)?;
@@ -135,8 +134,9 @@ impl Lane {
             let _ = self.link.make_room(4 * input_bytes);
         }
         pin_ahead(gpu.0.context, result_bytes * EXPECTED_GROWTH);
-        let bytes = (scout.scratch.1 + result_bytes).saturating_mul(EXPECTED_GROWTH).min(MOST_BYTES_SET_ASIDE);
-        let bytes = bytes + if uses.has_blas { WORKSPACE_BYTES } else { 0 };
+        let bytes =
+            (scout.scratch.1 + input_bytes + result_bytes).saturating_mul(EXPECTED_GROWTH).min(MOST_BYTES_SET_ASIDE);
+        let bytes = scratch_start(&scout.loaded) + bytes;
         if self.arena.as_ref().map_or(0, Block::bytes) < bytes {
             self.arena = gpu.allocate_if_free(bytes).or(self.arena.take());
         }
@@ -158,10 +158,7 @@ impl Lane {
 
         let mut placement = Placement::new(loaded, &instance.bytes, instance.scratch.1, &self.given)?;
         let arena = grow(&mut self.arena, run.gpu, placement.arena_bytes)?;
-        let mut buffers: Vec<_> = loaded.weights.iter().map(|weight| weight.as_ref().map_or(0, |w| w.1)).collect();
-        for &(id, offset) in &instance.scratch.0 {
-            buffers[id] = arena + (placement.scratch_start + offset) as u64;
-        }
+        let mut buffers = buffer_addresses(instance, arena);
         for (&id, route) in loaded.uses.ports.iter().zip(&placement.routes) {
             buffers[id] = match *route {
                 Route::Direct(address) => address,
@@ -329,6 +326,16 @@ impl Run<'_> {
         ensure!(held >= bytes, Internal, "{role:?} of a run takes {bytes} bytes, but was given {held}");
         Ok(given)
     }
+}
+
+/// The addresses of the weights and scratch buffers, with the arena's for all others.
+fn buffer_addresses(instance: &Instance, arena: u64) -> Vec<u64> {
+    let weights = instance.loaded.weights.iter();
+    let mut buffers: Vec<_> = weights.map(|weight| weight.as_ref().map_or(arena, |weight| weight.1)).collect();
+    for &(id, offset) in &instance.scratch.0 {
+        buffers[id] = arena + (scratch_start(&instance.loaded) + offset) as u64;
+    }
+    buffers
 }
 
 /// The address of an arena of at least `bytes`. It grows in leaps, since each move means binding every instance anew.
