@@ -1,6 +1,6 @@
 //! Quotients and remainders of symbolic integers, simplified as far as is easy to prove.
 
-use super::{Atom, Dim, Term, gcd};
+use super::{Atom, Dim, Term, canonical, gcd};
 
 impl Dim {
     /// The quotient, rounded down. The divisor must be positive and uniform.
@@ -27,20 +27,28 @@ impl Dim {
 
     /// Takes whole multiples of `divisor` out, for as long as that leaves fewer terms.
     fn long_division(self, divisor: Self) -> (Self, Self) {
-        let (mut whole, mut rest) = (Self::ZERO, self);
-        match &divisor.terms()[..] {
-            [] => return (whole, rest),
-            [only] => {
-                whole = Self::sum(self.terms().iter().filter_map(|term| term.divided_by(only)));
-                rest = Self::sum(self.terms().into_iter().filter(|term| term.divided_by(only).is_none()));
+        let (whole, rest) = match &divisor.terms()[..] {
+            [] => return (Self::ZERO, self),
+            [only] => (
+                Self::sum(self.terms().iter().filter_map(|term| term.divided_by(only))),
+                Self::sum(self.terms().into_iter().filter(|term| term.divided_by(only).is_none())),
+            ),
+            // Trials stay lists of terms, since every `Dim` is stored for good.
+            [lead, ..] => {
+                let (mut steps, mut terms, negated) = (Vec::new(), self.terms(), (-divisor).terms());
+                let shorten = |terms: &[Term]| {
+                    terms.iter().filter_map(|term| term.divided_by(lead)).find_map(|step| {
+                        let left = canonical(negated.iter().map(|term| term.times(&step)).chain(terms.to_vec()));
+                        (left.len() < terms.len()).then_some((step, left))
+                    })
+                };
+                while let Some((step, left)) = shorten(&terms) {
+                    steps.push(step);
+                    terms = left;
+                }
+                (Self::sum(steps), Self::sum(terms))
             }
-            [lead, ..] => loop {
-                let terms = rest.terms();
-                let mut steps = terms.iter().filter_map(|term| term.divided_by(lead)).map(Self::from);
-                let Some(step) = steps.find(|&step| (rest - step * divisor).term_count() < terms.len()) else { break };
-                (whole, rest) = (whole + step, rest - step * divisor);
-            },
-        }
+        };
         let step = divisor.as_constant().and_then(|b| rest.constant_term().checked_div_euclid(b)).unwrap_or(0);
         (whole + step, rest - divisor * step)
     }

@@ -81,16 +81,7 @@ impl Dim {
     /// The sum of `terms`, in any order.
     pub fn sum(terms: impl IntoIterator<Item = Term>) -> Self {
         static INTERNED: LazyLock<Mutex<FxHashSet<&'static [Term]>>> = LazyLock::new(Mutex::default);
-        let mut terms: Vec<Term> = terms.into_iter().collect();
-        terms.sort_by(|a, b| (b.atoms.len(), &b.atoms).cmp(&(a.atoms.len(), &a.atoms)));
-        terms.dedup_by(|next, kept| {
-            let alike = next.atoms == kept.atoms;
-            if alike {
-                kept.factor = kept.factor.wrapping_add(next.factor);
-            }
-            alike
-        });
-        terms.retain(|term| term.factor != 0);
+        let terms = canonical(terms);
         match &terms[..] {
             [] => Self::ZERO,
             [term] if term.atoms.is_empty() => term.factor.into(),
@@ -244,6 +235,29 @@ impl Atom {
     }
 }
 
+impl Term {
+    fn times(&self, other: &Self) -> Self {
+        let mut atoms = [&self.atoms[..], &other.atoms[..]].concat();
+        atoms.sort();
+        Self { atoms, factor: self.factor.wrapping_mul(other.factor) }
+    }
+}
+
+/// The terms of a sum in order, with like ones merged.
+fn canonical(terms: impl IntoIterator<Item = Term>) -> Vec<Term> {
+    let mut terms: Vec<Term> = terms.into_iter().collect();
+    terms.sort_by(|a, b| (b.atoms.len(), &b.atoms).cmp(&(a.atoms.len(), &a.atoms)));
+    terms.dedup_by(|next, kept| {
+        let alike = next.atoms == kept.atoms;
+        if alike {
+            kept.factor = kept.factor.wrapping_add(next.factor);
+        }
+        alike
+    });
+    terms.retain(|term| term.factor != 0);
+    terms
+}
+
 fn gcd(a: i64, b: i64) -> i64 {
     if b == 0 { a.wrapping_abs() } else { gcd(b, a.wrapping_rem(b)) }
 }
@@ -295,18 +309,13 @@ impl<T: Into<Self>> Mul<T> for Dim {
     type Output = Self;
     fn mul(self, other: T) -> Self {
         let other = other.into();
-        let times = |a: &Term, b: &Term| {
-            let mut atoms = [&a.atoms[..], &b.atoms[..]].concat();
-            atoms.sort();
-            Term { atoms, factor: a.factor.wrapping_mul(b.factor) }
-        };
         match (self.as_constant(), other.as_constant()) {
             (Some(a), Some(b)) => a.wrapping_mul(b).into(),
             (Some(1), _) => other,
             (_, Some(1)) => self,
             _ => {
                 let (left, right) = (self.terms(), other.terms());
-                Self::sum(left.iter().flat_map(|a| right.iter().map(|b| times(a, b))))
+                Self::sum(left.iter().flat_map(|a| right.iter().map(|b| a.times(b))))
             }
         }
     }
