@@ -12,10 +12,10 @@ use crate::program::Pointer;
 const THREADS: usize = 256;
 const TILED_THREADS: usize = 512;
 
-/// The elements of one thread, where a line's elements are neighbours in memory and where they lie apart. It takes
-/// twice as many of a narrow type there.
+/// The elements of one thread: where a line is one tile of neighbours in memory, and otherwise. It takes twice as many
+/// of a narrow type that lie apart.
 const ITEMS: usize = 8;
-const STRIDED_ITEMS: usize = 16;
+const MORE_ITEMS: usize = 16;
 
 /// How many threads may share a line of neighbours that is one tile.
 const SHARING: [usize; 5] = [1, 4, 32, 256, 1024];
@@ -29,19 +29,18 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: B
     let items = if apart == 1 {
         ITEMS
     } else if bytes < 4 {
-        2 * STRIDED_ITEMS
+        2 * MORE_ITEMS
     } else {
-        STRIDED_ITEMS
+        MORE_ITEMS
     };
     // A few lines of varying length are not worth a plan for each short class.
     let is_few = length.as_constant().is_none() && sizes.at_most(lines, THREADS);
     let choices = if apart == 1 { &SHARING[..] } else { &[1, 4, TILED_THREADS / apart] };
     let mut choices = choices.iter().copied().filter(|&sharing| !is_few || sharing * apart >= THREADS);
     let whole = choices.find(|&sharing| sizes.at_most(length, sharing * items));
-    let knob = |name: &str, usual: usize| std::env::var(name).map_or(usual, |x| x.parse().unwrap());
-    let sharing = whole.unwrap_or(knob("SX_THREADS", TILED_THREADS) / apart);
-    let items = if whole.is_none() && apart == 1 { knob("SX_ITEMS", 2 * ITEMS) } else { items };
-    let threads = if whole.is_some() { THREADS.max(sharing * apart) } else { sharing * apart };
+    let sharing = whole.unwrap_or(TILED_THREADS / apart);
+    let items = if whole.is_none() { items.max(MORE_ITEMS) } else { items };
+    let threads = THREADS.max(sharing * apart);
     let tiles = if whole.is_some() { Dim::ONE } else { length.div_ceil(sharing * items) };
     let slots = whole.is_none().then(|| cleared_slots(lowering, group, tiles * lines * bytes.div_ceil(4)));
 
