@@ -17,10 +17,8 @@ pub(super) struct Replay {
 enum Changes {
     /// The driver patches them. There is a node for each step that is a kernel.
     ByHost(Vec<Option<Node>>),
-    ByDevice {
-        amendments: Amendments,
-        _amend: Arc<Kernel>,
-    },
+    /// The graph's first kernel applies them.
+    ByDevice { amendments: Amendments, _amend: Arc<Kernel> },
 }
 
 impl Replay {
