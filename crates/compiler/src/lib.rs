@@ -16,8 +16,8 @@ mod route;
 mod split;
 
 pub use attention::unfused_attention;
-pub use convolution::{is_direct, is_stem};
 pub use convolution::moments::MOMENT_VECTORS;
+pub use convolution::{is_direct, is_stem};
 pub use cpu::optimize_for_cpu;
 pub use fold::Folder;
 pub use fuse::{Domain, Group, Opaque, fuse};
