@@ -74,7 +74,7 @@ impl Cards {
                 }
                 (Some(_), Some(card)) => (card, Transfer::OnDevice { to: to as u64, from: from as u64, bytes }),
                 (None, None) => {
-                    copy_fresh(from_raw_parts_mut(to, bytes), slice(from, bytes));
+                    to.copy_from(from, bytes);
                     continue;
                 }
             };
@@ -84,35 +84,6 @@ impl Cards {
             }
         }
         batches.into_iter().try_for_each(|(card, copies)| opened(&card.gpu, card.ordinal)?.transfer(copies))
-    }
-}
-
-/// Temporary: variants of the copy, for one measurement.
-unsafe fn copy_fresh(to: &mut [u8], from: &[u8]) {
-    fn interleaved<const STREAMS: usize, const BLOCK: usize>(to: &mut [u8], from: &[u8]) {
-        let length = from.len() / (STREAMS * BLOCK) * BLOCK;
-        for offset in (0..length).step_by(BLOCK) {
-            for start in (0..STREAMS).map(|stream| stream * length + offset) {
-                to[start..][..BLOCK].copy_from_slice(&from[start..][..BLOCK]);
-            }
-        }
-        to[STREAMS * length..].copy_from_slice(&from[STREAMS * length..]);
-    }
-    match libc::getenv(c"SDX_COPY".as_ptr()).as_ref().map_or(0, |digit| *digit - 48) {
-        1 => interleaved::<4, 256>(to, from),
-        2 => interleaved::<8, 128>(to, from),
-        3 => interleaved::<16, 128>(to, from),
-        4 => interleaved::<1, 1024>(to, from),
-        #[cfg(target_arch = "x86_64")]
-        ahead @ 5.. => {
-            use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-            for (to, from) in to.chunks_mut(512).zip(from.chunks(512)) {
-                let next = from.as_ptr().wrapping_add(if ahead == 5 { 4096 } else { 16384 });
-                (0..8).for_each(|line| _mm_prefetch::<_MM_HINT_T1>(next.wrapping_add(64 * line).cast()));
-                to.copy_from_slice(from);
-            }
-        }
-        _ => to.copy_from_slice(from),
     }
 }
 

@@ -7,10 +7,13 @@ use sardonyx_driver::{self as driver, Context, Event, PinnedMemory, Stream};
 use sardonyx_ir::Result;
 
 use super::host_tensors::Landing;
-use super::{failed, in_parallel};
+use super::{failed, in_parallel, with_stacks};
 
 /// One thread copies to pinned memory at a fraction of the bus's speed, so a large transfer is shared among several.
-const MOST_THREADS: usize = 8;
+const MOST_SENDERS: usize = 8;
+const MOST_RECEIVERS: usize = 12;
+/// The C library keeps small stacks for the next threads, which then start sooner.
+const RECEIVER_STACK_BYTES: usize = 256 << 10;
 const CHUNK_BYTES: usize = 1 << 20;
 /// Threads share a chunk that has arrived, so that the last one takes little time.
 const PIECE_BYTES: usize = CHUNK_BYTES / 4;
@@ -49,7 +52,7 @@ impl Link {
 
     /// Makes the couriers that an upload of `bytes` takes, and says how many that is.
     pub fn make_room(&mut self, bytes: usize) -> driver::Result<usize> {
-        let count = threads(bytes);
+        let count = threads(bytes, MOST_SENDERS);
         while self.couriers.len() < count {
             let (chunks, event) = (PinnedMemory::new(self.context, 2 * CHUNK_BYTES)?, || Event::new(self.context));
             self.couriers.push(Courier { chunks, sent: [event()?, event()?], turn: 0 });
@@ -81,7 +84,7 @@ impl Link {
     /// # Safety
     /// Both ranges must stay valid until the stream has done the copy.
     pub unsafe fn download(&mut self, to: &mut [u8], from: u64) -> driver::Result<()> {
-        let count = threads(to.len());
+        let count = threads(to.len(), MOST_RECEIVERS);
         let Some(mut landing) = (count > 1).then(|| Landing::pinned(self.context, to.len())).flatten() else {
             // SAFETY: the caller's promise.
             return unsafe { self.stream.download(to.as_mut_ptr(), from, to.len()) };
@@ -105,14 +108,15 @@ impl Link {
             unsafe { piece.as_mut_ptr().copy_from_nonoverlapping(with_exposed_provenance(*landed), piece.len()) };
             Ok(())
         };
-        let outcome = queued.and_then(|()| in_parallel(&pieces, count, take_on).into_iter().collect());
+        let outcome =
+            queued.and_then(|()| with_stacks(RECEIVER_STACK_BYTES, &pieces, count, take_on).into_iter().collect());
         // Copies into the landing may still be under way.
         outcome.inspect_err(|_| drop(self.stream.synchronize()))
     }
 }
 
-fn threads(bytes: usize) -> usize {
-    bytes.div_ceil(2 * CHUNK_BYTES).min(super::knob("SDX_T", MOST_THREADS))
+fn threads(bytes: usize, most: usize) -> usize {
+    bytes.div_ceil(2 * CHUNK_BYTES).min(most)
 }
 
 impl Courier {

@@ -44,6 +44,16 @@ fn failed(error: driver::Error) -> Error {
 /// Maps `items` on at most `threads` threads of their own. Rayon's would run other tasks while they wait, which
 /// deadlocks when a user's parallel loop runs the same session under a lock.
 fn in_parallel<T: Sync, R: Send>(items: &[T], threads: usize, map: impl Fn(&T) -> R + Sync) -> Vec<R> {
+    with_stacks(STACK_BYTES, items, threads, map)
+}
+
+/// Like [`in_parallel`], with stacks of this size.
+fn with_stacks<T: Sync, R: Send>(
+    stack_bytes: usize,
+    items: &[T],
+    threads: usize,
+    map: impl Fn(&T) -> R + Sync,
+) -> Vec<R> {
     let next = std::sync::atomic::AtomicUsize::new(0);
     let results = parking_lot::Mutex::new(Vec::with_capacity(items.len()));
     let work = || {
@@ -56,18 +66,13 @@ fn in_parallel<T: Sync, R: Send>(items: &[T], threads: usize, map: impl Fn(&T) -
     std::thread::scope(|scope| {
         for _ in 1..threads.min(items.len()) {
             // A thread that can't start leaves its share to the others.
-            let _ = std::thread::Builder::new().stack_size(knob("SDX_STACK", STACK_BYTES)).spawn_scoped(scope, work);
+            let _ = std::thread::Builder::new().stack_size(stack_bytes).spawn_scoped(scope, work);
         }
         work();
     });
     let mut results = results.into_inner();
     results.sort_by_key(|&(index, _)| index);
     results.into_iter().map(|(_, result)| result).collect()
-}
-
-/// Temporary, for one measurement.
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).ok().and_then(|value| value.parse().ok()).unwrap_or(default)
 }
 
 /// As much as a main thread has, which is what NVRTC is made for. The C library does not reuse much larger stacks.
