@@ -29,6 +29,8 @@ struct Case {
     m: usize,
     n: usize,
     k: usize,
+    /// Whether the number of rows is a constant.
+    is_fixed: bool,
 }
 
 /// The elements before each row of `a`.
@@ -38,7 +40,10 @@ const LIBRARY: &str = "cuBLASLt";
 
 fn cases(right: Right, sizes: &[[usize; 3]]) -> Vec<Case> {
     let types = [(F16, false), (BF16, false), (F32, true), (F32, false)];
-    sizes.iter().flat_map(|&[m, n, k]| types.map(|(dtype, tf32)| Case { dtype, tf32, right, m, n, k })).collect()
+    sizes
+        .iter()
+        .flat_map(|&[m, n, k]| types.map(|(dtype, tf32)| Case { dtype, tf32, right, m, n, k, is_fixed: false }))
+        .collect()
 }
 
 fn on_cpu(graph: &Graph, inputs: &[Tensor]) -> Tensor {
@@ -62,7 +67,7 @@ impl Case {
     fn build(self, computed: DType) -> (Graph, Vec<Tensor>) {
         let Self { dtype, right, m, n, k, .. } = self;
         let (sizes, rng) = (Arc::new(Sizes::default()), &mut Rng::with_seed((m * n + k) as u64));
-        let (rows, builder) = (sizes.symbol(m as i64), Builder::new(sizes));
+        let (rows, builder) = (if self.is_fixed { m.into() } else { sizes.symbol(m as i64) }, Builder::new(sizes));
         let mut inputs = vec![random(rng, dtype, &[m, MARGIN + k], 1.0), random(rng, dtype, &[m, n], 0.25)];
         let matrix = random(rng, dtype, &if right == Right::Rows { [n, k] } else { [k, n] }, 3.0 / (k as f32).sqrt());
         let a = builder.input(0, dtype, &[rows, (MARGIN + k).into()]).slice(1, MARGIN, k);
@@ -125,8 +130,11 @@ fn few_rows() -> Vec<Case> {
     [cases(Right::Weight, &[[2, 7, 8], [70, 96, 1000], [130, 1202, 72]]), cases(Right::Rows, &[[33, 48, 264]])].concat()
 }
 
-fn odd_layouts() -> Vec<Case> {
-    [cases(Right::Rows, &[[9, 7, 13]]), cases(Right::Columns, &[[70, 72, 40]])].concat()
+/// Small products that no tiled kernel reads go to cuBLASLt only if their sizes are fixed.
+fn check_odd_layouts() {
+    let varying = [cases(Right::Rows, &[[9, 7, 13]]), cases(Right::Columns, &[[70, 72, 40]])].concat();
+    check_all(&varying, "product_small");
+    check_all(&varying.into_iter().map(|case| Case { is_fixed: true, ..case }).collect::<Vec<_>>(), LIBRARY);
 }
 
 fn many_rows() -> Vec<Case> {
@@ -187,7 +195,7 @@ fn few_rows_on_the_emulator() {
 #[test]
 fn odd_layouts_on_the_emulator() {
     sardonyx_emulator::install();
-    check_all(&odd_layouts(), LIBRARY);
+    check_odd_layouts();
 }
 
 #[test]
@@ -234,7 +242,7 @@ fn odd_sizes_of_weights_reach_hoppers_kernel() {
 fn products_on_a_gpu() {
     check_all(&one_row(), "gemv");
     check_all(&few_rows(), "product_");
-    check_all(&odd_layouts(), LIBRARY);
+    check_odd_layouts();
     check_extremes();
     if Gpu::open(GpuOptions::default()).unwrap().target(false).is_hopper() {
         check_all(&many_rows(), "product_hopper");

@@ -2,7 +2,7 @@
 
 use sardonyx_ir::{DType, Dim};
 
-use super::{Operand, PANEL_BYTES, Product, Workload};
+use super::{Operand, PANEL_BYTES, Product, ROW_CLASSES, Workload};
 use crate::codegen::{Geometry, Writer};
 use crate::program::{Target, TensorMap};
 
@@ -50,7 +50,7 @@ impl Tile {
 
     /// Whether the tile moves so little that it beats cuBLASLt once the GPU runs into its power limit.
     pub fn is_frugal(self) -> bool {
-        self.tall > 1 && self.columns == 256 && std::env::var("SX_BLAS").is_err()
+        self.tall > 1 && self.columns == 256
     }
 
     fn is_possible(self, work: Workload, target: Target) -> bool {
@@ -143,8 +143,7 @@ impl Tile {
         let (&Product { m, n, k, ref a, ref b, .. }, target) = (product, writer.lowering.target);
         let lanes = self.lanes(&writer, product, work);
         let (stages, shared_bytes) = self.memory(work, target);
-        let is_passing =
-            work.weight_bytes() >= STREAMED_BYTES / 2 && work.m <= 4 * self.rows() && std::env::var("SX_KEEP").is_err();
+        let is_passing = work.weight_bytes() >= STREAMED_BYTES / 2 && work.m <= ROW_CLASSES[0] as usize;
         if columns > 64 {
             writer.include("ptx_wide_hopper.cuh");
         }

@@ -66,9 +66,6 @@ impl Tile {
             let gathering = if self.splits > 1 { 1000 + area / 5 } else { 0 };
             steps * step + gathering + 1500 + area / 11
         };
-        if std::env::var("SX_LONE").is_err() {
-            return in_turn.div_ceil(self.resident()) * wave(self.resident());
-        }
         in_turn / self.resident() * wave(self.resident()) + in_turn % self.resident() * wave(1)
     }
 
