@@ -95,7 +95,7 @@ def test_gated_products(backend: Backend, random: np.random.Generator, joined: b
     w, c = normal(random, F32, 24, 64), normal(random, F32, 64)
     if joined:
         nodes = ["p = MatMul(x, w)", "s = Add(c, p)", "a, b = Split<axis = -1, num_outputs = 2>(s)"]
-        weights = {"w": w, "c": c}
+        weights: dict[str, Any] = {"w": w, "c": c}
     else:
         nodes = ["p = MatMul(x, w)", "a = Add(p, c)", "q = MatMul(x, v)", "b = Add(q, d)"]
         weights = {"w": w[:, :32], "v": w[:, 32:], "c": c[:32], "d": c[32:]}

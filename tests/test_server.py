@@ -53,7 +53,8 @@ def test_a_run_past_the_limit_names_the_sizes_and_spoils_nothing(backend: Backen
 def test_memory_stays_flat_and_comes_back(backend: Backend, random: np.random.Generator) -> None:
     before = emulated_bytes()
     session = backend.open(running_sums())
-    check(session, 400)
+    for rows in (400, *random.integers(2, 400, 20)):  # Memory is set aside once, when a plan's sizes first vary.
+        check(session, int(rows))
     held = emulated_bytes()
     for rows in random.integers(2, 400, 500):
         check(session, int(rows))
