@@ -48,6 +48,13 @@ def test_transposes_and_sizes(
     assert_rounds_to(session.run(None, feeds)[0], exact, dtype, magnitude=k + 1)
 
 
+def test_one_half_column_is_rounded_after_its_bias(backend: Backend) -> None:
+    feeds = {"a": np.tile(np.array([2048, 1], np.float16), (5, 1))}
+    weights = {"b": np.ones((2, 1), np.float16), "c": np.array([-2048], np.float16)}
+    session = backend.open(gemm(np.dtype(np.float16), "", feeds, weights, fixed=False))
+    assert session.run(None, feeds)[0].tolist() == [[1]] * 5
+
+
 @pytest.mark.grid
 @each_float
 @pytest.mark.parametrize("m", [1, 9])

@@ -7,8 +7,9 @@ use crate::fold::constant_bytes;
 use crate::{Folder, VECTOR_BYTES};
 
 /// Whether a product is better spelled out as sums: tiles take no integers, and would be empty but for one column.
+/// Spelled out, a half type's sum would be rounded before its bias is added.
 pub(crate) fn is_for_sums(node: &Node) -> bool {
-    node.op == Op::MatMul && (!node.dtype.is_float() || node.columns() == Dim::ONE)
+    node.op == Op::MatMul && (!node.dtype.is_float() || node.columns() == Dim::ONE && !node.dtype.is_half())
 }
 
 /// Up to this many rows, a product is a stream of weights, which the smallest tiles read fastest.
