@@ -38,6 +38,13 @@ pub struct Group {
     pub members: Vec<Value>,
 }
 
+impl Group {
+    /// The operands of `value`, if the kernel computes it and its operation is `op`.
+    pub fn operands<'g>(&self, graph: &'g Graph, op: Op, value: Value) -> Option<&'g [Value]> {
+        (graph[value].op == op && self.members.binary_search(&value).is_ok()).then(|| &graph[value].inputs[..])
+    }
+}
+
 /// What a kernel's threads range over.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Domain {

@@ -69,11 +69,7 @@ fn project<'g>(input: Expr<'g>, matrix: Expr<'g>, folder: &Folder, is_hopper: bo
 
 /// Whether the matrix `x` is whole rows of a constant, each of which starts at a multiple of `alignment` bytes.
 fn is_stored(x: Expr, alignment: usize) -> bool {
-    let mut source = x;
-    while source.node().op.is_view() {
-        source = source.operand(0);
-    }
-    matches!(source.node().op, Op::Constant(_)) && {
+    matches!(x.before_views().node().op, Op::Constant(_)) && {
         let graph = x.builder.graph(&[x]);
         let (view, dense) = (Strided::of(&graph, graph.outputs[0]), Strided::dense(&graph, graph.outputs[0]));
         let is_aligned = |elements: Dim| (elements * x.dtype().bits()).mod_floor(8 * alignment) == Dim::ZERO;

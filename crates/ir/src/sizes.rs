@@ -138,6 +138,12 @@ impl Sizes {
         if self.at_most(b, a) { a } else { b }
     }
 
+    /// The first of the rising `classes` that is not below `dim`, or else the last, which therefore needs no guard.
+    pub fn class(&self, dim: Dim, classes: &[i64]) -> i64 {
+        let (bounded, last) = classes.split_at(classes.len() - 1);
+        bounded.iter().copied().find(|&class| self.at_most(dim, class)).unwrap_or(last[0])
+    }
+
     /// Gives each symbol in `dim` that has none yet a value to be tuned for, which `class` must choose under guards.
     pub fn tune(&self, dim: Dim, class: impl Fn(Dim) -> i64) {
         for id in symbols(dim) {

@@ -2,13 +2,13 @@
 
 use sardonyx_ir::{Attention, Binary, Dim, Expr, Op};
 
-use super::masks::{under_views, uniform};
+use super::masks::uniform;
 use super::operands::position;
 use super::spelling::lowest;
 
 /// The bias for each key and the tiled one, which add up to `bias`. It has the shape of the scores.
 pub(super) fn split(bias: Expr<'_>) -> (Option<Expr<'_>>, Option<Expr<'_>>) {
-    if matches!(&under_views(bias).node().op, Op::Constant(tensor) if uniform(tensor) == Some(0.0)) {
+    if matches!(&bias.before_views().node().op, Op::Constant(tensor) if uniform(tensor) == Some(0.0)) {
         return (None, None);
     }
     let narrow = unrepeated(bias);
@@ -34,7 +34,7 @@ fn terms(bias: Expr<'_>) -> Option<[Expr<'_>; 2]> {
 
 /// Whether `x` is looked up in a small constant of which a mask swallows every element.
 fn is_moderate(x: Expr) -> bool {
-    let source = under_views(x);
+    let source = x.before_views();
     match &source.node().op {
         Op::Gather { .. } | Op::Cast if source.dtype().is_float() => is_moderate(source.operand(0)),
         Op::Constant(table) => table.count() <= 1 << 20 && table.floats().iter().all(|value| value.abs() < 1e4),

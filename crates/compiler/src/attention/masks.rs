@@ -10,7 +10,7 @@ pub(super) fn simplify<'g>(builder: &'g Builder, node: &Node, inputs: &[Expr<'g>
         _ if node.dtype != DType::Bool => None,
         (Op::Constant(tensor), _) => uniform(tensor).map(everywhere),
         (Op::Binary(Binary::LessOrEqual), &[least, place]) => {
-            (least.as_scalar()? <= 0.0 && under_views(place).node().op == Op::Iota).then(|| everywhere(1.0))
+            (least.as_scalar()? <= 0.0 && place.before_views().node().op == Op::Iota).then(|| everywhere(1.0))
         }
         (Op::Binary(Binary::And), &[a, b]) => {
             [(a, b), (b, a)].into_iter().find(|pair| pair.0.as_scalar() == Some(1.0)).map(|pair| pair.1)
@@ -24,8 +24,4 @@ pub(super) fn uniform(tensor: &Tensor) -> Option<f64> {
     let mut elements = tensor.bytes().chunks(tensor.dtype().bytes(1));
     let first = elements.next()?;
     elements.all(|element| element == first).then(|| tensor.floats()[0])
-}
-
-pub(super) fn under_views(x: Expr<'_>) -> Expr<'_> {
-    if x.node().op.is_view() { under_views(x.operand(0)) } else { x }
 }

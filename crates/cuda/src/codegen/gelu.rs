@@ -8,9 +8,7 @@ use sardonyx_ir::{Binary, DType, Graph, Op, Unary, Value};
 
 /// `x`, if the group computes `value` as `x * 0.5 * (erf(x / sqrt(2)) + 1)`, with its factors in any order.
 pub(super) fn gelu_operand(graph: &Graph, group: &Group, value: Value) -> Option<Value> {
-    let operands = |op: Op, value: Value| {
-        (graph[value].op == op && group.members.binary_search(&value).is_ok()).then(|| graph[value].inputs.as_slice())
-    };
+    let operands = |op: Op, value: Value| group.operands(graph, op, value);
     let both_ways = |op: Binary, value: Value| {
         operands(Op::Binary(op), value).into_iter().flat_map(|x| [(x[0], x[1]), (x[1], x[0])])
     };

@@ -59,10 +59,7 @@ pub(super) struct Quantization {
 impl Quantization {
     /// The one that the group computes `value` as, if any.
     pub fn of(graph: &Graph, group: &Group, value: Value) -> Option<Self> {
-        let operands = |op: Op, value: Value| {
-            (graph[value].op == op && group.members.binary_search(&value).is_ok())
-                .then(|| graph[value].inputs.as_slice())
-        };
+        let operands = |op: Op, value: Value| group.operands(graph, op, value);
         let with_number = |op: Binary, value: Value| {
             operands(Op::Binary(op), value).and_then(|operands| Some((operands[0], graph.scalar(operands[1])?)))
         };

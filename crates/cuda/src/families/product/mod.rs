@@ -134,9 +134,7 @@ impl Product {
 
 /// The number of rows that a product with `m` rows is tuned for.
 fn usual_rows(graph: &Graph, m: Dim) -> usize {
-    let [classes @ .., last] = ROW_CLASSES;
-    let class = || classes.into_iter().find(|&rows| graph.sizes.at_most(m, rows)).unwrap_or(last);
-    m.as_constant().unwrap_or_else(class) as usize
+    m.as_constant().unwrap_or_else(|| graph.sizes.class(m, &ROW_CLASSES)) as usize
 }
 
 /// The sizes that a tile is chosen for.

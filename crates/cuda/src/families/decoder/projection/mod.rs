@@ -12,7 +12,7 @@ use crate::families::product;
 use crate::lower::Lowering;
 
 /// A number of rows gets the tile that suits the first of these not below it, or else the last.
-const ROW_CLASSES: [usize; 8] = [8, 16, 32, 64, 128, 512, 1024, 4096];
+const ROW_CLASSES: [i64; 8] = [8, 16, 32, 64, 128, 512, 1024, 4096];
 
 /// `[m, k]` times one or two matrices `[n, k]`, whose elements have this many `bits`.
 struct Problem {
@@ -48,8 +48,7 @@ impl Problem {
     }
 
     fn usual_rows(&self, graph: &Graph) -> usize {
-        let [classes @ .., last] = ROW_CLASSES;
-        classes.into_iter().find(|&rows| graph.sizes.at_most(self.m, rows)).unwrap_or(last)
+        graph.sizes.class(self.m, &ROW_CLASSES) as usize
     }
 
     /// The rows of all matrices.
