@@ -7,6 +7,7 @@ use crate::convolution::channels_last;
 
 /// The graph as the CPU should run it: channels last around convolutions, and weights converted and laid out once.
 pub fn optimize_for_cpu(graph: &Graph, folder: &Folder) -> Result<Graph> {
+    let _collecting = graph.sizes.formulas.collect();
     let graph = folder.fold(graph)?;
     if !graph.nodes.iter().any(|node| matches!(node.op, Op::Conv(_) | Op::MatMul)) {
         return Ok(graph);

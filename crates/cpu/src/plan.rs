@@ -20,6 +20,7 @@ pub struct Plan {
 impl Plan {
     /// Prepares `graph`. This may add guards to its sizes.
     pub fn new(graph: &Graph) -> Result<Self> {
+        let _collecting = graph.sizes.formulas.collect();
         let lacks_kernel = |node: &Node| node.op.is_structured() && node.op != Op::MatMul;
         let mut graph = graph.clone();
         while let Some(first) = graph.nodes.iter().find(|node| lacks_kernel(node)).cloned() {

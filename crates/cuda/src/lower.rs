@@ -10,6 +10,7 @@ use crate::program::{Argument, Buffer, BufferId, Kernel, Pointer, Program, Role,
 
 /// The program that computes `graph` on `target`. It holds while the graph's guards do, to which this adds.
 pub fn lower(graph: &Graph, target: Target, folder: &Folder) -> Result<Program> {
+    let _collecting = graph.sizes.formulas.collect();
     let mut graph = optimize(graph, folder, target.is_hopper())?;
     let groups = fuse(&mut graph, families::opaque);
     let (program, shared, buffers, uses, sought, in_step) = Default::default();
@@ -27,7 +28,7 @@ pub fn lower(graph: &Graph, target: Target, folder: &Folder) -> Result<Program> 
         }
     }
     lowering.program.in_place = lowering.in_place();
-    Ok(lowering.program)
+    Ok(Program { formulas: graph.sizes.formulas.clone(), ..lowering.program })
 }
 
 /// A program under construction.

@@ -4,7 +4,7 @@
 
 use std::sync::Arc;
 
-use sardonyx_ir::{Constant, DType, Dim, Origin};
+use sardonyx_ir::{Constant, DType, Dim, Formulas, Origin};
 
 /// What lowering knows of the GPU, and the options that change its choices.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -44,6 +44,8 @@ pub struct Program {
     pub in_place: Vec<(usize, usize)>,
     /// The message for each [`Argument::Fault`].
     pub faults: Vec<String>,
+    /// Keeps its sizes valid.
+    pub formulas: Formulas,
 }
 
 impl Program {

@@ -28,7 +28,7 @@ pub use cache::{Step, StepOperands, StepResult};
 pub use cell::{Cell, CellFormula};
 pub use coded::Coding;
 pub use conv::{Conv, Slide};
-pub use dim::{Atom, Dim, Term};
+pub use dim::{Atom, Collecting, Dim, Formulas, Term};
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use expr::{Expr, Operand};

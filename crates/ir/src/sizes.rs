@@ -3,7 +3,7 @@
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::{Atom, Dim};
+use crate::{Atom, Dim, Formulas};
 
 /// A formula can double with each node or axis. These bound the terms of a tensor's count, and the length of one size.
 const MOST_TERMS: usize = 400;
@@ -33,7 +33,11 @@ impl Guard {
 /// The symbols of one graph with their current values. Every question is answered for those values, and an answer that
 /// could differ for others is recorded as a [`Guard`].
 #[derive(Debug, Default)]
-pub struct Sizes(Mutex<State>);
+pub struct Sizes {
+    state: Mutex<State>,
+    /// Each stage that works on the graph collects its formulas here.
+    pub formulas: Formulas,
+}
 
 #[derive(Debug, Default)]
 struct State {
@@ -47,7 +51,7 @@ struct State {
 impl Sizes {
     /// Adds the next symbol, whose current value is `hint`. A value below 2 comes back as a constant, under a guard.
     pub fn symbol(&self, hint: i64) -> Dim {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         let symbol = Atom::Symbol(state.hints.len() as u32).into();
         state.hints.push(hint);
         if hint < 2 {
@@ -61,22 +65,22 @@ impl Sizes {
 
     /// The current value of every symbol.
     pub fn hints(&self) -> Vec<i64> {
-        self.0.lock().hints.clone()
+        self.state.lock().hints.clone()
     }
 
     /// The guards so far. Read them after compiling, which adds more, and check them in this order.
     pub fn guards(&self) -> Vec<Guard> {
-        self.0.lock().guards.clone()
+        self.state.lock().guards.clone()
     }
 
     /// How many guards there are so far.
     pub fn guard_count(&self) -> usize {
-        self.0.lock().guards.len()
+        self.state.lock().guards.len()
     }
 
     /// The current value, with no guard: for messages, and for choices that are right either way.
     pub fn hint(&self, dim: Dim) -> i64 {
-        dim.as_constant().unwrap_or_else(|| dim.eval(&self.0.lock().hints))
+        dim.as_constant().unwrap_or_else(|| dim.eval(&self.state.lock().hints))
     }
 
     /// The current values of a shape, with no guard.
@@ -148,17 +152,17 @@ impl Sizes {
     pub fn tune(&self, dim: Dim, class: impl Fn(Dim) -> i64) {
         for id in symbols(dim) {
             // `class` takes the lock too, so it can't be held across the call.
-            let is_tuned = self.0.lock().usual.contains_key(&id);
+            let is_tuned = self.state.lock().usual.contains_key(&id);
             if !is_tuned {
                 let usual = class(Atom::Symbol(id).into());
-                self.0.lock().usual.insert(id, usual);
+                self.state.lock().usual.insert(id, usual);
             }
         }
     }
 
     /// The value to be tuned for, if every symbol in `dim` has one.
     pub fn usual(&self, dim: Dim) -> Option<i64> {
-        let state = self.0.lock();
+        let state = self.state.lock();
         let mut values = state.hints.clone();
         for id in symbols(dim) {
             values[id as usize] = *state.usual.get(&id)?;
@@ -195,7 +199,7 @@ impl Sizes {
     }
 
     fn record(&self, guard: Guard) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         if state.seen.insert(guard) {
             state.guards.push(guard);
         }

@@ -33,7 +33,7 @@ impl Dim {
                 Self::sum(self.terms().iter().filter_map(|term| term.divided_by(only))),
                 Self::sum(self.terms().into_iter().filter(|term| term.divided_by(only).is_none())),
             ),
-            // Trials stay lists of terms, since every `Dim` is stored for good.
+            // Trials stay lists of terms, since every `Dim` is stored for as long as its graph.
             [lead, ..] => {
                 let (mut steps, mut terms, negated) = (Vec::new(), self.terms(), (-divisor).terms());
                 let shorten = |terms: &[Term]| {

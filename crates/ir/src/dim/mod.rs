@@ -4,17 +4,16 @@
 //! `a - b * (a / b)`, which makes an index that was split into coordinates cancel back to itself when it is joined.
 
 mod division;
+mod store;
 
-use std::cmp::Ordering;
 use std::fmt;
-use std::hash::{Hash, Hasher};
 use std::ops::{Add, Mul, Neg, Sub};
-use std::sync::LazyLock;
+use std::rc::Rc;
 
-use parking_lot::Mutex;
-use rustc_hash::FxHashSet;
+pub use self::store::{Collecting, Formulas};
+use self::store::{Formula, Interned};
 
-/// An integer that may depend on the sizes of a run's inputs.
+/// An integer that may depend on the sizes of a run's inputs. It is valid while its [`Formulas`] live.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Dim(Repr);
 
@@ -42,35 +41,12 @@ pub enum Atom {
     Quotient(Dim, Dim),
 }
 
-/// Terms that are stored once for the life of the process. Symbols are numbered from 0 in every graph, so new input
-/// sizes add none.
-#[derive(Clone, Copy)]
-struct Interned(&'static [Term]);
+/// The terms of a [`Dim`] that have atoms.
+struct Varying(Option<Rc<Formula>>);
 
-impl PartialEq for Interned {
-    fn eq(&self, other: &Self) -> bool {
-        std::ptr::eq(self.0, other.0)
-    }
-}
-
-impl Eq for Interned {}
-
-impl Hash for Interned {
-    fn hash<H: Hasher>(&self, state: &mut H) {
-        self.0.as_ptr().hash(state);
-    }
-}
-
-/// By content, not address: the order shows in kernel source, which is a cache key across processes.
-impl Ord for Interned {
-    fn cmp(&self, other: &Self) -> Ordering {
-        if self == other { Ordering::Equal } else { self.0.cmp(other.0) }
-    }
-}
-
-impl PartialOrd for Interned {
-    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
-        Some(self.cmp(other))
+impl Varying {
+    fn iter(&self) -> impl Iterator<Item = &Term> {
+        self.0.as_ref().map_or(&[][..], |formula| &formula.terms).iter().filter(|term| !term.atoms.is_empty())
     }
 }
 
@@ -80,17 +56,11 @@ impl Dim {
 
     /// The sum of `terms`, in any order.
     pub fn sum(terms: impl IntoIterator<Item = Term>) -> Self {
-        static INTERNED: LazyLock<Mutex<FxHashSet<&'static [Term]>>> = LazyLock::new(Mutex::default);
         let terms = canonical(terms);
         match &terms[..] {
             [] => Self::ZERO,
             [term] if term.atoms.is_empty() => term.factor.into(),
-            _ => {
-                let mut interned = INTERNED.lock();
-                let stored = interned.get(&terms[..]).copied().unwrap_or_else(|| Box::leak(terms.into_boxed_slice()));
-                interned.insert(stored);
-                Self(Repr::Sum(Interned(stored)))
-            }
+            _ => Self(Repr::Sum(Interned::new(terms))),
         }
     }
 
@@ -117,41 +87,42 @@ impl Dim {
         match self.0 {
             Repr::Constant(0) => Vec::new(),
             Repr::Constant(factor) => vec![Term { atoms: Vec::new(), factor }],
-            Repr::Sum(terms) => terms.0.to_vec(),
+            Repr::Sum(sum) => sum.read().terms.to_vec(),
         }
     }
 
     pub(crate) fn term_count(self) -> usize {
-        self.varying_terms().count() + usize::from(self.constant_term() != 0)
+        self.varying().iter().count() + usize::from(self.constant_term() != 0)
     }
 
     /// How long the formula is when it is written out. A constant has the length 1.
     pub(crate) fn length(self) -> usize {
         let atom = |atom: &Atom| if let Atom::Quotient(a, b) = atom { a.length() + b.length() } else { 1 };
-        1 + self.varying_terms().flat_map(|term| &term.atoms).map(atom).sum::<usize>()
+        1 + self.varying().iter().flat_map(|term| &term.atoms).map(atom).sum::<usize>()
     }
 
-    fn varying_terms(self) -> impl Iterator<Item = &'static Term> {
-        let terms = if let Repr::Sum(terms) = self.0 { terms.0 } else { &[] };
-        terms.iter().filter(|term| !term.atoms.is_empty())
+    fn varying(self) -> Varying {
+        Varying(if let Repr::Sum(sum) = self.0 { Some(sum.read()) } else { None })
     }
 
     /// The term without atoms.
     pub fn constant_term(self) -> i64 {
         match self.0 {
             Repr::Constant(value) => value,
-            Repr::Sum(terms) => terms.0.last().filter(|term| term.atoms.is_empty()).map_or(0, |term| term.factor),
+            Repr::Sum(sum) => {
+                sum.read().terms.last().filter(|term| term.atoms.is_empty()).map_or(0, |term| term.factor)
+            }
         }
     }
 
     /// The greatest common divisor of the factors of all terms but the constant one.
     pub fn common_factor(self) -> i64 {
-        self.varying_terms().fold(0, |common, term| gcd(common, term.factor))
+        self.varying().iter().fold(0, |common, term| gcd(common, term.factor))
     }
 
     /// Whether the value is free of [`Atom::Index`], and so the same for every thread.
     pub fn is_uniform(self) -> bool {
-        self.varying_terms().all(|term| term.atoms.iter().all(|atom| atom.is_uniform()))
+        self.varying().iter().all(|term| term.atoms.iter().all(|atom| atom.is_uniform()))
     }
 
     /// The value when symbol `i` is `symbols[i]` and every index is 0.
@@ -162,12 +133,15 @@ impl Dim {
             Atom::Quotient(a, b) => a.eval(symbols).checked_div_euclid(b.eval(symbols)).unwrap_or(0),
         };
         let term = |term: &Term| term.atoms.iter().map(atom).fold(term.factor, i64::wrapping_mul);
-        self.varying_terms().map(term).fold(self.constant_term(), i64::wrapping_add)
+        match self.0 {
+            Repr::Constant(value) => value,
+            Repr::Sum(sum) => sum.read().terms.iter().map(term).fold(0, i64::wrapping_add),
+        }
     }
 
     /// A number that the value is never below, if one is easy to see.
     pub fn lower_bound(self) -> Option<i64> {
-        self.varying_terms().try_fold(self.constant_term(), |sum, term| {
+        self.varying().iter().try_fold(self.constant_term(), |sum, term| {
             let least = term.atoms.iter().try_fold(term.factor, |least, atom| least.checked_mul(atom.lower_bound()?));
             sum.checked_add(least.filter(|_| term.factor > 0)?)
         })
@@ -180,7 +154,7 @@ impl Dim {
 
     /// A value no greater than this one with one quotient fewer, using that `a - b * (a / b)` lies within `0..b`.
     fn without_remainder(self) -> Option<Self> {
-        self.varying_terms().find_map(|term| {
+        self.varying().iter().find_map(|term| {
             let (at, a, b) = term.atoms.iter().enumerate().find_map(|(at, atom)| match *atom {
                 Atom::Quotient(a, b) if !a.is_uniform() => Some((at, a, b)),
                 _ => None,
@@ -195,7 +169,7 @@ impl Dim {
 
     /// A uniform value that this one never exceeds, whatever its indices are, if one is easy to see.
     pub fn upper_bound(self) -> Option<Self> {
-        self.varying_terms().try_fold(self.constant_term().into(), |sum: Self, term| {
+        self.varying().iter().try_fold(self.constant_term().into(), |sum: Self, term| {
             if term.atoms.iter().all(|atom| atom.is_uniform()) {
                 return Some(sum + Self::from(term.clone()));
             }

@@ -77,6 +77,7 @@ impl Model {
             guesser.evaluate(graph)
         };
         let builder = Builder::new(Arc::default());
+        let _collecting = builder.sizes().formulas.collect();
         let reader = Reader::new(&builder, &evaluate, true);
         let mut tracer = match Tracer::new(self, &entry, &symbols, &reader) {
             Ok(tracer) => tracer,
@@ -110,7 +111,7 @@ impl Model {
         (Entry { inputs: self.inputs.len(), wanted, slots: slots.collect(), ..Entry::default() }, vec![size as i64])
     }
 
-    /// The segments that a run with such inputs goes through, with at most two trips of each loop. Values that only a
+    /// The segments that a run with such inputs goes through, with at most two segments of each loop. Values that only a
     /// run can give are guessed, so the last entry may be an error that a real run would not meet.
     pub fn outline(&self, inputs: &[Item<Layout>], evaluate: Evaluate) -> Vec<Result<Segment>> {
         let guesser = Guesser { evaluate, element: LIKELY_ELEMENT };
