@@ -65,7 +65,7 @@ FIBONACCI = model(
 
 def test_loop_replaces_its_carried_values_all_at_once(backend: Backend) -> None:
     session = backend.open(FIBONACCI)
-    for trips, width in [(1, 3), (2, 3), (9, 3), (5, 1), (4, 0)]:
+    for trips, width in [(1, 3), (2, 3), (9, 3), (5, 1), (4, 0), (39, 100)]:
         series = [counting(width), counting(width) + 1]
         for _ in range(trips):
             series.append(series[-2] + series[-1])
@@ -104,10 +104,55 @@ def test_while_loop_whose_carried_value_grows(backend: Backend) -> None:
 def test_more_trips_compile_nothing(backend: Backend) -> None:
     session = backend.open(FIBONACCI)
     feed = {"a0": counting(3), "b0": counting(3)}
-    session.run(["a"], {"n": np.array(5), **feed})
+    session.run(["a"], {"n": np.array(37), **feed})
     take_counters()
-    session.run(["a"], {"n": np.array(40), **feed})
+    for trips in [16, 23, 70]:
+        session.run(["a"], {"n": np.array(trips), **feed})
     assert take_counters("compilations") == {}
+
+
+def test_each_trip_draws_other_numbers(backend: Backend) -> None:
+    body = "trip (int64 i, bool c) => (bool c, double[2] r) { r = RandomUniform<shape=[2], dtype=11, seed=1.0>() }"
+    session = backend.open(model("(int64 n) => (double[?, 2] y)", f"y = Loop(n, ) <body = {body}>"))
+    assert len(np.unique(session.run(None, {"n": np.array(37)})[0])) == 74
+
+
+def test_a_later_trip_needs_a_computed_value_on_the_host(backend: Backend) -> None:
+    """The first trip's end is a constant, so the second starts in the same segment."""
+    session = backend.open(
+        model(
+            "(int64 n, int64[k] x) => (int64[1] last, int64[?] totals)",
+            """last, totals = Loop(n, , one) <body = trip (int64 i, bool c, int64[1] end)
+                => (bool c, int64[1] next, int64 total) {
+                    head = Slice(x, zero, end)
+                    total = ReduceSum<keepdims=0>(head)
+                    next = Gather(x, end)
+                }>""",
+            zero=np.array([0]),
+            one=np.array([1]),
+        )
+    )
+    x = np.arange(100) + 2
+    got = session.run(None, {"n": np.array(5), "x": x})
+    assert_all(got, np.array([11]), np.array([x[:end].sum() for end in range(1, 11, 2)]))
+
+
+def test_a_condition_on_the_trip_number_stops_a_counted_loop(backend: Backend) -> None:
+    session = backend.open(
+        model(
+            "(int64 n, float[k] x) => (float[?] y)",
+            "last = Size(x)",
+            """y = Loop(n, yes) <body = trip (int64 i, bool c) => (bool more, float item) {
+                after = Add(i, one)
+                more = Less(after, last)
+                item = Gather(x, i)
+            }>""",
+            yes=YES,
+            one=np.array(1),
+        )
+    )
+    for limit, length in [(100, 7), (100, 19), (5, 19)]:
+        assert_all(session.run(None, {"n": np.array(limit), "x": counting(length)}), counting(min(limit, length)))
 
 
 def test_nested_loops_with_a_data_dependent_size_inside(backend: Backend) -> None:

@@ -10,7 +10,7 @@ use super::host_tensors::Landing;
 use super::layout::ALIGNMENT;
 use super::link::Link;
 use super::pool::Lifetime;
-use super::{Gpu, failed};
+use super::{Gpu, Input, failed};
 
 /// A row-major tensor in a GPU's memory. Clones share the data, which runs and [`Self::write`] may change.
 #[derive(Clone)]
@@ -53,6 +53,32 @@ impl DeviceTensor {
     pub fn upload(gpu: &Gpu, tensor: &Tensor) -> Result<Self> {
         let copy = Self::uninit(gpu, tensor.dtype(), tensor.shape())?;
         copy.write(tensor).map(|()| copy)
+    }
+
+    /// A tensor with the bytes of `parts`, end to end.
+    pub fn join(gpu: &Gpu, dtype: DType, shape: &[usize], parts: &[Input]) -> Result<Self> {
+        let whole = Self::uninit(gpu, dtype, shape)?;
+        let (mut uploads, mut copies, mut end) = (Vec::new(), Vec::new(), whole.address);
+        for part in parts {
+            match part {
+                Input::Host(tensor) => {
+                    uploads.push((end, tensor.bytes()));
+                    end += tensor.bytes().len() as u64;
+                }
+                Input::Device(tensor) => {
+                    copies.extend((tensor.bytes > 0).then_some((end, tensor)));
+                    end += tensor.bytes as u64;
+                }
+                Input::Unused => {}
+            }
+        }
+        ensure!(end - whole.address == whole.bytes as u64, Internal, "the parts of {whole:?} have another size");
+        // SAFETY: the parts fill the new tensor exactly, and the link waits for the copies.
+        Link::borrow(whole.context, |link| unsafe {
+            copies.iter().try_for_each(|&(to, part)| link.stream.copy(to, part.address, part.bytes))?;
+            link.upload(&uploads)
+        })?;
+        Ok(whole)
     }
 
     /// A tensor over a caller's memory, which needs no alignment.

@@ -7,7 +7,7 @@ use crate::attribute::{Attribute, FromAttribute};
 use crate::code::{Call, Slot, Step};
 use crate::node::Operator::{Any, One};
 use crate::node::{Item, Node, Operator};
-use crate::ops::arguments::{at, flip, move_axis};
+use crate::ops::axes::{at, flip, move_axis};
 use crate::port::Port;
 use crate::proto::{GraphProto, ValueInfoProto};
 
@@ -66,6 +66,7 @@ impl<'m> Flattener<'m> {
         site.allow(&["body"])?;
         let graph = site.subgraph("body")?;
         let [limit, condition] = [0, 1].map(|number| site.inputs.get(number).copied().flatten());
+        let limit = limit.and_then(|_| self.call(site, One(known_size).into(), &[limit]));
         let first = condition.unwrap_or_else(|| self.code.constant(Tensor::scalar(true)));
         let initial: Slots = [Some(first)].into_iter().chain(site.inputs.iter().skip(2).copied()).collect();
         let (mut piles, mut carried) = (site.piles(graph, initial.len())?, initial.clone());
@@ -257,6 +258,11 @@ fn empty_pile(declared: &ValueInfoProto) -> Option<Tensor> {
 
 fn truth<'g>(node: &Node<'g>, holds: bool) -> Expr<'g> {
     node.builder.integer(DType::Bool, i64::from(holds))
+}
+
+/// An integer that is read once, so that each trip need not.
+fn known_size<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    Ok(node.builder.integer(DType::I64, node.dim(node.input(0)?)?))
 }
 
 fn goes_on<'g>(node: &Node<'g>) -> Result<Expr<'g>> {

@@ -34,6 +34,17 @@ pub enum Source {
     },
 }
 
+/// Fails unless `top` can lie on `below` in a pile.
+pub(super) fn check_layers(top: Expr, below: Expr) -> Result<()> {
+    let (dtype, before) = (top.dtype(), below.dtype());
+    ensure!(dtype == before, Input, "a loop gathers {dtype} in one trip, but {before} in an earlier one");
+    let (sizes, shape, earlier) = (top.builder.sizes(), &top.shape()[1..], &below.shape()[1..]);
+    let (now, then) = (sizes.hint_shape(shape), sizes.hint_shape(earlier));
+    let alike = sizes.same_shape(shape, earlier);
+    ensure!(alike, Input, "a scan output has the shape {now:?} in one trip, but {then:?} in an earlier one");
+    Ok(())
+}
+
 pub(super) struct Handover<'g> {
     reader: &'g Reader<'g>,
     outputs: Vec<Expr<'g>>,
@@ -147,22 +158,13 @@ impl<'g> Handover<'g> {
     }
 
     /// Joins `top`, along its first axis, to what earlier trips have piled up.
-    pub fn pile(&mut self, top: Expr<'g>, below: Option<Expr<'g>>) -> Result<Held> {
-        let (sizes, shape) = (self.reader.builder.sizes(), top.shape().split_off(1));
-        if let Some(below) = below {
-            let earlier = &below.shape()[1..];
-            let (now, then) = (sizes.hint_shape(&shape), sizes.hint_shape(earlier));
-            let (dtype, before) = (top.dtype(), below.dtype());
-            ensure!(dtype == before, Input, "a loop gathers {dtype} in one trip, but {before} in an earlier one");
-            let alike = sizes.same_shape(&shape, earlier);
-            ensure!(alike, Input, "a scan output has the shape {now:?} in one trip, but {then:?} in an earlier one");
-        }
+    pub fn pile(&mut self, top: Expr<'g>, below: Option<Expr<'g>>) -> Held {
         let height = self.symbol(below.map_or(Dim::ZERO, |below| below.dim(0)) + top.dim(0));
         // A pile of empty tensors is no input, and is never read.
         let below = below.and_then(|below| if let Op::Input(number) = below.node().op { Some(number) } else { None });
         let source = Source::Pile { below, top: self.output(top) };
         self.inputs.push(source);
-        Ok(Held::Input(self.inputs.len() - 1, top.dtype(), [vec![height], self.extents(&shape)].concat()))
+        Held::Input(self.inputs.len() - 1, top.dtype(), [vec![height], self.extents(&top.shape()[1..])].concat())
     }
 
     fn output(&mut self, x: Expr<'g>) -> usize {

@@ -1,12 +1,13 @@
 //! Traces a model's instructions into graphs, for given types and sizes.
 //!
-//! A trace follows branches and calls operators until one needs a value that only running the graph can give, or a trip
-//! of a loop ends. What it has built by then is a [`Segment`].
+//! A trace follows branches and calls operators until one needs a value that only running the graph can give, or a loop
+//! has made a few trips. What it has built by then is a [`Segment`].
 
 mod dry;
 mod entry;
 mod handover;
 mod reader;
+mod trips;
 
 use std::sync::Arc;
 
@@ -20,6 +21,7 @@ pub use self::handover::{Next, Source};
 use self::reader::Cut;
 pub(crate) use self::reader::Reader;
 pub use self::reader::{Evaluate, Probe};
+use self::trips::Trips;
 use crate::code::{Call, Instruction, Slot, Step};
 use crate::node::{Node, Operator};
 use crate::{Item, Model};
@@ -51,6 +53,7 @@ struct Tracer<'g> {
     builder: &'g Builder,
     reader: &'g Reader<'g>,
     slots: FxHashMap<Slot, Item<Value>>,
+    trips: Trips<'g>,
 }
 
 /// What an operator gave, and whether it honoured all its attributes.
@@ -60,6 +63,7 @@ impl Model {
     /// Traces the segment that starts at `entry`, whose symbols have these values for now.
     pub fn trace(&self, entry: &Entry, symbols: &[i64], evaluate: Evaluate) -> Result<Segment> {
         let builder = Builder::new(Arc::default());
+        let _collecting = builder.sizes().formulas.collect();
         let reader = Reader::new(&builder, evaluate, false);
         let (outputs, end) = Tracer::new(self, entry, symbols, &reader)?.run()?;
         let (graph, probes) = (builder.graph(&outputs), reader.state.take().probes);
@@ -75,7 +79,7 @@ impl<'g> Tracer<'g> {
     fn new(model: &'g Model, entry: &'g Entry, symbols: &[i64], reader: &'g Reader<'g>) -> Result<Self> {
         let slots = entry.build(reader, symbols);
         reader.builder.check()?;
-        Ok(Self { model, entry, builder: reader.builder, reader, slots })
+        Ok(Self { model, entry, builder: reader.builder, reader, slots, trips: Trips::default() })
     }
 
     fn run(mut self) -> Result<(Vec<Expr<'g>>, End)> {
@@ -92,6 +96,9 @@ impl<'g> Tracer<'g> {
                     }
                     let (results, attributes) = outcome.map_err(at)?;
                     attributes.and_then(|()| self.write(instruction, &results)).map_err(at)?;
+                    if let Step::Branch { .. } = instruction.step {
+                        self.trips.last_branch = Some((position, self.reader.state.borrow().probes.len()));
+                    }
                     match (&instruction.step, &results[..]) {
                         (Step::Branch { otherwise, .. }, [Item::Tensor(test)]) if test.as_scalar() == Some(0.0) => {
                             *otherwise
@@ -100,7 +107,10 @@ impl<'g> Tracer<'g> {
                     }
                 }
                 Step::Jump(target) => *target,
-                Step::Repeat { head, carried } => return self.repeat(instruction, *head, *carried).map_err(at),
+                Step::Repeat { head, carried } => match self.repeat(position, *head, *carried).map_err(at)? {
+                    Some(end) => return Ok(end),
+                    None => *head,
+                },
                 Step::Return => return self.finish(instruction),
             };
         }
@@ -170,7 +180,9 @@ impl<'g> Tracer<'g> {
         }
         for (slot, item) in self.alive(position) {
             let needed = cut == Cut::Read || self.model.code.lifetimes[slot].contains(&(position + 1));
-            let held = item.map(|&x| if needed { handover.keep(x) } else { handover.shape_of(x) });
+            let piled = self.piled(&mut handover, slot, &item);
+            let held =
+                piled.unwrap_or_else(|| item.map(|&x| if needed { handover.keep(x) } else { handover.shape_of(x) }));
             handover.slots.push((slot, held));
         }
         handover.keep_found();
@@ -181,33 +193,6 @@ impl<'g> Tracer<'g> {
         };
         let (outputs, next) = handover.finish(self.entry, position, reason);
         (outputs, End::Next(Box::new(next)))
-    }
-
-    fn repeat(&mut self, instruction: &Instruction, head: usize, carried: usize) -> Result<(Vec<Expr<'g>>, End)> {
-        let mut handover = Handover::new(self.reader);
-        for (number, (&input, &output)) in instruction.inputs.iter().zip(&instruction.outputs).enumerate() {
-            let (new, old) = (self.read(input)?, self.read(output)?);
-            let mut before = old.tensors().iter().copied();
-            let held = match &new {
-                Item::Tensor(x) if number == 0 => Item::Tensor(handover.trip_number(*x)?),
-                _ if number < carried => new.map(|&x| handover.carry(x, before.next())),
-                Item::Tensor(x) => Item::Tensor(handover.pile(*x, before.next())?),
-                _ => bail!(Model, "a scan output must be a tensor"),
-            };
-            if self.model.code.instructions[head].inputs.contains(&output) {
-                held.tensors().iter().for_each(|held| handover.read_back(held));
-            }
-            handover.slots.extend(output.map(|slot| (slot, held)));
-        }
-        for slot in instruction.outputs.iter().flatten() {
-            self.slots.remove(slot);
-        }
-        for (slot, item) in self.alive(head) {
-            let held = item.map(|&x| handover.keep(x));
-            handover.slots.push((slot, held));
-        }
-        let (outputs, next) = handover.finish(self.entry, head, format!("{} starts its next trip", instruction.origin));
-        Ok((outputs, End::Next(Box::new(next))))
     }
 
     fn finish(&self, instruction: &Instruction) -> Result<(Vec<Expr<'g>>, End)> {

@@ -62,6 +62,8 @@ pub(super) struct State {
     /// The position of the current instruction, and the number of the input that differs in each run.
     pub position: usize,
     pub draw: usize,
+    /// How many trips of a loop the segment has ended.
+    pub trip: usize,
     pub cut: Option<Cut>,
     /// Tensors whose nonzero elements have been found, each with their coordinates.
     pub found: Vec<[Value; 2]>,
@@ -143,8 +145,8 @@ impl<'g> Reader<'g> {
     }
 
     pub fn draw_number(&self) -> Expr<'g> {
-        let State { position, draw, .. } = *self.state.borrow();
-        self.builder.input(draw, DType::U64, &[]) + Dim::from(position << 40)
+        let State { position, draw, trip, .. } = *self.state.borrow();
+        self.builder.input(draw, DType::U64, &[]) + Dim::from(position << 40 | trip << 32)
     }
 
     /// What an earlier segment computed for this read, or else `x`.

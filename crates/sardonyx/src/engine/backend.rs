@@ -3,14 +3,17 @@
 use sardonyx_compiler::{Folder, optimize_for_cpu};
 use sardonyx_cuda::program::{Program, Target};
 use sardonyx_cuda::{DeviceTensor, Executable, Foresee, Gpu, Input, Output};
-use sardonyx_ir::{Error, Graph, Result, bail};
+use sardonyx_ir::{DType, Error, Graph, Result, bail};
 
 use super::plan::{Choice, Plan, on_host};
-use super::values::{Register, Registers};
+use super::values::{Register, Registers, joined};
 use super::{Data, Destination, List};
 
 /// Host tensors up to this size travel with each launch for next to nothing.
 const MOST_RESENT_BYTES: usize = 16 << 10;
+
+/// A kernel writes up to this much straight to the host.
+const MOST_HOST_LAYER_BYTES: usize = 4 << 10;
 
 pub(super) struct Backend {
     gpu: Option<(Gpu, Target)>,
@@ -73,11 +76,32 @@ impl Backend {
         Ok(())
     }
 
+    /// Where a layer of a pile goes. One on the host needs no allocation on the GPU, and may end within a byte.
+    pub fn memory_for_layer(&self, dtype: DType, count: usize) -> Destination {
+        if dtype.bits() < 8 || dtype.bytes(count) <= MOST_HOST_LAYER_BYTES {
+            Destination::Host
+        } else {
+            self.own_memory()
+        }
+    }
+
+    /// The tensor of a register that has none yet.
+    fn make(&self, register: &Register) -> Result<Data> {
+        match (register, &self.gpu) {
+            (Register::Pile(layers), _) if let [only] = &layers[..] => Ok(only.clone()),
+            (Register::Pile(layers), Some((gpu, _))) if layers.iter().any(|layer| matches!(layer, Data::Device(_))) => {
+                let ((dtype, shape), parts) = (joined(layers)?, layers.iter().map(Data::as_input));
+                DeviceTensor::join(gpu, dtype, &shape, &parts.collect::<Vec<_>>()).map(Data::Device)
+            }
+            _ => register.to_host().map(Data::Host),
+        }
+    }
+
     /// Runs a plan and waits for it. There is a destination, and then a tensor, for each output of its graph.
     pub fn run(&self, choice: &Choice, inputs: &mut Registers, destinations: &[&Destination]) -> Result<List<Data>> {
         for &number in &choice.plan.reads {
             if inputs[number].data().is_none() {
-                inputs[number] = Register::Made(Data::Host(inputs[number].to_host()?));
+                inputs[number] = Register::Made(self.make(&inputs[number])?);
             }
         }
         match (&choice.plan.compiled, &self.gpu) {
@@ -114,11 +138,7 @@ fn run_on_gpu(
             _ => None,
         });
     }
-    let inputs = inputs.iter().map(|register| match register.data() {
-        Some(Data::Host(tensor)) => Input::Host(tensor),
-        Some(Data::Device(tensor)) => Input::Device(tensor),
-        None => Input::Unused,
-    });
+    let inputs = inputs.iter().map(|register| register.data().map_or(Input::Unused, Data::as_input));
     let outputs = buffers.iter().enumerate().map(|(number, buffer)| {
         let (dtype, shape) = choice.output(number);
         buffer.as_ref().map_or(Output::Host(dtype, shape), Output::Device)

@@ -3,8 +3,9 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
-use parking_lot::RwLock;
-use sardonyx_ir::{DType, Dim, Graph, Guard, Op, Result, Tensor};
+use sardonyx_ir::{
+    DType, Dim, Evaluation, Formulas, Graph, Guard, Line, Op, Result, Tensor, Worksheet, WorksheetBuilder,
+};
 use sardonyx_onnx::{End, Layout, Segment, Source};
 
 use super::backend::{Backend, Compiled};
@@ -23,19 +24,24 @@ pub(super) struct Plan {
     /// The cache's clock when this was last chosen.
     pub last_used: AtomicU64,
     pub guards: Vec<Guard>,
-    /// The guards that have turned a run away. Most never do, so these are asked first.
-    failed: RwLock<Vec<Guard>>,
     /// The values of the symbols that it was traced for.
     pub hints: Vec<i64>,
     /// Whether it has been chosen for other values.
     has_varied: AtomicBool,
     probes: Vec<Probe>,
-    outputs: Vec<(DType, Vec<Dim>)>,
-    shapes: Vec<Vec<Dim>>,
+    /// Of what follows, in that order.
+    worksheet: Worksheet,
+    /// The guards after the entry's.
+    later_guards: Vec<Line>,
+    outputs: Vec<(DType, List<Line>)>,
+    shapes: Vec<List<Line>>,
+    /// Keeps its sizes valid.
+    _formulas: Formulas,
 }
 
 /// A [`sardonyx_onnx::Probe`] that is ready to run.
 struct Probe {
+    /// How many of the plan's guards come before it.
     guards: usize,
     formula: Formula,
     expected: Option<Tensor>,
@@ -83,15 +89,25 @@ impl Plan {
         let prepare = |probe: sardonyx_onnx::Probe| {
             Ok(Probe { guards: probe.guards, formula: Formula::new(&probe.graph)?, expected: probe.expected })
         };
-        let probes = probes.into_iter().map(prepare).collect::<Result<_>>()?;
+        let probes: Vec<Probe> = probes.into_iter().map(prepare).collect::<Result<_>>()?;
+        // Compiling has added to the guards.
+        let (guards, mut builder) = (graph.sizes.guards(), WorksheetBuilder::default());
+        let later_guards = guards[probes.first().map_or(guards.len(), |probe| probe.guards)..]
+            .iter()
+            .map(|&guard| builder.guard(guard))
+            .collect();
+        let mut shape = |sizes: &Vec<Dim>| sizes.iter().map(|&size| builder.dim(size)).collect();
+        let outputs = graph.outputs.iter().map(|&output| (graph[output].dtype, shape(&graph[output].shape))).collect();
+        let shapes = shapes.iter().map(shape).collect();
         let mut destinations = Vec::new();
         if let End::Next(next) = &end {
             destinations.resize(graph.outputs.len(), backend.own_memory());
-            let piled = next
-                .inputs
-                .iter()
-                .filter_map(|source| if let Source::Pile { top, .. } = source { Some(top) } else { None });
-            piled.chain(&next.read_back).for_each(|&output| destinations[output] = Destination::Host);
+            for source in &next.inputs {
+                let &Source::Pile { top, .. } = source else { continue };
+                let layer = &graph[graph.outputs[top]];
+                destinations[top] = backend.memory_for_layer(layer.dtype, graph.sizes.hint(layer.count()) as usize);
+            }
+            next.read_back.iter().for_each(|&output| destinations[output] = Destination::Host);
         }
         Ok(Self {
             compiled,
@@ -100,15 +116,21 @@ impl Plan {
             destinations,
             next: Shortcut::default(),
             last_used: AtomicU64::default(),
-            // Compiling has added to them.
-            guards: graph.sizes.guards(),
-            failed: RwLock::default(),
+            guards,
             hints: graph.sizes.hints(),
             has_varied: false.into(),
             probes,
-            outputs: graph.outputs.iter().map(|&output| (graph[output].dtype, graph[output].shape.clone())).collect(),
+            worksheet: builder.finish(),
+            later_guards,
+            outputs,
             shapes,
+            _formulas: graph.sizes.formulas.clone(),
         })
+    }
+
+    /// The guards that come before any probe, and so concern only the symbols of its entry.
+    pub fn entry_guards(&self) -> &[Guard] {
+        &self.guards[..self.guards.len() - self.later_guards.len()]
     }
 
     /// Whether the inputs' values have no say in which runs it suits.
@@ -128,6 +150,10 @@ impl Plan {
         }
     }
 
+    fn shape(&self, sizes: &[Line], evaluation: &mut Evaluation, symbols: &[i64]) -> Shape {
+        sizes.iter().map(|&size| self.worksheet.value(size, evaluation, symbols) as usize).collect()
+    }
+
     /// Whether two plans of one entry serve the same runs.
     pub fn repeats(&self, other: &Self) -> bool {
         self.guards == other.guards && self.depends_only_on_sizes() && other.depends_only_on_sizes()
@@ -143,30 +169,19 @@ pub(super) struct Choice {
 
 type Shape = List<usize>;
 
-fn evaluate_shape(shape: &[Dim], symbols: &[i64]) -> Shape {
-    shape.iter().map(|size| size.eval(symbols) as usize).collect()
-}
-
 impl Choice {
-    /// `None` unless the plan is right for these symbols of its entry and these inputs.
+    /// `None` unless the plan, whose [entry guards](Plan::entry_guards) hold, is right for these symbols and inputs.
     pub fn new(plan: &Arc<Plan>, symbols: &[i64], inputs: &[Register]) -> Result<Option<Self>> {
-        if !plan.failed.read().iter().all(|guard| guard.holds(symbols)) {
-            return Ok(None);
-        }
-        let entry_symbols = symbols.len();
-        let hold = |guards: &[Guard], symbols: &[i64]| {
-            let failed = guards.iter().find(|guard| !guard.holds(symbols));
-            if let Some(&guard) = failed.filter(|_| symbols.len() == entry_symbols) {
-                plan.failed.write().push(guard);
-            }
-            failed.is_none()
+        let (mut symbols, mut evaluation) = (symbols.to_vec(), Evaluation::default());
+        let (mut guards, mut checked) = (plan.later_guards.iter(), plan.entry_guards().len());
+        let mut hold_up_to = |end: usize, symbols: &[i64]| {
+            let mut next = guards.by_ref().take(end - std::mem::replace(&mut checked, end));
+            next.all(|&guard| plan.worksheet.value(guard, &mut evaluation, symbols) == 1)
         };
-        let (mut symbols, mut checked) = (symbols.to_vec(), 0);
         for probe in &plan.probes {
-            if !hold(&plan.guards[checked..probe.guards], &symbols) {
+            if !hold_up_to(probe.guards, &symbols) {
                 return Ok(None);
             }
-            checked = probe.guards;
             let value = probe.formula.evaluate(&symbols, inputs)?;
             match &probe.expected {
                 Some(expected) if expected.bytes() != value.bytes() => return Ok(None),
@@ -174,13 +189,21 @@ impl Choice {
                 None => symbols.extend(sardonyx_onnx::Probe::symbols(&value)),
             }
         }
-        let allowed = |shape: &Vec<Dim>| Tensor::checked_count(&evaluate_shape(shape, &symbols)).is_ok();
-        let suits = hold(&plan.guards[checked..], &symbols) && plan.shapes.iter().all(allowed);
-        Ok(suits.then(|| Self::with_symbols(plan.clone(), symbols)))
+        if !hold_up_to(plan.guards.len(), &symbols) {
+            return Ok(None);
+        }
+        let allowed = |shape: &List<Line>| Tensor::checked_count(&plan.shape(shape, &mut evaluation, &symbols)).is_ok();
+        Ok(plan.shapes.iter().all(allowed).then(|| Self::with_symbols(plan.clone(), symbols, evaluation)))
     }
 
-    pub fn with_symbols(plan: Arc<Plan>, symbols: Vec<i64>) -> Self {
-        let shapes = plan.outputs.iter().map(|(_, shape)| evaluate_shape(shape, &symbols)).collect();
+    /// The plan with the symbols that it was traced for.
+    pub fn as_traced(plan: Arc<Plan>) -> Self {
+        let symbols = plan.hints.clone();
+        Self::with_symbols(plan, symbols, Evaluation::default())
+    }
+
+    fn with_symbols(plan: Arc<Plan>, symbols: Vec<i64>, mut evaluation: Evaluation) -> Self {
+        let shapes = plan.outputs.iter().map(|(_, shape)| plan.shape(shape, &mut evaluation, &symbols)).collect();
         Self { plan, symbols, shapes }
     }
 

@@ -1,6 +1,6 @@
 //! The values that go into a run, come out of it, and pass between its segments.
 
-use sardonyx_cuda::DeviceTensor;
+use sardonyx_cuda::{DeviceTensor, Input};
 use sardonyx_ir::{DType, Result, Tensor, bail};
 use sardonyx_onnx::Item;
 
@@ -66,6 +66,13 @@ impl Data {
             Self::Device(tensor) => tensor.download(),
         }
     }
+
+    pub(super) fn as_input(&self) -> Input<'_> {
+        match self {
+            Self::Host(tensor) => Input::Host(tensor),
+            Self::Device(tensor) => Input::Device(tensor),
+        }
+    }
 }
 
 /// The inputs of a segment.
@@ -74,8 +81,8 @@ pub(super) type Registers<'a> = super::List<Register<'a>>;
 pub(super) enum Register<'a> {
     Given(&'a Data),
     Made(Data),
-    /// A tensor from each trip of a loop so far. They are joined along their first axis when a segment reads them.
-    Pile(Vec<Tensor>),
+    /// What a loop has gathered so far. The layers are joined along their first axis when a segment reads them.
+    Pile(Vec<Data>),
     /// What random operators start from. Most segments never read it, so it is no tensor until one does.
     Draw(u64),
 }
@@ -87,7 +94,7 @@ impl Register<'_> {
             Some(Self::Pile(layers)) => layers,
             Some(_) => bail!(Internal, "a scan output was read before its loop ended"),
         };
-        layers.push(top.to_host()?);
+        layers.push(top.clone());
         Ok(Self::Pile(layers))
     }
 
@@ -104,16 +111,22 @@ impl Register<'_> {
         match self {
             Self::Given(data) => data.to_host(),
             Self::Made(data) => data.to_host(),
-            Self::Pile(layers) => join(layers),
+            Self::Pile(layers) => join_on_host(layers),
             Self::Draw(number) => Ok(Tensor::scalar(*number)),
         }
     }
 }
 
-fn join(layers: &[Tensor]) -> Result<Tensor> {
+/// The type and shape of a pile.
+pub(super) fn joined(layers: &[Data]) -> Result<(DType, Vec<usize>)> {
     let Some(first) = layers.first() else { bail!(Internal, "a value is read after it was handed on") };
-    let (dtype, mut shape) = (first.dtype(), first.shape().to_vec());
-    shape[0] = layers.iter().map(|layer| layer.shape()[0]).sum();
+    let height = layers.iter().map(|layer| layer.shape()[0]).sum();
+    Ok((first.dtype(), [&[height], &first.shape()[1..]].concat()))
+}
+
+fn join_on_host(layers: &[Data]) -> Result<Tensor> {
+    let (dtype, shape) = joined(layers)?;
+    let layers = layers.iter().map(Data::to_host).collect::<Result<Vec<_>>>()?;
     if dtype.bits() < 8 {
         let elements: Vec<i64> = layers.iter().filter_map(Tensor::integers).flatten().collect();
         return Tensor::from_integers(dtype, &shape, &elements);
