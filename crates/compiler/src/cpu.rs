@@ -16,7 +16,7 @@ pub fn optimize_for_cpu(graph: &Graph, folder: &Folder) -> Result<Graph> {
     graph.rewrite(|builder, value, new| {
         let node = &graph[value];
         let (&[x, weights], true) = (&node.operands(new)[..], node.dtype.is_float()) else { return Ok(None) };
-        let is_stored = || crate::products::is_stored_constant(&graph, node.inputs[1]);
+        let is_stored = || crate::fold::is_stored_constant(&graph, node.inputs[1]);
         let widened = |weights: Expr| folder.evaluate(&builder.graph(&[weights.widen()]));
         let held_wide = |weights: Expr| -> Result<Expr> {
             Ok(builder.add(Op::Constant(Constant(widened(weights)?)), &[], node.dtype, &weights.shape()))
@@ -44,16 +44,7 @@ fn has_few_taps(conv: &Conv) -> bool {
 
 /// A convolution of each channel by itself with `[taps.., 1, channels]`, as a sum of shifted images.
 fn depthwise<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> Expr<'g> {
-    let windows = conv.windows(x);
-    let (shape, channels) = (windows.shape()[..x.rank()].to_vec(), x.dim(x.rank() - 1));
-    let mut terms = vec![(windows, weights)];
-    for slide in &conv.slides {
-        let taps = 0..x.builder.sizes().fix(slide.taps);
-        let pick = |x: Expr<'g>, axis: usize, tap: i64| x.slice(axis, tap, 1).squeeze(axis);
-        let each =
-            |(windows, weights)| taps.clone().map(move |tap| (pick(windows, x.rank(), tap), pick(weights, 0, tap)));
-        terms = terms.into_iter().flat_map(each).collect();
-    }
-    let products = terms.into_iter().map(|(image, weight)| image * weight.reshape(&[channels]));
-    products.reduce(|sum, term| sum + term).unwrap_or(x).reshape(&shape)
+    let (rank, images) = (conv.slides.len(), conv.windows(x).taps(conv.slides.len()));
+    let factors = weights.squeeze(rank).transpose(&Vec::from_iter([rank].into_iter().chain(0..rank))).taps(rank);
+    images.into_iter().zip(factors).map(|(image, factor)| image * factor).reduce(|sum, term| sum + term).unwrap_or(x)
 }

@@ -2,7 +2,7 @@
 
 use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
-use sardonyx_ir::{DType, Dim, Graph, Node, Op, Result, Tensor, Value};
+use sardonyx_ir::{DType, Dim, Expr, Graph, Node, Op, Result, Tensor, Value};
 
 /// A result may outgrow the constants that it is made from up to this many bytes.
 const FREE_BYTES: i64 = 256;
@@ -62,6 +62,19 @@ pub(crate) fn constant_bytes(graph: &Graph) -> Vec<Option<i64>> {
     sources
 }
 
+/// Whether no input affects `x`, and [`Folder::settle`] can afford it.
+pub(crate) fn is_constant(x: Expr) -> bool {
+    let graph = x.builder.graph(&[x]);
+    constant_bytes(&graph)[graph.outputs[0].0].is_some()
+}
+
+/// Whether `value` is a constant as it stands, or a view of one with no more elements.
+pub(crate) fn is_stored_constant(graph: &Graph, value: Value) -> bool {
+    let base = &graph[crate::Strided::of(graph, value).base];
+    let counts = graph[value].count().as_constant().zip(base.count().as_constant());
+    matches!(base.op, Op::Constant(_)) && counts.is_some_and(|(view, stored)| view <= stored)
+}
+
 impl Folder {
     /// The graph with constant nodes replaced by their results. A view stays a view, and a node whose result would be
     /// larger than its constants, such as a dequantized weight, is left to run.
@@ -84,6 +97,11 @@ impl Folder {
             let result = || self.evaluate(&Graph::extract(&graph.nodes, &[value], graph.sizes.clone()));
             Ok(folded[value.0].then(result).transpose()?.map(|tensor| builder.constant(tensor)))
         })
+    }
+
+    /// `x`, which no input affects, as a row-major constant.
+    pub(crate) fn settle<'g>(&self, x: Expr<'g>) -> Result<Expr<'g>> {
+        Ok(x.builder.constant(self.evaluate(&x.builder.graph(&[x]))?))
     }
 
     /// The one output of a graph that no input affects.

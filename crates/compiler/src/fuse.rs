@@ -6,9 +6,9 @@
 
 use sardonyx_ir::{Binary, Dim, Graph, Node, Op, Value};
 
-use crate::Strided;
 use crate::costs::{free_values, is_costly, is_dequantized, is_quantized_sum, is_residual_sum};
 use crate::route::{Middle, Route, reduced_lengths};
+use crate::{Domain, Group, Opaque, Strided};
 
 /// Bounds on one kernel, which keep its source short and its parameters within CUDA's limit.
 const MOST_MEMBERS: usize = 160;
@@ -23,50 +23,6 @@ const MOST_INLINE_PARTS: usize = 4;
 
 /// The longest last axis that one thread computes alone in [`Domain::Tiles`].
 const MOST_TILE: i64 = 8;
-
-/// One kernel's share of the graph.
-#[derive(Debug, Clone)]
-pub struct Group {
-    pub domain: Domain,
-    /// The node that a tuned kernel computes. The other members, if any, are its epilogue.
-    pub anchor: Option<Value>,
-    /// What the kernel writes to memory.
-    pub stores: Vec<Value>,
-    /// Single numbers that it computes for itself, and writes to memory too.
-    pub scalars: Vec<Value>,
-    /// What the kernel computes, in the graph's order. It loads every other value that these read.
-    pub members: Vec<Value>,
-}
-
-impl Group {
-    /// The operands of `value`, if the kernel computes it and its operation is `op`.
-    pub fn operands<'g>(&self, graph: &'g Graph, op: Op, value: Value) -> Option<&'g [Value]> {
-        (graph[value].op == op && self.members.binary_search(&value).is_ok()).then(|| &graph[value].inputs[..])
-    }
-}
-
-/// What a kernel's threads range over.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Domain {
-    /// Each stored value has this many elements.
-    Elements(Dim),
-    /// Each stored value has this many short rows, each computed by one thread. The rows may differ in length.
-    Tiles(Dim),
-    /// The members reduce these rows. A stored value has one element for each row, or else is
-    /// `[rows / inner, columns, inner]`.
-    Rows { rows: Dim, columns: Dim, inner: Dim },
-}
-
-/// What the back end says of a node that it has a tuned kernel for.
-#[derive(Default)]
-pub struct Opaque {
-    /// The values that must be in memory for it.
-    pub reads: Vec<Value>,
-    /// The operands that it reads through generated code, which may compute them on the way.
-    pub computes: Vec<Value>,
-    /// Whether elementwise nodes may follow in the same kernel.
-    pub takes_epilogue: bool,
-}
 
 /// How one kernel reads one value.
 #[derive(Clone)]
@@ -120,6 +76,21 @@ impl Demand {
     fn needs_memory(&self) -> bool {
         self.is_output || self.opaque_reader.is_some()
     }
+
+    /// Whether one kernel alone reads the value, and through generated code.
+    fn is_private(&self) -> bool {
+        self.accesses.len() == 1 && !self.needs_memory()
+    }
+
+    /// The first kernel that reads the value in any way.
+    fn first_reader(&self) -> Option<usize> {
+        self.accesses.iter().map(|access| access.group).max().max(self.opaque_reader)
+    }
+
+    /// How that kernel reads it, unless it needs the value in memory.
+    fn first_access(&self) -> Option<&Access> {
+        self.accesses.iter().max_by_key(|access| access.group).filter(|first| Some(first.group) > self.opaque_reader)
+    }
 }
 
 impl Access {
@@ -140,60 +111,61 @@ struct Fuser<'a> {
 
 impl Fuser<'_> {
     fn place(&mut self, value: Value, demand: &Demand, opaque: Option<Opaque>) {
-        let node = &self.graph[value];
         if opaque.is_none() && !demand.needs_memory() && self.is_worth_inlining(value, &demand.accesses) {
             return demand.accesses.iter().for_each(|access| self.add_member(value, access));
         }
-        let domain = match node.op {
-            Op::Reduce(_) => {
-                Domain::Rows { rows: node.count(), columns: self.graph[node.inputs[0]].columns(), inner: Dim::ONE }
-            }
-            _ => Domain::Elements(node.count()),
-        };
-        let first = demand.accesses.iter().max_by_key(|access| access.group);
-        let earliest = first.filter(|first| Some(first.group) > demand.opaque_reader);
-        let host = earliest.filter(|first| first.is_in_step());
-        let is_private = demand.accesses.len() == 1 && !demand.needs_memory();
-        // A product hides the load of a residual behind its main loop, and then stores the sum in place of its own result.
-        let is_norm = |host: &&Access| matches!(self.groups[host.group].domain, Domain::Rows { .. });
-        let host = host.filter(|host| is_private || !is_norm(host) || !is_residual_sum(self.graph, value));
-        if let Some(host) =
-            earliest.filter(|host| host.routes.len() <= MOST_VIEWED && self.takes_scalar(host.group, value))
-        {
-            self.groups[host.group].scalars.extend((!is_private).then_some(value));
-            return self.add_member(value, host);
+        if let Some(first) = demand.first_access().filter(|first| self.takes_scalar(first, value)) {
+            self.groups[first.group].scalars.extend((!demand.is_private()).then_some(value));
+            return self.add_member(value, first);
         }
-        let host = host.filter(|host| match host.routes[0] {
-            Route::Across(middle) => opaque.is_none() && self.adopt_across(host.group, value, domain, middle),
-            _ => self.adopt(host.group, value, domain, opaque.as_ref()),
-        });
-        let (host, route) = host.map_or((None, Route::InStep), |host| (Some(host.group), host.routes[0]));
-        let neighbour = || self.groups.len().checked_sub(1).filter(|_| opaque.is_none());
-        let readers = first.map(|first| first.group).max(demand.opaque_reader);
-        let neighbour = neighbour().filter(|&last| Some(last) > readers);
-        let group = host.or_else(|| neighbour.filter(|&last| self.join(last, value, domain, readers.is_none())));
-        let group = group.unwrap_or_else(|| {
-            let (stores, scalars, members) = Default::default();
-            self.groups.push(Group { domain, anchor: None, stores, scalars, members });
-            self.groups.len() - 1
-        });
-        if host.is_none() || !is_private {
+        let host = demand.first_access().filter(|first| self.host(first, value, demand, opaque.as_ref()));
+        let (group, route) = match host {
+            Some(host) => (host.group, host.routes[0]),
+            None => (self.other_group(value, demand, opaque.is_some()), Route::InStep),
+        };
+        if host.is_none() || !demand.is_private() {
             self.groups[group].stores.push(value);
         }
         match opaque {
             None => self.add_member(value, &Access { group, routes: vec![route], repeated: false }),
-            Some(opaque) => {
-                self.groups[group].anchor = Some(value);
-                self.groups[group].members.push(value);
-                for read in opaque.reads {
-                    let reader = &mut self.demands[self.graph.storage(read).0].opaque_reader;
-                    *reader = Some(group).max(*reader);
-                }
-                for (number, operand) in opaque.computes.into_iter().enumerate() {
-                    self.note_access(operand, group, [Route::InStep.astray(value, number)].into_iter(), false);
-                }
-            }
+            Some(opaque) => self.add_anchor(value, group, opaque),
         }
+    }
+
+    /// What a kernel for `value` alone would range over.
+    fn own_domain(&self, value: Value) -> Domain {
+        let node = &self.graph[value];
+        match node.op {
+            Op::Reduce(_) => {
+                Domain::Rows { rows: node.count(), columns: self.graph[node.inputs[0]].columns(), inner: Dim::ONE }
+            }
+            _ => Domain::Elements(node.count()),
+        }
+    }
+
+    /// Makes the first kernel that reads `value` compute it, if it can and should.
+    fn host(&mut self, first: &Access, value: Value, demand: &Demand, opaque: Option<&Opaque>) -> bool {
+        // A product hides the load of a residual behind its main loop, and then stores the sum in place of its result.
+        let is_norm = matches!(self.groups[first.group].domain, Domain::Rows { .. });
+        if is_norm && !demand.is_private() && is_residual_sum(self.graph, value) {
+            return false;
+        }
+        match first.routes[..] {
+            [Route::InStep] => self.adopt(first.group, value, opaque),
+            [Route::Across(middle)] => opaque.is_none() && self.adopt_across(first.group, value, middle),
+            _ => false,
+        }
+    }
+
+    /// The group for a value that none of its readers computes: the next kernel if that can take it on, or a new one.
+    fn other_group(&mut self, value: Value, demand: &Demand, is_anchor: bool) -> usize {
+        let reader = demand.first_reader();
+        let next = self.groups.len().checked_sub(1).filter(|&next| !is_anchor && Some(next) > reader);
+        next.filter(|&next| self.join(next, value, reader.is_none())).unwrap_or_else(|| {
+            let (stores, scalars, members) = Default::default();
+            self.groups.push(Group { domain: self.own_domain(value), anchor: None, stores, scalars, members });
+            self.groups.len() - 1
+        })
     }
 
     fn is_worth_inlining(&self, value: Value, accesses: &[Access]) -> bool {
@@ -202,37 +174,33 @@ impl Fuser<'_> {
         let has_room = accesses.iter().all(|access| self.groups[access.group].members.len() < MOST_MEMBERS);
         let is_repeated = accesses.iter().any(|access| access.repeated && !access.is_in_step());
         let is_centred = || Strided::of(self.graph, node.inputs[1]).repeats(&node.shape);
-        // A reshape has no memory of its own to be stored in.
-        self.graph.is_reshape(value)
-            || has_room
-                && match &node.op {
-                    _ if self.free[value.0] => true,
-                    Op::Reduce(_) => false,
-                    Op::Reindex(_) => routes <= MOST_VIEWED,
-                    Op::Concat { .. } => {
-                        routes <= MOST_VIEWED
-                            && accesses.len() <= MOST_RECOMPUTED
-                            && node.inputs.len() <= MOST_INLINE_PARTS
-                    }
-                    Op::Cast if node.dtype.bits() >= self.graph[node.inputs[0]].dtype.bits() => routes <= MOST_VIEWED,
-                    _ if is_dequantized(self.graph, value) => routes <= MOST_VIEWED,
-                    _ if is_quantized_sum(self.graph, value) => false,
-                    Op::Cast
-                        if self.graph[node.inputs[0]].dtype.is_float() && node.dtype.bits() <= 8 && is_repeated =>
-                    {
-                        false
-                    }
-                    // A value less its mean is cheaper to compute again than to store.
-                    Op::Binary(Binary::Sub) if accesses.len() == MOST_RECOMPUTED && is_centred() => routes == 1,
-                    op => accesses.len() == 1 && routes <= MOST_RECOMPUTED && !(is_repeated && is_costly(op)),
-                }
+        let operand_type = || self.graph[node.inputs[0]].dtype;
+        match &node.op {
+            // A reshape has no memory of its own to be stored in.
+            _ if self.graph.is_reshape(value) => true,
+            _ if !has_room => false,
+            _ if self.free[value.0] => true,
+            Op::Reduce(_) => false,
+            Op::Reindex(_) => routes <= MOST_VIEWED,
+            Op::Concat { .. } => {
+                routes <= MOST_VIEWED && accesses.len() <= MOST_RECOMPUTED && node.inputs.len() <= MOST_INLINE_PARTS
+            }
+            Op::Cast if node.dtype.bits() >= operand_type().bits() => routes <= MOST_VIEWED,
+            _ if is_dequantized(self.graph, value) => routes <= MOST_VIEWED,
+            _ if is_quantized_sum(self.graph, value) => false,
+            Op::Cast if operand_type().is_float() && node.dtype.bits() <= 8 && is_repeated => false,
+            // A value less its mean is cheaper to compute again than to store.
+            Op::Binary(Binary::Sub) if accesses.len() == MOST_RECOMPUTED && is_centred() => routes == 1,
+            op => accesses.len() == 1 && routes <= MOST_RECOMPUTED && !(is_repeated && is_costly(op)),
+        }
     }
 
     /// Whether `value` is one number that each thread of a larger group should work out, which saves it a launch.
-    fn takes_scalar(&self, group: usize, value: Value) -> bool {
-        let (host, node) = (&self.groups[group], &self.graph[value]);
+    fn takes_scalar(&self, access: &Access, value: Value) -> bool {
+        let (host, node) = (&self.groups[access.group], &self.graph[value]);
         let is_map = host.anchor.is_none() && matches!(host.domain, Domain::Elements(count) if count != Dim::ONE);
-        is_map && node.op.is_elementwise() && node.count() == Dim::ONE && self.is_open(group, value)
+        let is_scalar = node.op.is_elementwise() && node.count() == Dim::ONE;
+        is_map && is_scalar && access.routes.len() <= MOST_VIEWED && self.is_open(access.group, value)
     }
 
     /// Whether a group can take another member that it stores or that changes its kind.
@@ -244,8 +212,8 @@ impl Fuser<'_> {
     }
 
     /// Makes a group that reads `value` in step compute it too, if their domains agree.
-    fn adopt(&mut self, group: usize, value: Value, domain: Domain, opaque: Option<&Opaque>) -> bool {
-        let (sizes, host) = (&self.graph.sizes, &self.groups[group]);
+    fn adopt(&mut self, group: usize, value: Value, opaque: Option<&Opaque>) -> bool {
+        let (sizes, host, domain) = (&self.graph.sizes, &self.groups[group], self.own_domain(value));
         let spans =
             |count: Dim, rows: Dim, columns: Dim| sizes.equal(count, rows * columns) || sizes.equal(count, rows);
         let merged = match (host.domain, domain, opaque) {
@@ -273,10 +241,10 @@ impl Fuser<'_> {
     }
 
     /// The same for a value that the group reads broadcast along a middle axis.
-    fn adopt_across(&mut self, group: usize, value: Value, domain: Domain, Middle { columns, inner }: Middle) -> bool {
+    fn adopt_across(&mut self, group: usize, value: Value, Middle { columns, inner }: Middle) -> bool {
         let (host, rows) = (&self.groups[group], self.graph[value].count());
         let merged = Domain::Rows { rows, columns, inner };
-        let fits = match domain {
+        let fits = match self.own_domain(value) {
             _ if host.anchor.is_some() || !self.is_open(group, value) => false,
             Domain::Rows { columns: own, .. } => {
                 own == columns && [merged, Domain::Elements(rows * columns)].contains(&host.domain)
@@ -291,8 +259,8 @@ impl Fuser<'_> {
 
     /// Makes a group that doesn't read `value` compute it alongside: twin reductions share their loads, and a short
     /// state that is written by the thread that read it can be updated in place.
-    fn join(&mut self, group: usize, value: Value, domain: Domain, is_unread: bool) -> bool {
-        let host = &self.groups[group];
+    fn join(&mut self, group: usize, value: Value, is_unread: bool) -> bool {
+        let (host, domain) = (&self.groups[group], self.own_domain(value));
         let tiles = |value: Value| {
             let (last, outer) = self.graph[value].shape.split_last()?;
             (last.as_constant()? <= MOST_TILE).then(|| Dim::product(outer))
@@ -325,6 +293,19 @@ impl Fuser<'_> {
             let reduced = self.reduced[input.0];
             let onward = |so_far: &Route| so_far.onward(graph, value, number, reduced);
             self.note_access(input, access.group, access.routes.iter().map(onward), access.repeated || repeats);
+        }
+    }
+
+    /// Gives a group its tuned kernel, and passes what that needs on to its operands.
+    fn add_anchor(&mut self, value: Value, group: usize, opaque: Opaque) {
+        self.groups[group].anchor = Some(value);
+        self.groups[group].members.push(value);
+        for read in opaque.reads {
+            let reader = &mut self.demands[self.graph.storage(read).0].opaque_reader;
+            *reader = Some(group).max(*reader);
+        }
+        for (number, operand) in opaque.computes.into_iter().enumerate() {
+            self.note_access(operand, group, [Route::InStep.astray(value, number)].into_iter(), false);
         }
     }
 

@@ -7,35 +7,44 @@ mod costs;
 mod cpu;
 mod fold;
 mod fuse;
-mod layout;
+mod group;
 pub mod pattern;
 mod products;
 mod projections;
 mod recurrences;
 mod route;
+mod siblings;
 mod split;
+mod strided;
 
 pub use attention::unfused_attention;
 pub use convolution::moments::MOMENT_VECTORS;
 pub use convolution::{is_direct, is_stem};
 pub use cpu::optimize_for_cpu;
 pub use fold::Folder;
-pub use fuse::{Domain, Group, Opaque, fuse};
-pub use layout::Strided;
+pub use fuse::fuse;
+pub use group::{Domain, Group, Opaque};
 pub use products::{FEW_ROWS, is_stream_of_weights};
 use sardonyx_ir::{Graph, Op, Result};
 pub use split::stacked_axis;
+pub use strided::Strided;
 
 /// The widest access of one thread, and the run of bytes that tensor cores read.
 pub const VECTOR_BYTES: usize = 16;
 
 /// The graph as a GPU should run it, ready for [`fuse`]. Hopper has kernels that other GPUs lack.
 pub fn optimize(graph: &Graph, folder: &Folder, is_hopper: bool) -> Result<Graph> {
-    let graph = attention::recognize(&caches::decompose_unsuited(&folder.fold(graph)?)?)?;
-    let graph = convolution::prepare(products::flatten_batches(&graph)?, folder)?;
-    let graph = graph.decompose(|node| node.op == Op::Softmax || products::is_for_sums(node))?;
-    let graph = products::merge_siblings(&graph, folder)?;
-    let graph = recurrences::absorb_norms(&graph)?;
-    let graph = projections::recognize(&products::pack_weights(&graph, folder)?, folder, is_hopper)?;
-    folder.fold(&split::split_wide_nodes(&graph, is_hopper)?)
+    let mut graph = folder.fold(graph)?;
+    graph = caches::decompose_unsuited(&graph)?;
+    graph = attention::recognize(&graph)?;
+    graph = products::flatten_batches(&graph)?;
+    graph = convolution::quantized::recognize(&graph, folder)?;
+    graph = siblings::merge(&graph, folder)?;
+    graph = convolution::prepare(graph, folder)?;
+    graph = graph.decompose(|node| node.op == Op::Softmax || products::is_for_sums(&graph, node))?;
+    graph = recurrences::absorb_norms(&graph)?;
+    graph = products::pack_weights(&graph, folder)?;
+    graph = projections::recognize(&graph, folder, is_hopper)?;
+    graph = split::split_wide_nodes(&graph, is_hopper)?;
+    folder.fold(&graph)
 }

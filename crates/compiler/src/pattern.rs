@@ -4,7 +4,7 @@ use std::fmt;
 use std::ops::{Add, BitOr, Div, Mul, Not, Sub};
 use std::rc::Rc;
 
-use sardonyx_ir::{Binary, Expr, Op, Unary, index};
+use sardonyx_ir::{Binary, Expr, Op, Unary};
 
 /// The form of a value. The operands of a commutative operation match in either order.
 #[derive(Debug, Clone)]
@@ -31,6 +31,17 @@ pub fn any(name: &'static str) -> Pattern {
 /// A value whose elements all equal one constant, under a name.
 pub fn scalar(name: &'static str) -> Pattern {
     Pattern::Scalar.named(name)
+}
+
+/// The sum of each row of the `squares` of `x`.
+pub fn sum_of_squares() -> Pattern {
+    (any("x") * any("x")).reshaped().named("squares").sum().reshaped()
+}
+
+/// `x` without its last axis, along which it must repeat: the way from a broadcast back to what a row was reduced to.
+pub fn per_row(x: Expr<'_>) -> Option<Expr<'_>> {
+    let last = x.rank().checked_sub(1)?;
+    x.repeats_along(last).then(|| x.slice(last, 0, 1).squeeze(last))
 }
 
 /// The values that a match has named.
@@ -105,6 +116,15 @@ impl Pattern {
         Self::Node(Op::Softmax, vec![self])
     }
 
+    pub fn unary(self, op: Unary) -> Self {
+        Self::Node(Op::Unary(op), vec![self])
+    }
+
+    /// The sum of each row.
+    pub fn sum(self) -> Self {
+        Self::Node(Op::Reduce(Binary::Add), vec![self])
+    }
+
     pub fn binary(self, op: Binary, other: Self) -> Self {
         Self::Node(Op::Binary(op), vec![self, other])
     }
@@ -123,6 +143,11 @@ impl Pattern {
         let matches = self.extend(Match::default(), value, 0, &mut failure);
         let (depth, found, pattern) = failure;
         if matches.is_empty() { Err(Mismatch { depth, found, wanted: pattern.to_string() }) } else { Ok(matches) }
+    }
+
+    /// The first way in which `value` has this form, if any.
+    pub fn find<'g>(&self, value: Expr<'g>) -> Option<Match<'g>> {
+        self.extend(Match::default(), value, 0, &mut (0, value, self)).into_iter().next()
     }
 
     fn extend<'p, 'g>(
@@ -152,7 +177,7 @@ impl Pattern {
                 };
                 return orders.into_iter().flat_map(in_order).collect();
             }
-            Self::Reshaped(inner) => return inner.extend(so_far, before_reshapes(value), depth, failure),
+            Self::Reshaped(inner) => return inner.extend(so_far, value.before_reshapes(), depth, failure),
             Self::Either(first, second) => {
                 let mut matches = first.extend(so_far.clone(), value, depth, failure);
                 matches.extend(second.extend(so_far, value, depth, failure));
@@ -164,18 +189,6 @@ impl Pattern {
             *failure = (depth, value, self);
         }
         Vec::new()
-    }
-}
-
-/// The earliest value with the same elements in the same order.
-pub fn before_reshapes(mut value: Expr<'_>) -> Expr<'_> {
-    loop {
-        match &value.node().op {
-            Op::Reshape => {}
-            Op::Reindex(map) if index::keeps_order(map, &value.operand(0).shape(), &value.shape()) => {}
-            _ => return value,
-        }
-        value = value.operand(0);
     }
 }
 
@@ -211,7 +224,7 @@ operators!(Add add, Sub sub, Mul mul, Div div);
 impl Not for Pattern {
     type Output = Self;
     fn not(self) -> Self {
-        Self::Node(Op::Unary(Unary::Not), vec![self])
+        self.unary(Unary::Not)
     }
 }
 

@@ -2,8 +2,7 @@
 
 use sardonyx_ir::{Binary, Expr, Graph, Op, Recurrence, RecurrenceOperands, Result, Unary};
 
-use crate::pattern::{Pattern, any, scalar};
-use crate::projections::unrepeated;
+use crate::pattern::{Pattern, any, per_row, scalar, sum_of_squares};
 
 /// One warp reads a whole key, four elements a lane.
 const MOST_SIZE: i64 = 128;
@@ -29,14 +28,13 @@ fn unnormalized(unit: Expr<'_>) -> Option<(Expr<'_>, f64)> {
     let size = unit.node().columns().as_constant().filter(|&size| size <= MOST_SIZE && size % 4 == 0)?;
     let guarded = any("is_long").select(any("x") / any("length"), Pattern::Number(0.0));
     let scaled = guarded.maybe(Pattern::cast).reshaped().maybe(|unit| unit * scalar("factor")).reshaped();
-    let found = scaled.matches(unit).ok()?.remove(0);
-    let (x, length) = (found["x"], unrepeated(found["length"])?);
+    let found = scaled.find(unit)?;
+    let (x, length) = (found["x"], per_row(found["length"])?);
 
-    let sum = Pattern::Node(Op::Reduce(Binary::Add), vec![(any("x") * any("x")).reshaped().named("squares")]);
-    let root = Pattern::Node(Op::Unary(Unary::Sqrt), vec![sum.reshaped()]).named("root");
-    let inner = root.clone().reshaped().matches(length).ok()?.remove(0);
+    let root = sum_of_squares().unary(Unary::Sqrt).named("root");
+    let inner = root.clone().reshaped().find(length)?;
     let test = (!root.binary(Binary::Equal, Pattern::Number(0.0))).reshaped();
-    let is_guard = test.matches(unrepeated(found["is_long"])?).ok()?[0]["root"].value == inner["root"].value;
+    let is_guard = test.find(per_row(found["is_long"])?)?["root"].value == inner["root"].value;
     let is_by_row = [x, inner["squares"]].iter().all(|rows| rows.node().columns() == size.into());
     let is_widened = x.node().op == Op::Cast && x.operand(0).dtype().widened() == x.dtype();
     (is_guard && is_by_row && inner["x"].value == x.value && x.dtype() == unit.dtype().widened()).then(|| {

@@ -1,6 +1,6 @@
 //! Sliding windows, and the convolution over them with its definition in simpler operations.
 
-use crate::index::Affine;
+use crate::index::{Affine, unflatten};
 use crate::{DType, Dim, Expr, Op};
 
 /// How a window moves along one spatial axis.
@@ -49,6 +49,14 @@ impl Expr<'_> {
         (shape[axis], map[axis]) = (count, Affine::fixed(0, rank + 1).plus(axis, stride).plus(rank, dilation));
         shape.push(taps);
         self.reindex(&shape, map)
+    }
+
+    /// A view for each place on the last `axes` axes, which have constant sizes, in row-major order.
+    pub fn taps(self, axes: usize) -> Vec<Self> {
+        let kernel = self.shape().split_off(self.rank() - axes);
+        let pick = |x: Self, &place: &Dim| x.slice(x.rank() - 1, place, 1).squeeze(x.rank() - 1);
+        let tap = |tap: i64| unflatten(tap.into(), &kernel, Dim::div_floor).iter().rfold(self, pick);
+        (0..self.builder.sizes().fix(Dim::product(&kernel))).map(tap).collect()
     }
 
     /// The view `[batch, .., channels]` of `[batch, channels, ..]`.

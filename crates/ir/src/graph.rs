@@ -50,6 +50,22 @@ impl Node {
         self.inputs.iter().map(|input| new[input.0]).collect()
     }
 
+    /// Whether this is a view of all the elements of its `source` in their order.
+    pub(crate) fn reshapes(&self, source: &Self) -> bool {
+        match &self.op {
+            Op::Reindex(map) => crate::index::keeps_order(map, &source.shape, &self.shape),
+            op => *op == Op::Reshape,
+        }
+    }
+
+    /// The coordinates in its `source` of this view's element at `coordinates`.
+    pub fn coordinates_in(&self, source: &Self, coordinates: &[Dim]) -> Vec<Dim> {
+        match &self.op {
+            Op::Reindex(map) => map.iter().map(|axis| axis.apply(coordinates)).collect(),
+            _ => crate::index::reshape(coordinates, &self.shape, &source.shape, Dim::div_floor),
+        }
+    }
+
     /// The size of the last axis.
     pub fn columns(&self) -> Dim {
         self.shape.last().copied().unwrap_or(Dim::ONE)
@@ -110,11 +126,7 @@ impl Graph {
 
     /// Whether `value` is a view of all its source's elements in their order, and so can share its memory.
     pub fn is_reshape(&self, value: Value) -> bool {
-        let node = &self[value];
-        match &node.op {
-            Op::Reindex(map) => crate::index::keeps_order(map, &self[node.inputs[0]].shape, &node.shape),
-            op => *op == Op::Reshape,
-        }
+        self[value].inputs.first().is_some_and(|&source| self[value].reshapes(&self[source]))
     }
 
     /// The value whose memory `value` shares: itself, unless it is a reshape.

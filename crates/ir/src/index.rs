@@ -56,7 +56,7 @@ impl Affine {
     }
 
     /// This coordinate as seen from a further view of `rank` axes, whose map is `outer`.
-    pub(crate) fn through(&self, outer: &[Self], rank: usize) -> Self {
+    pub fn through(&self, outer: &[Self], rank: usize) -> Self {
         let offset = self.apply(&outer.iter().map(|axis| axis.offset).collect::<Vec<_>>());
         let step = |axis: usize| self.steps.iter().zip(outer).map(|(step, outer)| step * outer.steps[axis]).sum();
         Self { offset, steps: (0..rank).map(step).collect() }

@@ -7,14 +7,14 @@ impl Builder {
     /// The shape that NumPy's broadcasting gives.
     pub fn broadcast_shapes(&self, shapes: &[Vec<Dim>]) -> Vec<Dim> {
         let mut result = vec![Dim::ONE; shapes.iter().map(Vec::len).max().unwrap_or(0)];
-        for (merged, &size) in shapes.iter().flat_map(|shape| shape.iter().rev().enumerate()).collect::<Vec<_>>() {
-            let merged = result.len() - 1 - merged;
-            if size != Dim::ONE && result[merged] != Dim::ONE && !self.sizes().equal(result[merged], size) {
+        for (from_last, &size) in shapes.iter().flat_map(|shape| shape.iter().rev().enumerate()) {
+            let axis = result.len() - 1 - from_last;
+            if size != Dim::ONE && result[axis] != Dim::ONE && !self.sizes().equal(result[axis], size) {
                 let shapes: Vec<_> =
                     shapes.iter().map(|shape| format!("{:?}", self.sizes().hint_shape(shape))).collect();
                 self.fail(Error::Input(format!("the shapes {} can't be broadcast together", shapes.join(" and "))));
-            } else if result[merged] == Dim::ONE || size != Dim::ONE && size.as_constant().is_some() {
-                result[merged] = size;
+            } else if result[axis] == Dim::ONE || size != Dim::ONE && size.as_constant().is_some() {
+                result[axis] = size;
             }
         }
         result
@@ -42,6 +42,20 @@ impl<'g> Expr<'g> {
     /// The value that this one is made from by views alone.
     pub fn before_views(self) -> Self {
         self.views().last().map_or(self, |first| first.operand(0))
+    }
+
+    /// The earliest value with the same elements in the same order.
+    pub fn before_reshapes(mut self) -> Self {
+        while self.node().op.is_view() && self.node().reshapes(&self.operand(0).node()) {
+            self = self.operand(0);
+        }
+        self
+    }
+
+    /// The coordinates in [`Self::before_views`] of the element at `coordinates`.
+    pub fn coordinates_before_views(self, coordinates: &[Dim]) -> Vec<Dim> {
+        let inward = |at: Vec<Dim>, view: &Self| view.node().coordinates_in(&view.operand(0).node(), &at);
+        self.views().iter().fold(coordinates.to_vec(), inward)
     }
 
     /// This value through the views that `other` is made by. It must have the shape of their source.

@@ -3,7 +3,6 @@
 use sardonyx_ir::{Attention, Binary, Dim, Expr, Op};
 
 use super::masks::uniform;
-use super::operands::position;
 use super::spelling::lowest;
 
 /// The bias for each key and the tiled one, which add up to `bias`. It has the shape of the scores.
@@ -51,5 +50,5 @@ fn repeats(x: Expr, axis: usize) -> bool {
     let anywhere: Vec<Dim> = (0..).zip(x.shape()).map(|(id, size)| Dim::index(id, size)).collect();
     let mut first = anywhere.clone();
     first[axis] = Dim::ZERO;
-    position(x, &anywhere) == position(x, &first)
+    x.coordinates_before_views(&anywhere) == x.coordinates_before_views(&first)
 }

@@ -1,6 +1,6 @@
 //! Takes the work that the fused kernels do for free off their operands: scaling, and repeating key heads.
 
-use sardonyx_ir::{Attention, AttentionOperands, DType, Dim, Expr, Op, index};
+use sardonyx_ir::{Attention, AttentionOperands, DType, Dim, Expr};
 
 use super::biases;
 use crate::pattern::{any, scalar};
@@ -50,9 +50,9 @@ fn unscaled(x: Expr<'_>) -> (Expr<'_>, f64) {
         return (x.builder.add(node.op.clone(), &[source], node.dtype, &node.shape), factor);
     }
     let scaled = (any("x") * scalar("factor")) | (any("x") / scalar("divisor"));
-    let found = scaled.matches(x).ok().and_then(|matches| {
-        let factor = matches[0].number("factor").or(matches[0].number("divisor").map(f64::recip))?;
-        (1e-9..1e9).contains(&factor).then(|| (matches[0]["x"], factor))
+    let found = scaled.find(x).and_then(|found| {
+        let factor = found.number("factor").or(found.number("divisor").map(f64::recip))?;
+        (1e-9..1e9).contains(&factor).then(|| (found["x"], factor))
     });
     found.unwrap_or((x, 1.0))
 }
@@ -61,15 +61,6 @@ fn unscaled(x: Expr<'_>) -> (Expr<'_>, f64) {
 fn repeats_heads(x: Expr, group: i64) -> bool {
     let [batch, row, column] = [0, 2, 3].map(|axis| Dim::index(axis as u32, x.dim(axis)));
     let first = Dim::index(1, x.dim(1).div_floor(group)) * group;
-    position(x, &[batch, first, row, column]) == position(x, &[batch, first + Dim::index(4, group.into()), row, column])
-}
-
-/// The coordinates that an element of `x` has under all of its views.
-pub(super) fn position(x: Expr, coordinates: &[Dim]) -> Vec<Dim> {
-    let inner: Vec<Dim> = match &x.node().op {
-        Op::Reindex(map) => map.iter().map(|axis| axis.apply(coordinates)).collect(),
-        Op::Reshape => index::reshape(coordinates, &x.shape(), &x.operand(0).shape(), Dim::div_floor),
-        _ => return coordinates.to_vec(),
-    };
-    position(x.operand(0), &inner)
+    let position = |head: Dim| x.coordinates_before_views(&[batch, head, row, column]);
+    position(first) == position(first + Dim::index(4, group.into()))
 }

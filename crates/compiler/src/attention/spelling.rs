@@ -4,7 +4,7 @@
 use sardonyx_ir::{Attention, AttentionOperands, Binary, DType, Dim, Expr, NanGuard};
 
 use super::operands;
-use crate::pattern::{Match, Mismatch, Pattern, any, before_reshapes, scalar};
+use crate::pattern::{Match, Mismatch, Pattern, any, scalar};
 
 /// The most steps between the first product and the softmax.
 const MOST_STEPS: usize = 8;
@@ -63,7 +63,7 @@ impl Spelling {
         }
 
         let terms = steps.iter().flat_map(|step| ["bias", "penalty", "seen", "hidden"].map(|name| step.get(name)));
-        let heads = batch_and_heads(product, terms.flatten().chain([before_reshapes(query)]));
+        let heads = batch_and_heads(product, terms.flatten().chain([query.before_reshapes()]));
         let by_head = |x: Expr<'g>| x.reshape(&[&heads[..], &matrix(x)].concat());
         let (scale, bias) = scale_and_bias(&steps, &[&heads[..], &matrix(product)].concat())?;
         let guard = if found.get("guard").is_some() { NanGuard::Always } else { NanGuard::Never };

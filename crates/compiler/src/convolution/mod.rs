@@ -3,7 +3,8 @@
 pub(crate) mod channels_last;
 mod layout;
 pub(crate) mod moments;
-mod quantized;
+mod planes;
+pub(crate) mod quantized;
 
 use sardonyx_ir::{Conv, DType, Dim, Expr, Graph, Op, Result, Slide};
 
@@ -69,13 +70,11 @@ pub fn is_stem(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
 
 /// The graph with channels last around its convolutions. Those that no kernel covers are spelled out.
 pub(crate) fn prepare(graph: Graph, folder: &Folder) -> Result<Graph> {
-    let has_bytes = graph.nodes.iter().any(|node| matches!(node.dtype, DType::U8 | DType::I8));
-    let graph = if has_bytes { quantized::merge_siblings(&quantized::recognize(&graph, folder)?)? } else { graph };
     if !graph.nodes.iter().any(|node| matches!(node.op, Op::Conv(_)) || channels_last::shows_channels_first(node)) {
         return Ok(graph);
     }
     tune_sizes(&graph);
-    let graph = channels_last::carry(&graph, true)?;
+    let graph = channels_last::carry(&planes::spell_out(graph)?, true)?;
     graph.rewrite(|builder, value, new| {
         let node = &graph[value];
         let Op::Conv(conv) = &node.op else { return Ok(None) };
@@ -196,14 +195,13 @@ fn pack<'g>(conv: &Conv, weights: Expr<'g>, folder: &Folder) -> Result<Expr<'g>>
     let (builder, rank, filters) = (weights.builder, weights.rank(), weights.dim(0));
     let only_moves = |op: &Op| op.is_view() || matches!(op, Op::Constant(_) | Op::Concat { .. });
     let is_stored = builder.graph(&[weights]).nodes.iter().all(|node| only_moves(&node.op));
-    let store = |x: Expr<'g>| folder.evaluate(&builder.graph(&[x])).map(|tensor| builder.constant(tensor));
     if !is_stored {
         Ok(weights)
     } else if is_direct(conv, weights.dtype(), &weights.shape()) {
-        let packed = store(weights.transpose(&(1..rank).chain([0]).collect::<Vec<_>>()))?;
+        let packed = folder.settle(weights.transpose(&(1..rank).chain([0]).collect::<Vec<_>>()))?;
         Ok(packed.transpose(&[rank - 1].into_iter().chain(0..rank - 1).collect::<Vec<_>>()))
     } else {
         let surplus = filters.div_ceil(FILTER_BAND) * FILTER_BAND - filters;
-        Ok(store(weights.pad(0, 0, surplus, 0.0))?.slice(0, 0, filters))
+        Ok(folder.settle(weights.pad(0, 0, surplus, 0.0))?.slice(0, 0, filters))
     }
 }

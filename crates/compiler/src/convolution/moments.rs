@@ -9,7 +9,6 @@ use sardonyx_ir::{Binary, DType, Dim, Expr, Graph, Op, Value};
 use super::MOST_SIZE;
 use super::layout::Layout;
 use crate::VECTOR_BYTES;
-use crate::pattern::before_reshapes;
 
 /// How many vectors of neighbouring channels one block takes.
 pub const MOMENT_VECTORS: usize = 8;
@@ -42,7 +41,7 @@ impl Sum {
                 &crate::Strided::of(graph, centre).strides[row_start(&graph[x].shape, graph[rows].columns())?..];
             along_row.iter().all(|&stride| stride == Dim::ZERO).then_some(Self { x, centre: Some(centre) })
         };
-        Some(centred().unwrap_or(Self { x: graph.storage(rows), centre: None }))
+        Some(centred().unwrap_or(Self { x: rows, centre: None }))
     }
 
     /// The values whose variance the graph takes.
@@ -73,7 +72,7 @@ impl Sum {
         let is_countable = || [counts[0] * counts[2], counts[1]].iter().all(|&count| sizes.less(count, MOST_SIZE));
         let x = before_widening(stored).reshape(&counts);
         // A pool's windows would have to be stored.
-        let is_windows = before_reshapes(x).node().op.is_view() || channels.iter().any(is_summed);
+        let is_windows = x.before_reshapes().node().op.is_view() || channels.iter().any(is_summed);
         if stored.dtype() != DType::F32 || (is_small || is_windows) && !is_normalized || !is_countable() {
             return None;
         }
@@ -105,6 +104,6 @@ pub(super) fn row_start(shape: &[Dim], columns: Dim) -> Option<usize> {
 
 /// The same elements in the half type that they were cast from, if any.
 fn before_widening(x: Expr) -> Expr {
-    let source = before_reshapes(x);
+    let source = x.before_reshapes();
     if source.node().op == Op::Cast && source.operand(0).dtype().is_half() { source.operand(0) } else { x }
 }

@@ -3,11 +3,11 @@
 //! The operands arrive widened, less their zero points, and perhaps times their scales. Over `terms` products,
 //! `Σ (x - a)(w - b) = Σ x w - a Σ (w - b) - b Σ x`, so the bytes are multiplied as they are and the rest follows.
 
-use rustc_hash::FxHashMap;
-use sardonyx_ir::{Binary, Conv, DType, Dim, Expr, Graph, Op, Result, Slide, Value};
+use sardonyx_ir::{Binary, Conv, DType, Dim, Expr, Graph, Op, Result, Slide};
 
 use super::{has_kernel, is_direct};
 use crate::Folder;
+use crate::fold::{constant_bytes, is_constant};
 
 /// The largest product of two bytes less their zero points.
 const MOST_PRODUCT: i64 = 255 * 255;
@@ -18,8 +18,6 @@ const MOST_FLOAT_TERMS: i64 = 256;
 
 /// An integer product in floats is cut into at most this many, each short enough to be exact.
 const MOST_PIECES: i64 = 32;
-
-const FEW_ROWS: i64 = 512;
 
 /// The value `(bytes - zero) * scale`. All three have its shape.
 #[derive(Clone, Copy)]
@@ -120,14 +118,15 @@ fn is_constant_where(value: Expr, holds: impl Fn(f64) -> bool) -> bool {
 
 /// `value` as a constant, if no input affects it.
 fn settled<'g>(value: Expr<'g>, folder: &Folder) -> Result<Expr<'g>> {
-    let graph = value.builder.graph(&[value]);
-    let is_constant = crate::fold::constant_bytes(&graph)[graph.outputs[0].0].is_some();
     let is_stored = matches!(value.node().op, Op::Constant(_));
-    Ok(if is_constant && !is_stored { value.builder.constant(folder.evaluate(&graph)?) } else { value })
+    if !is_stored && is_constant(value) { folder.settle(value) } else { Ok(value) }
 }
 
-pub(super) fn recognize(graph: &Graph, folder: &Folder) -> Result<Graph> {
-    let constant = crate::fold::constant_bytes(graph);
+pub(crate) fn recognize(graph: &Graph, folder: &Folder) -> Result<Graph> {
+    if !graph.nodes.iter().any(|node| matches!(node.dtype, DType::U8 | DType::I8)) {
+        return Ok(graph.clone());
+    }
+    let constant = constant_bytes(graph);
     graph.rewrite(|_, value, new| {
         let node = &graph[value];
         let (&[a, b], dtype) = (&node.operands(new)[..], node.dtype) else { return Ok(None) };
@@ -150,30 +149,6 @@ pub(super) fn recognize(graph: &Graph, folder: &Folder) -> Result<Graph> {
             Op::MatMul => batched(),
             _ => None,
         })
-    })
-}
-
-/// Joins the int8 products of a few rows by several constant matrices into one, since each is mostly its launch.
-pub(super) fn merge_siblings(graph: &Graph) -> Result<Graph> {
-    let mut families: FxHashMap<Value, Vec<Value>> = FxHashMap::default();
-    for node in &graph.nodes {
-        if let (Op::Conv(_), DType::I32, &[x, weights]) = (&node.op, node.dtype, &node.inputs[..])
-            && matches!(graph[weights].op, Op::Constant(_))
-            && node.shape.len() == 2
-        {
-            families.entry(x).or_default().push(weights);
-        }
-    }
-    let has_few_rows = |x: Value| graph.sizes.at_most(graph[x].shape[0], FEW_ROWS);
-    graph.rewrite(|builder, value, new| {
-        let (Op::Conv(conv), &[x, own]) = (&graph[value].op, &graph[value].inputs[..]) else { return Ok(None) };
-        let family = families.get(&x).filter(|family| family.len() > 2 && family.contains(&own) && has_few_rows(x));
-        Ok(family.map(|family| {
-            let weights: Vec<Expr> = family.iter().map(|&weights| builder.import(graph, weights)).collect();
-            let before = family.iter().take_while(|&&weights| weights != own);
-            let start = before.fold(Dim::ZERO, |start, &weights| start + graph[weights].shape[0]);
-            conv.clone().apply(new[x.0], builder.concat(&weights, 0)).slice(1, start, graph[own].shape[0])
-        }))
     })
 }
 

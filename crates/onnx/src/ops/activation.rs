@@ -4,8 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, PI};
 
 use sardonyx_ir::{Expr, Result};
 
-use super::arguments::plus;
-use super::elementwise::as_float;
+use super::elementwise::{as_float, plus};
 use super::{MICROSOFT, Table};
 use crate::node::Node;
 use crate::node::Operator::One;

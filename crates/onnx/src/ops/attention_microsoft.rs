@@ -2,8 +2,8 @@
 
 use sardonyx_ir::{Attention, AttentionOperands, DType, Dim, Expr, NanGuard, Result, bail, ensure};
 
-use super::arguments::{at, flat};
 use super::attention::{after_past, as_bias, by_head, default_scale, join_heads, per_batch};
+use super::axes::{at, flat};
 use super::integer_product::{product, rescaled};
 use super::{MICROSOFT, Table};
 use crate::node::Node;

@@ -1,15 +1,19 @@
 //! Products and look-ups with weights that are quantized in blocks.
 
-use sardonyx_ir::{DType, Dim, Expr, Op, Result, Weights, bail, ensure};
+use sardonyx_ir::{DType, Dim, Expr, Op, Result, Tensor, Weights, bail, ensure};
 
-use super::arguments::{merge, on_axis, plus, regroup};
+use super::axes::{flat, flip, merge, on_axis, regroup};
+use super::elementwise::plus;
 use super::quantize::{dequantize, per_block};
 use super::{MICROSOFT, Table};
 use crate::node::Node;
 use crate::node::Operator::One;
 
-pub(super) const OPERATORS: Table =
-    &[(MICROSOFT, "GatherBlockQuantized", One(gather_block_quantized)), (MICROSOFT, "MatMulNBits", One(matmul_n_bits))];
+pub(super) const OPERATORS: Table = &[
+    (MICROSOFT, "GatherBlockQuantized", One(gather_block_quantized)),
+    (MICROSOFT, "MatMulBnb4", One(matmul_bnb4)),
+    (MICROSOFT, "MatMulNBits", One(matmul_n_bits)),
+];
 
 fn matmul_n_bits<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     node.ignore(&["accuracy_level"]);
@@ -34,6 +38,39 @@ fn matmul_n_bits<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     };
     let weights = Weights { values, blocks: Some([scales, zeros.slice(1, 0, blocks)]) }.dequantized();
     Ok(plus(x.matmul(weights.slice(1, 0, k).transposed()), node.optional_shaped("the bias", 5, &[n])?))
+}
+
+/// What each code stands for in the two formats of bitsandbytes, as a share of its block's greatest magnitude.
+#[rustfmt::skip]
+const BNB4_VALUES: [[f32; 16]; 2] = [
+    [
+        0.0, 1.0 / 192.0, 2.0 / 3.0, 1.0, 1.0 / 3.0, 0.5, 1.0 / 6.0, 0.25,
+        -0.0, -1.0 / 192.0, -2.0 / 3.0, -1.0, -1.0 / 3.0, -0.5, -1.0 / 6.0, -0.25,
+    ],
+    [
+        -1.0, -0.696_192_8, -0.525_073_05, -0.394_917_5, -0.284_441_38, -0.184_773_43, -0.091_050_036, 0.0,
+        0.079_580_3, 0.160_930_2, 0.246_112_3, 0.337_915_24, 0.440_709_83, 0.562_617, 0.722_956_84, 1.0,
+    ],
+];
+
+fn matmul_bnb4<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    node.ignore(&["training_mode"]);
+    let (x, bytes, block) = (node.with_axes("A", node.float_input(0)?, 1)?, node.input(1)?, block_size(node, None)?);
+    let (k, n) = (Dim::from(node.positive("K", None)?), Dim::from(node.positive("N", None)?));
+    let format: i64 = node.required_attribute("quant_type")?;
+    let Some(values) = BNB4_VALUES.get(format as usize) else {
+        bail!(Model, "quant_type is {format}, but must be 0 (FP4) or 1 (NF4)")
+    };
+    ensure!(bytes.dtype() == DType::U8, Model, "B holds {}, but must hold uint8", bytes.dtype());
+    let bytes = node.shaped("B", flat(bytes), &[(n * k).div_ceil(2)])?;
+    let scales = node.shaped("absmax", flat(node.float_input(2)?), &[(n * k).div_ceil(block)])?;
+
+    // The first code of a byte is its upper half.
+    let codes = flat(flip(unpack(bytes.unsqueeze(1), DType::U4)?, 1)).slice(0, 0, n * k).cast(DType::I32);
+    let shares = node.builder.constant(Tensor::new(&[16], values.to_vec())?).take(0, codes);
+    let weights = (shares * per_block(scales, 0, block.into(), n * k).cast(DType::F32)).cast(x.dtype());
+    let weights = weights.reshape(&[n, k]);
+    Ok(x.matmul(if node.attribute("transB", true)? { weights.transposed() } else { weights }))
 }
 
 fn gather_block_quantized<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
@@ -100,12 +137,8 @@ fn middle<'g>(node: &Node<'g>, narrow: DType) -> Expr<'g> {
 fn unpack(bytes: Expr<'_>, narrow: DType) -> Result<Expr<'_>> {
     let (builder, rank, per_byte) = (bytes.builder, bytes.rank(), 8 / narrow.bits());
     ensure!(rank > 0, Input, "packed integers must have an axis");
-    let mut source = bytes;
-    while source.node().op == Op::Reshape {
-        source = source.operand(0);
-    }
     let shape = [bytes.shape(), vec![per_byte.into()]].concat();
-    let elements = match &source.node().op {
+    let elements = match &bytes.before_reshapes().node().op {
         Op::Constant(tensor) => {
             builder.constant(tensor.reinterpret(narrow, &[tensor.count() * per_byte])?).reshape(&shape)
         }

@@ -2,9 +2,9 @@
 
 use sardonyx_ir::{Attention, AttentionOperands, DType, Dim, Expr, NanGuard, Result, Step, StepOperands, bail, ensure};
 
-use super::arguments::{flat, positions};
 use super::attention::{as_bias, by_head, join_heads, per_batch, spans};
 use super::attention_microsoft::scale;
+use super::axes::{flat, positions};
 use super::normalize::normalize;
 use super::rotary::{look_up, rotate};
 use super::{MICROSOFT, Table};

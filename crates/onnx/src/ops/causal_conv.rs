@@ -3,7 +3,8 @@
 use sardonyx_ir::{Binary, Dim, Expr, Result, ensure};
 
 use super::activation::swish;
-use super::arguments::{at, plus};
+use super::axes::at;
+use super::elementwise::plus;
 use super::window::combine_taps;
 use super::{MICROSOFT, Table};
 use crate::node::Node;

@@ -2,7 +2,8 @@
 
 use sardonyx_ir::{Conv, Dim, Expr, Result, Slide, ensure};
 
-use super::arguments::{flip, merge, plus, regroup};
+use super::axes::{flip, merge, regroup};
+use super::elementwise::plus;
 use super::named_activation::Activation;
 use super::slice::resize_ends;
 use super::window::{AutoPad, Windows, overlap_add, per_axis, slides, spread};

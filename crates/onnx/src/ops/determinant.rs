@@ -3,7 +3,7 @@
 use sardonyx_ir::{Binary, Dim, Expr, Result, ensure};
 
 use super::Table;
-use super::arguments::positions;
+use super::axes::positions;
 use super::ranking::position_of;
 use crate::node::Node;
 use crate::node::Operator::One;

@@ -4,7 +4,7 @@ use sardonyx_ir::index::Affine;
 use sardonyx_ir::{Dim, Expr, Result, bail, ensure};
 
 use super::Table;
-use super::arguments::without;
+use super::axes::without;
 use crate::node::Node;
 use crate::node::Operator::One;
 

@@ -78,6 +78,11 @@ pub(super) fn fold<'g>(op: Binary, terms: &[Expr<'g>]) -> Expr<'g> {
     terms[1..].iter().fold(terms[0], |result, &term| result.binary(op, term))
 }
 
+/// `x` plus `term`, if there is one, in the type of `x`.
+pub(super) fn plus<'g>(x: Expr<'g>, term: Option<Expr<'g>>) -> Expr<'g> {
+    term.map_or(x, |term| x + term.cast(x.dtype()))
+}
+
 /// `x` in a type for formulas: a float is widened, and anything else becomes float64.
 pub(super) fn as_float(x: Expr) -> Expr {
     if x.dtype().is_float() { x.widen() } else { x.cast(DType::F64) }

@@ -5,7 +5,7 @@ use std::ops::Mul;
 
 use sardonyx_ir::{DType, Dim, Expr};
 
-use super::arguments::{flip, merge, regroup};
+use super::axes::{flip, merge, regroup};
 
 /// The longest transform that is one matrix product.
 const LONGEST_DIRECT: i64 = 64;

@@ -3,9 +3,9 @@
 use sardonyx_ir::index::strides;
 use sardonyx_ir::{Binary, Dim, Expr, Result, ensure};
 
-use super::Table;
-use super::arguments::{at, flat, positions};
+use super::axes::{at, flat, positions};
 use super::elementwise::fold;
+use super::{Table, assignment};
 use crate::node::Node;
 use crate::node::Operator::One;
 
@@ -101,8 +101,11 @@ fn reduction(node: &Node) -> Result<Option<Binary>> {
 
 fn scatter_nd<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let (data, rows, shape) = as_rows(node, 0)?;
-    let updates = node.shaped("updates", node.input(2)?, &shape)?.reshape(&rows.shape());
-    Ok(data.scatter_elements(1, rows, updates, reduction(node)?).reshape(&node.input(0)?.shape()))
+    let updates = node.shaped("updates", node.input(2)?, &shape)?;
+    let ([whole, indices], combine) = (node.inputs()?, reduction(node)?);
+    Ok(assignment::to_slice(whole, indices, updates, combine).unwrap_or_else(|| {
+        data.scatter_elements(1, rows, updates.reshape(&rows.shape()), combine).reshape(&whole.shape())
+    }))
 }
 
 fn scatter_elements<'g>(node: &Node<'g>) -> Result<Expr<'g>> {

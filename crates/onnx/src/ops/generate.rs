@@ -3,7 +3,7 @@
 use sardonyx_ir::{DType, Dim, Expr, Op, Result, Tensor, ensure};
 
 use super::Table;
-use super::arguments::{at, on_axis, positions};
+use super::axes::{at, on_axis, positions};
 use crate::node::Node;
 use crate::node::Operator::One;
 

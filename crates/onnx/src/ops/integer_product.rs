@@ -2,8 +2,8 @@
 
 use sardonyx_ir::{DType, Dim, Expr, Result};
 
-use super::arguments::plus;
 use super::conv::{add_bias, convolve};
+use super::elementwise::plus;
 use super::matmul::gemm_operand;
 use super::quantize::{quantize_dynamically, requantize};
 use super::{MICROSOFT, Table};

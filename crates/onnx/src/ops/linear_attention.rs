@@ -3,8 +3,8 @@
 use sardonyx_ir::{DType, Dim, Expr, Recurrence, RecurrenceOperands, Result, ensure};
 
 use super::activation::{softplus, swish};
-use super::arguments::{at, merge, regroup};
 use super::attention_microsoft::scale;
+use super::axes::{at, merge, regroup};
 use super::normalize::normalize;
 use super::quantize::per_block;
 use super::{MICROSOFT, Table};

@@ -3,7 +3,7 @@
 use sardonyx_ir::{DType, Dim, Expr, Result};
 
 use super::Table;
-use super::arguments::flat;
+use super::axes::flat;
 use super::reduce::log_softmax;
 use crate::node::Node;
 use crate::node::Operator::{Many, One};

@@ -3,8 +3,8 @@
 use sardonyx_ir::{Expr, Result};
 
 use super::activation::tanh_gelu;
-use super::arguments::{move_axis, plus};
-use super::elementwise::as_float;
+use super::axes::move_axis;
+use super::elementwise::{as_float, plus};
 use super::named_activation::Activation;
 use super::{MICROSOFT, Table};
 use crate::node::Node;

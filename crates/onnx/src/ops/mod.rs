@@ -1,9 +1,11 @@
 //! The operators: each is one function over the primitives, and one line of its family's table.
 
 mod activation;
-pub(crate) mod arguments;
+mod arguments;
+mod assignment;
 mod attention;
 mod attention_microsoft;
+pub(crate) mod axes;
 mod block_quantized;
 mod cache;
 mod cast;
@@ -25,6 +27,7 @@ mod named_activation;
 mod ngrams;
 mod normalize;
 mod pool;
+mod position_bias;
 mod quantize;
 mod quantized;
 mod random;
@@ -69,6 +72,7 @@ const FAMILIES: &[(&str, Table)] = &[
     ("Key-value caches", cache::OPERATORS),
     ("Linear attention", linear_attention::OPERATORS),
     ("Rotary embedding", rotary::OPERATORS),
+    ("Relative positions", position_bias::OPERATORS),
     ("Convolutions", conv::OPERATORS),
     ("Causal convolution", causal_conv::OPERATORS),
     ("Pools", pool::OPERATORS),

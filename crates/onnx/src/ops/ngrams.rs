@@ -3,7 +3,7 @@
 use sardonyx_ir::{Binary, DType, Dim, Expr, Result, Tensor, ensure};
 
 use super::Table;
-use super::arguments::at;
+use super::axes::at;
 use crate::node::Node;
 use crate::node::Operator::One;
 

@@ -3,7 +3,8 @@
 use sardonyx_ir::{Binary, DType, Dim, Expr, Result, ensure};
 
 use super::activation::swish;
-use super::arguments::{merge, move_axis, plus, regroup};
+use super::axes::{merge, move_axis, regroup};
+use super::elementwise::plus;
 use super::quantize::dequantize;
 use super::reduce::sum_of_squares;
 use super::window::combine_taps;

@@ -3,7 +3,7 @@
 use sardonyx_ir::{Binary, Dim, Expr, Result};
 
 use super::Table;
-use super::arguments::{flat, regroup};
+use super::axes::{flat, regroup};
 use super::ranking::reaches;
 use super::window::{Windows, combine_taps, kernel_shape, slides};
 use crate::node::Node;

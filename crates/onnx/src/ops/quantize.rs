@@ -2,8 +2,8 @@
 
 use sardonyx_ir::{Binary, DType, Dim, Expr, Op, Result, bail, ensure};
 
-use super::arguments::plus;
 use super::cast::{cast, decoded};
+use super::elementwise::plus;
 use super::shape::repeat;
 use super::{MICROSOFT, Table};
 use crate::node::Node;

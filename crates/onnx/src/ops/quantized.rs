@@ -3,7 +3,7 @@
 use sardonyx_ir::{Binary, Expr, Result};
 
 use super::activation::leaky_relu;
-use super::arguments::move_axis;
+use super::axes::move_axis;
 use super::pool::average_pool;
 use super::quantize::{dequantize, requantize};
 use super::reduce::over_rows;

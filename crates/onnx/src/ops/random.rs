@@ -5,7 +5,7 @@ use std::f64::consts::PI;
 use sardonyx_ir::{Binary, DType, Dim, Expr, Result, ensure};
 
 use super::Table;
-use super::arguments::flat;
+use super::axes::flat;
 use super::ranking::position_of;
 use crate::node::Node;
 use crate::node::Operator::{Many, One};

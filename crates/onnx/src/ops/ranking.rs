@@ -3,7 +3,7 @@
 use sardonyx_ir::{Binary, DType, Dim, Expr, Result, ensure};
 
 use super::Table;
-use super::arguments::{merge, move_axis, positions};
+use super::axes::{merge, move_axis, positions};
 use super::reduce::keep_or_drop;
 use crate::node::Node;
 use crate::node::Operator::{Many, One};

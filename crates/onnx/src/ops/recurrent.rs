@@ -2,7 +2,8 @@
 
 use sardonyx_ir::{DType, Dim, Expr, Result, ensure};
 
-use super::arguments::{at, merge, on_axis, plus, positions, regroup};
+use super::axes::{at, merge, on_axis, positions, regroup};
+use super::elementwise::plus;
 use super::named_activation::Activation;
 use super::quantize::dequantize;
 use super::shape::repeat;

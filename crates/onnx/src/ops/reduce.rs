@@ -3,7 +3,7 @@
 use sardonyx_ir::{Binary, DType, Expr, Result};
 
 use super::Table;
-use super::arguments::{flip, positions, without};
+use super::axes::{flip, positions, without};
 use super::elementwise::as_float;
 use super::ranking::position_of;
 use super::shape::as_matrix;

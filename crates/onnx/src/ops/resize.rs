@@ -3,7 +3,7 @@
 use sardonyx_ir::{Binary, DType, Dim, Expr, Result, bail, ensure};
 
 use super::Table;
-use super::arguments::{move_axis, on_axis, regroup};
+use super::axes::{move_axis, on_axis, regroup};
 use super::elementwise::as_float;
 use super::shape::repeat;
 use super::window::combine_taps;

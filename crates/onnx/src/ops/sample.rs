@@ -2,7 +2,7 @@
 
 use sardonyx_ir::{Binary, DType, Dim, Expr, Result, ensure};
 
-use super::arguments::{at, flat, merge, on_axis, positions, regroup};
+use super::axes::{at, flat, merge, on_axis, positions, regroup};
 use super::conv::{add_bias, kernel_and_groups};
 use super::elementwise::{as_float, fold};
 use super::gather::checked;

@@ -3,7 +3,7 @@
 use sardonyx_ir::{DType, Dim, Expr, Result, ensure};
 
 use super::Table;
-use super::arguments::{at, merge};
+use super::axes::{at, merge};
 use super::random::gumbel;
 use crate::node::Node;
 use crate::node::Operator::One;

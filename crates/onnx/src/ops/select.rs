@@ -3,7 +3,7 @@
 use sardonyx_ir::{Binary, DType, Dim, Expr, Op, Result, Unary};
 
 use super::Table;
-use super::arguments::{at, flat, merge, move_axis, positions};
+use super::axes::{at, flat, merge, move_axis, positions};
 use crate::node::Node;
 use crate::node::Operator::{Many, One};
 

@@ -3,7 +3,7 @@
 use sardonyx_ir::{DType, Dim, Expr, Result, Tensor, bail, ensure};
 
 use super::Table;
-use super::arguments::without;
+use super::axes::without;
 use crate::node::Node;
 use crate::node::Operator::One;
 
@@ -96,7 +96,10 @@ fn expand<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
 fn tile<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let [x, repeats] = node.inputs()?;
     let repeats = node.counts(node.shaped("repeats", repeats, &[x.rank().into()])?)?;
-    Ok(repeats.iter().enumerate().fold(x, |x, (axis, &times)| repeat(x, axis, times, axis)))
+    let pairs = || repeats.iter().copied().zip(x.shape());
+    let spaced: Vec<Dim> = pairs().flat_map(|(_, size)| [Dim::ONE, size]).collect();
+    let spread: Vec<Dim> = pairs().flat_map(|(times, size)| [times, size]).collect();
+    Ok(x.reshape(&spaced).broadcast_to(&spread).reshape(&pairs().map(|(times, size)| times * size).collect::<Vec<_>>()))
 }
 
 /// `x` with `axis` made `times` longer: whole copies if `new_axis` is `axis`, runs of each element if it is the next.

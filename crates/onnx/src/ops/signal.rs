@@ -5,7 +5,7 @@ use std::f64::consts::TAU;
 use sardonyx_ir::{DType, Dim, Expr, Result, ensure};
 
 use super::Table;
-use super::arguments::{at, flip, move_axis};
+use super::axes::{at, flip, move_axis};
 use super::fourier::Complex;
 use super::slice::resize_ends;
 use crate::node::Node;

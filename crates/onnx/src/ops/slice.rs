@@ -3,7 +3,7 @@
 use sardonyx_ir::{Dim, Expr, Result, Tensor, bail, ensure};
 
 use super::Table;
-use super::arguments::{on_axis, positions};
+use super::axes::{on_axis, positions};
 use super::elementwise::floor_remainder;
 use crate::node::Node;
 use crate::node::Operator::{Many, One};

@@ -3,7 +3,7 @@
 use sardonyx_ir::{DType, Expr, Op, Result};
 
 use super::Table;
-use super::arguments::{at, flat};
+use super::axes::{at, flat};
 use super::select::find_true;
 use crate::node::Node;
 use crate::node::Operator::One;

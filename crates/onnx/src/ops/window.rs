@@ -1,9 +1,9 @@
 //! Sliding windows: the geometry and the views that convolutions and pools share.
 
-use sardonyx_ir::index::{Affine, unflatten};
+use sardonyx_ir::index::Affine;
 use sardonyx_ir::{Binary, Dim, Expr, Result, Slide, ensure};
 
-use super::arguments::{at, merge, regroup, without};
+use super::axes::{merge, regroup, without};
 use super::elementwise::fold;
 use crate::node::Node;
 
@@ -122,17 +122,14 @@ pub(super) fn combine_taps<'g>(
     term: &dyn Fn(&[Expr<'g>]) -> Expr<'g>,
 ) -> Expr<'g> {
     let kernel = operands[0].shape().split_off(operands[0].rank() - tap_axes);
-    let Some(taps @ 1..=MOST_UNROLLED_TAPS) = Dim::product(&kernel).as_constant() else {
+    if !matches!(Dim::product(&kernel).as_constant(), Some(1..=MOST_UNROLLED_TAPS)) {
         let terms = term(operands);
         let axes = Vec::from_iter(terms.rank() - tap_axes..terms.rank());
         return without(terms.reduce(op, &axes), &axes);
-    };
-    let tap = |tap: i64| {
-        let coordinates = unflatten(tap.into(), &kernel, Dim::div_floor);
-        let pick = |&x: &Expr<'g>| coordinates.iter().rfold(x, |x, &coordinate| at(x, x.rank() - 1, coordinate));
-        term(&operands.iter().map(pick).collect::<Vec<_>>())
-    };
-    fold(op, &(0..taps).map(tap).collect::<Vec<_>>())
+    }
+    let taps: Vec<Vec<Expr>> = operands.iter().map(|x| x.taps(tap_axes)).collect();
+    let term_at = |tap: usize| term(&taps.iter().map(|views| views[tap]).collect::<Vec<_>>());
+    fold(op, &(0..taps[0].len()).map(term_at).collect::<Vec<_>>())
 }
 
 /// `x` with zeros between its elements along `axis`, which then lie `step` apart.

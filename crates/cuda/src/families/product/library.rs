@@ -44,8 +44,7 @@ impl Epilogue {
             let scaled = with_scalar(graph, Binary::Mul, term).filter(|_| is_computed(term));
             let (term, factor) = scaled.unwrap_or((term, 1.0));
             let view = Strided::of(graph, term);
-            let (along_row, across_rows) = view.strides.split_last()?;
-            let is_bias = *along_row == Dim::ONE && across_rows.iter().all(|&stride| stride == Dim::ZERO);
+            let is_bias = view.is_one_row();
             // cuBLASLt leaves out a term whose factor is 0, and its NaNs with it.
             if factor == 0.0 {
                 return None;

@@ -1,6 +1,6 @@
 //! Sees a chain of views as strides into memory, for kernels that take their operands that way.
 
-use sardonyx_ir::{Atom, Dim, Graph, Op, Term, Value, index};
+use sardonyx_ir::{Atom, Dim, Graph, Term, Value, index};
 
 /// Where a value's elements lie in the memory of another, `base`. Distances are in elements.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -25,16 +25,18 @@ impl Strided {
         self.strides.iter().zip(shape).any(|(&stride, &size)| stride == Dim::ZERO && size != Dim::ONE)
     }
 
+    /// Whether every row is the same run of neighbouring elements, as a bias is.
+    pub fn is_one_row(&self) -> bool {
+        matches!(&self.strides[..], [across @ .., Dim::ONE] if across.iter().all(|&stride| stride == Dim::ZERO))
+    }
+
     /// `value` as strides into the earliest source that its views allow.
     pub fn of(graph: &Graph, value: Value) -> Self {
         let axes: Vec<Dim> = (0..).zip(&graph[value].shape).map(|(id, &size)| Dim::index(id, size)).collect();
         let (mut best, mut current, mut coordinates) = (Self::dense(graph, value), value, axes.clone());
         while graph[current].op.is_view() {
-            let (view, source) = (&graph[current], graph[current].inputs[0]);
-            coordinates = match &view.op {
-                Op::Reindex(map) => map.iter().map(|axis| axis.apply(&coordinates)).collect(),
-                _ => index::reshape(&coordinates, &view.shape, &graph[source].shape, Dim::div_floor),
-            };
+            let source = graph[current].inputs[0];
+            coordinates = graph[current].coordinates_in(&graph[source], &coordinates);
             current = source;
             let position = index::flatten(&coordinates, &graph[source].shape);
             let strides: Vec<Dim> = (0..axes.len()).map(|axis| coefficient(position, axis)).collect();
