@@ -3,7 +3,6 @@
 import json
 import os
 import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
 
@@ -13,20 +12,12 @@ import onnx
 import pytest
 import safetensors.numpy
 
-from harness import BF16, DIGITS, F32, Backend, assert_close, model, spell
+from harness import BF16, COMMAND, DIGITS, F32, Backend, assert_close, command, model, spell
 from test_cases import assert_names_the_cause, each_case
 
-COMMAND = [sys.executable, "-m", "sardonyx"]
 EXAMPLE = [str(DIGITS / "model.onnx"), "--input", f"pixels={DIGITS / '42.json'}"]
 X = np.arange(24, dtype=F32).reshape(2, 3, 4) / 7
 on_cpu = pytest.mark.on("cpu")
-
-
-def command(*arguments: str | Path, status: int = 0) -> str:
-    """The standard output of a command that succeeds, or the error output of one that fails."""
-    child = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
-    assert child.returncode == status, child.stderr
-    return child.stderr if status else child.stdout
 
 
 @pytest.fixture(autouse=True)
@@ -76,6 +67,16 @@ def test_types_in_files(dtype: np.dtype, saved: np.dtype) -> None:
     for file in ("x.npy", "x.json"):
         command("run", "model.onnx", "--input", file, "--output", file + ".out")
         assert_close(np.load(f"{file}.out/y.npy"), x.astype(saved))
+
+
+@on_cpu
+def test_a_float8_is_read_printed_and_written_by_its_value() -> None:
+    x = np.array([0.5, -1.75, 448], F32)
+    onnx.save(model("(float8e4m3fn[3] x) => (float8e4m3fn[3] y)", "y = Identity(x)"), "model.onnx")
+    safetensors.numpy.save_file({"x": x.astype(ml_dtypes.float8_e4m3fn)}, "x.safetensors")
+    assert "[0.5, -1.75, 448.0]" in command("run", "model.onnx", "--input", "x.safetensors")
+    command("run", "model.onnx", "--input", "x.safetensors", "--output", ".")
+    assert_close(np.load("y.npy"), x)
 
 
 BAD_FILES: dict[str, tuple[Callable[[Path], object], str]] = {

@@ -52,7 +52,7 @@ fn first_values(tensor: &Tensor) -> Result<String> {
         _ => value.to_string(),
     };
     let float = |value: f64| if dtype == DType::F64 { format!("{value:?}") } else { format!("{:?}", value as f32) };
-    let words: Vec<_> = match first.integers() {
+    let words: Vec<_> = match first.integers().filter(|_| !dtype.is_coded()) {
         Some(values) => values.into_iter().map(integer).collect(),
         None => first.floats().into_iter().map(float).collect(),
     };

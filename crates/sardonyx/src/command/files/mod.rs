@@ -54,12 +54,13 @@ fn read_safetensors(bytes: &[u8]) -> Result<Vec<(Option<String>, Tensor)>> {
     let file = safetensors::SafeTensors::deserialize(bytes)
         .map_err(|error| Error::Input(format!("not a valid .safetensors file: {error}")))?;
     let tensors = file.iter().map(|(name, view)| {
-        // The format's names for the types are ours, but for their case.
+        // The format's names for the types are ours, but for their case and underscores.
         let spelled = view.dtype().to_string();
-        let Some(&dtype) = DType::ALL.iter().find(|dtype| format!("{dtype:?}").eq_ignore_ascii_case(&spelled)) else {
+        let is_named = |dtype: &&DType| format!("{dtype:?}").eq_ignore_ascii_case(&spelled.replace('_', ""));
+        let Some(&dtype) = DType::ALL.iter().find(is_named) else {
             bail!(Unsupported, "{name:?} has the type {spelled}, which Sardonyx lacks");
         };
-        Ok((Some(name.to_owned()), Tensor::from_storage(dtype, view.shape(), view.data().to_vec())?))
+        Ok((Some(name.to_owned()), crate::unpacked::pack(dtype, view.shape(), view.data().to_vec())?))
     });
     tensors.collect()
 }

@@ -71,10 +71,10 @@ pub(super) fn write(file: &mut impl Write, tensor: &Tensor) -> io::Result<()> {
     let dtype = tensor.dtype();
     let Some(letter) = letter(dtype) else {
         let values = tensor.floats().into_iter();
-        let wide = if dtype.is_float() {
-            Tensor::new(tensor.shape(), values.map(|x| x as f32).collect())
-        } else {
+        let wide = if dtype.is_integer() {
             Tensor::new(tensor.shape(), values.map(|x| x as i8).collect())
+        } else {
+            Tensor::new(tensor.shape(), values.map(|x| x as f32).collect())
         };
         return write(file, &wide.map_err(io::Error::other)?);
     };
