@@ -21,6 +21,7 @@ mod sizes;
 mod tensor;
 mod verify;
 mod views;
+mod worksheet;
 
 pub use attention::{Attention, AttentionOperands, NanGuard};
 pub use builder::Builder;
@@ -38,3 +39,4 @@ pub use projection::{Projection, ProjectionOperands, RunNorm, Weights};
 pub use recurrence::{Recurrence, RecurrenceOperands};
 pub use sizes::{Guard, Sizes};
 pub use tensor::{Constant, Tensor};
+pub use worksheet::{Evaluation, Line, Worksheet, WorksheetBuilder};
