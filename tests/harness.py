@@ -1,6 +1,10 @@
-"""What every test shares: the back ends, a short way to write models, and the comparison of arrays."""
+"""What every test shares: the back ends, the command, a short way to write models, and the comparison of arrays."""
 
 import ctypes
+import re
+import subprocess
+import sys
+import tempfile
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +20,7 @@ ROOT = Path(__file__).parent.parent
 DIGITS = ROOT / "examples" / "digits"
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 F32, F16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
+COMMAND = [sys.executable, "-m", "sardonyx"]
 
 each_float = pytest.mark.parametrize("dtype", [F32, F16, BF16], ids=str)
 
@@ -52,6 +57,27 @@ def bind(
     for name, value in outputs.items():
         binding.bind_ortvalue_output(name, value)
     return binding
+
+
+def command(*arguments: str | Path, status: int = 0) -> str:
+    """The standard output of a `sardonyx` command that succeeds, or the error output of one that fails."""
+    child = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True)
+    assert child.returncode == status, child.stderr
+    return child.stderr if status else child.stdout
+
+
+def inspect(model: onnx.ModelProto | Path, *options: str, **sizes: int) -> str:
+    """What `sardonyx inspect` prints, given the sizes of named dimensions."""
+    if isinstance(model, Path):
+        return command("inspect", model, *options, *(f"--dim={name}={size}" for name, size in sizes.items()))
+    with tempfile.TemporaryDirectory() as folder:
+        onnx.save(model, Path(folder, "model.onnx"))
+        return inspect(Path(folder, "model.onnx"), *options, **sizes)
+
+
+def kernels(model: onnx.ModelProto, *options: str, **sizes: int) -> list[str]:
+    """The name of each launch that is planned for a GPU."""
+    return re.findall(r"^ +\d+  (\w+)", inspect(model, *options, **sizes), re.MULTILINE)
 
 
 COUNTERS = (

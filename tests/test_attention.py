@@ -100,3 +100,18 @@ def test_refuses_shapes_that_do_not_fit(
     inputs = [None if shape is None else np.zeros(shape, F32) for shape in shapes]
     with pytest.raises(Exception, match=message):
         backend.open(one_node(operator, "", inputs, 1)).run(None, feeds(inputs))
+
+
+@pytest.mark.parametrize("both_ways", [0, 1])
+def test_relative_position_bias(backend: Backend, random: np.random.Generator, both_ways: int) -> None:
+    """ONNX Runtime has it only on the GPU, so this follows T5's formula."""
+    table = normal(random, F32, HEADS, 32)
+    bias = f"y = com.microsoft.RelativePositionBias<max_distance = 128, is_bidirectional = {both_ways}>(table, n, n)"
+    session = backend.open(model("(int64 n) => (float[1, 2, n, n] y)", bias, table=table.reshape(32, HEADS)))
+    for length in (1, 9, 150):
+        ahead = np.arange(length) - np.arange(length)[:, None]
+        distance, buckets = (abs(ahead), 16) if both_ways else (np.maximum(-ahead, 0), 32)
+        exact = buckets // 2
+        far = exact + (np.log2(np.maximum(distance / exact, 1)) / np.log2(128 / exact) * exact).astype(int)
+        bucket = np.where(distance < exact, distance, np.minimum(far, buckets - 1)) + 16 * (ahead > 0) * both_ways
+        assert_close(session.run(None, {"n": length})[0], table[None, :, bucket])

@@ -1,7 +1,6 @@
 """Whole decoders and their operators, against ONNX Runtime on the CPU."""
 
 import re
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ import pytest
 
 import sardonyx
 from decoders import Decoder, present
-from harness import BF16, F16, F32, Backend, assert_close, bind, model, normal, spell, take_counters
+from harness import BF16, F16, F32, Backend, assert_close, bind, kernels, model, normal, spell, take_counters
 
 Feeds = dict[str, np.ndarray]
 Random = np.random.Generator
@@ -138,7 +137,7 @@ def test_a_hybrid_prompt_in_chunks(backend: Backend, random: Random) -> None:
 
 @pytest.mark.on("cpu")
 @pytest.mark.parametrize(
-    ("options", "new", "kernels"),
+    ("options", "new", "families"),
     [
         ({"layers": "a"}, 1, "rows map projection step projection projection projection projection"),
         ({"layers": "a", "bits": 4}, 1, "rows map projection step projection projection projection projection"),
@@ -152,14 +151,11 @@ def test_a_hybrid_prompt_in_chunks(backend: Backend, random: Random) -> None:
         ({"layers": "r", "size": 64}, 40, ".* recurrence_chunks .*"),
     ],
 )
-def test_the_kernels_of_a_layer(
-    random: Random, tmp_path: Path, capfd: pytest.CaptureFixture[str], options: dict[str, Any], new: int, kernels: str
-) -> None:
-    onnx.save(Decoder(random, heads=8, **options).build(), tmp_path / "model.onnx")
-    sizes = ["--dim=b=1", f"--dim=new={new}", "--dim=all=64", *["--dim=past=64"] * (options["layers"] == "a")]
-    assert sardonyx._native.command(["sardonyx", "inspect", str(tmp_path / "model.onnx"), *sizes]) == 0
-    planned = re.findall(r"^ +\d+  ([a-z]+(?:_tiles|_chunks)?)", capfd.readouterr().out, re.MULTILINE)
-    assert re.fullmatch(kernels, " ".join(planned)), planned
+def test_the_kernels_of_a_layer(random: Random, options: dict[str, Any], new: int, families: str) -> None:
+    sizes = {"b": 1, "new": new, "all": 64} | ({"past": 64} if options["layers"] == "a" else {})
+    launches = kernels(Decoder(random, heads=8, **options).build(), **sizes)
+    planned = [re.sub(r"_(?!tiles|chunks).*", "", name) for name in launches]
+    assert re.fullmatch(families, " ".join(planned)), planned
 
 
 ATTENTIONS = [

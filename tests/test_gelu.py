@@ -1,16 +1,13 @@
 """GELU as the operator and as exporters spell it, against float64."""
 
 import math
-import subprocess
-import sys
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import onnx
 import pytest
 
-from harness import F32, Backend, assert_close, model
+from harness import F32, Backend, assert_close, inspect, model
 
 DIVIDED = ["z = Div(x, root)", "e = Erf(z)", "s = Add(e, one)"]
 MULTIPLIED = ["z = Mul(inverse, x)", "e = Erf(z)", "s = Add(one, e)"]
@@ -47,7 +44,5 @@ def test_another_value_in_place_of_x_is_not_gelu(backend: Backend) -> None:
 
 @pytest.mark.on("cpu")
 @each_spelling
-def test_the_kernel_calls_one_function(nodes: list[str], tmp_path: Path) -> None:
-    onnx.save(build(nodes), tmp_path / "model.onnx")
-    command = [sys.executable, "-m", "sardonyx", "inspect", str(tmp_path / "model.onnx"), "--dim", "n=64", "--source"]
-    assert "op::gelu(" in subprocess.run(command, capture_output=True, text=True, check=True).stdout
+def test_the_kernel_calls_one_function(nodes: list[str]) -> None:
+    assert "op::gelu(" in inspect(build(nodes), "--source", n=64)

@@ -1,8 +1,6 @@
 """NVRTC compiles generated and tuned kernels for Ampere and Hopper. Spills are reported as warnings."""
 
 import re
-import subprocess
-import sys
 import warnings
 from pathlib import Path
 
@@ -11,37 +9,32 @@ import onnx
 import pytest
 
 from decoders import Decoder
-from harness import BF16, DIGITS, F16, F32, model, normal, spell
+from harness import BF16, DIGITS, F16, F32, inspect, model, normal, spell
 
 F64 = np.dtype(np.float64)
 
 pytestmark = [pytest.mark.on("cpu"), pytest.mark.parametrize("capability", ["80", "90"])]
 
 
-def compile_kernels(path: Path, capability: str, *arguments: str) -> None:
-    command = [sys.executable, "-m", "sardonyx", "inspect", str(path), "--compile", "--capability", capability]
-    child = subprocess.run([*command, *arguments], capture_output=True, text=True)
-    assert child.returncode == 0, child.stderr
-    assert re.search(r"^kernels compiled: [1-9]", child.stdout, re.MULTILINE)
-    for spill in re.findall(r"^spills .*", child.stdout, re.MULTILINE):
+def compile_kernels(graph: onnx.ModelProto | Path, capability: str, *options: str, **sizes: int) -> None:
+    report = inspect(graph, "--compile", "--capability", capability, *options, **sizes)
+    assert re.search(r"^kernels compiled: [1-9]", report, re.MULTILINE)
+    for spill in re.findall(r"^spills .*", report, re.MULTILINE):
         warnings.warn(f"sm_{capability} {spill}", stacklevel=1)
 
 
 def test_example(capability: str) -> None:
-    compile_kernels(DIGITS / "model.onnx", capability, "--dim", "batch=8")
+    compile_kernels(DIGITS / "model.onnx", capability, batch=8)
 
 
 @pytest.mark.parametrize(("batch", "length", "options"), [(1, 128, []), (1, 128, ["--tf32"]), (64, 256, ["--tf32"])])
 def test_minilm(minilm: Path, capability: str, batch: int, length: int, options: list[str]) -> None:
-    sizes = ["--dim", f"batch_size={batch}", "--dim", f"sequence_length={length}"]
-    compile_kernels(minilm / "onnx/model.onnx", capability, *sizes, *options)
+    compile_kernels(minilm / "onnx/model.onnx", capability, *options, batch_size=batch, sequence_length=length)
 
 
 @pytest.mark.parametrize("rows", [1, 128, 8192])
 @pytest.mark.parametrize("dtype", [F16, BF16], ids=str)
-def test_transformer_layer(
-    capability: str, dtype: np.dtype, rows: int, random: np.random.Generator, tmp_path: Path
-) -> None:
+def test_transformer_layer(capability: str, dtype: np.dtype, rows: int, random: np.random.Generator) -> None:
     t = spell(dtype)
     layer = model(
         f"({t}[1, n, 256] x) => ({t}[1, n, 256] y)",
@@ -55,8 +48,7 @@ def test_transformer_layer(
         up=normal(random, dtype, 256, 1024),
         down=normal(random, dtype, 1024, 256),
     )
-    onnx.save(layer, tmp_path / "model.onnx")
-    compile_kernels(tmp_path / "model.onnx", capability, "--dim", f"n={rows}")
+    compile_kernels(layer, capability, n=rows)
 
 
 @pytest.mark.parametrize(
@@ -79,18 +71,15 @@ def test_case(capability: str, case: str) -> None:
 
 
 @pytest.mark.parametrize(("new", "bits"), [(1, None), (1, 4), (300, 4)])
-def test_decoder(capability: str, new: int, bits: int | None, random: np.random.Generator, tmp_path: Path) -> None:
+def test_decoder(capability: str, new: int, bits: int | None, random: np.random.Generator) -> None:
     decoder = Decoder(random, layers="ra", bits=bits, heads=8, size=64, inner=8192, context=512)
-    onnx.save(decoder.build(), tmp_path / "model.onnx")
-    sizes = ["--dim=b=1", f"--dim=new={new}", "--dim=all=512", "--dim=past=512"]
-    compile_kernels(tmp_path / "model.onnx", capability, *sizes)
+    compile_kernels(decoder.build(), capability, b=1, new=new, all=512, past=512)
 
 
 @pytest.mark.parametrize(
     ("dtype", "hidden", "batch"), [(F32, 256, 1), (F32, 256, 64), (F32, 601, 9), (F64, 128, 40), (F64, 300, 2)]
 )
-def test_recurrent_layer(capability: str, dtype: np.dtype, hidden: int, batch: int, tmp_path: Path) -> None:
+def test_recurrent_layer(capability: str, dtype: np.dtype, hidden: int, batch: int) -> None:
     weights = {"w": np.ones((1, 4 * hidden, 8), dtype), "r": np.ones((1, 4 * hidden, hidden), dtype)}
     signature = f"({spell(dtype)}[n, b, 8] x) => ({spell(dtype)}[n, 1, b, {hidden}] y)"
-    onnx.save(model(signature, "y = LSTM(x, w, r)", opset=22, **weights), tmp_path / "model.onnx")
-    compile_kernels(tmp_path / "model.onnx", capability, "--tf32", "--dim=n=10", f"--dim=b={batch}")
+    compile_kernels(model(signature, "y = LSTM(x, w, r)", opset=22, **weights), capability, "--tf32", n=10, b=batch)

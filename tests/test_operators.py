@@ -110,6 +110,8 @@ CASES = [
     case("uint8 x[n,9]", "y = MatMulInteger(x, k, z, v)", k=codes(np.uint8, 9, 4), z=U, v=codes(np.uint8, 4)),
     case("uint8 x[1,4,n+2,5]", "y = QLinearConv<group=2, pads=[1,1,0,0]>(x, s, z, k, t, v, o, z, b)", s=S, z=U, k=codes(np.int8, 6, 2, 3, 3), t=abs(w(6)) / 20, v=np.zeros(6, np.int8), o=np.float32(0.7), b=np.int32(codes(np.int8, 6))),
     case("float x[n,9]", f"y = {MS}DynamicQuantizeMatMul(x, k, s, z, b)", k=codes(np.int8, 9, 4), s=S, z=I8, b=w(4)),
+    case("float x[2,n,9]", f"y = {MS}MatMulBnb4<K=9, N=7, block_size=16, quant_type=0>(x, k, s)", k=np.arange(3, 227, 7, np.uint8), s=w(4)),
+    case("float x[n,64]", f"y = {MS}MatMulBnb4<K=64, N=8, block_size=64, quant_type=1>(x, k, s)", k=np.arange(256).astype(np.uint8), s=w(8)),
     case("uint8 x[2,n,9]", f"y = {MS}MatMulIntegerToFloat(x, k, s, t, z)", k=codes(np.int8, 9, 4), s=S, t=abs(w(4)), z=U, atol=1e-3),
     case("uint8 x[n,9]", f"y = {MS}QGemm<transB=1, alpha=0.5>(x, s, z, k, s, v, b)", k=codes(np.int8, 4, 9), s=S, z=U, v=I8, b=np.array([1, -200, 3, 4000], np.int32)),
     case("uint8 x[n,3], uint8 v[3]", f"y = {MS}QLinearAdd(x, s, z, v, t, u, t, z)", **QUANTIZED),

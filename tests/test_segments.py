@@ -1,14 +1,12 @@
 """Plans are reused only where they are right, also when values steer operators and cut a model into segments."""
 
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
-import onnx
 import pytest
 
 import sardonyx
-from harness import F32, Backend, assert_close, bind, model, normal, take_counters
+from harness import F32, Backend, assert_close, bind, inspect, model, normal, take_counters
 
 
 def test_sizes_with_one_name_may_differ(backend: Backend, random: np.random.Generator) -> None:
@@ -131,10 +129,7 @@ def test_answers_stay_right_when_plans_are_evicted(backend: Backend) -> None:
 
 
 @pytest.mark.on("cpu")
-def test_an_operator_that_reads_a_count_can_be_planned_without_data(
-    tmp_path: Path, capfd: pytest.CaptureFixture
-) -> None:
+def test_an_operator_that_reads_a_count_can_be_planned_without_data() -> None:
     signature = "(float[1, 500, 4] boxes, float[1, 1, 500] scores) => (int64[?, 3] y)"
-    onnx.save(model(signature, "y = NonMaxSuppression(boxes, scores, most)", most=[9]), tmp_path / "m.onnx")
-    assert sardonyx._native.command(["sardonyx", "inspect", str(tmp_path / "m.onnx")]) == 0
-    assert "a size that depends on data" in capfd.readouterr().out
+    graph = model(signature, "y = NonMaxSuppression(boxes, scores, most)", most=[9])
+    assert "a size that depends on data" in inspect(graph)
