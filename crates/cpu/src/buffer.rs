@@ -5,7 +5,9 @@ use std::mem::take;
 
 use parking_lot::Mutex;
 use rayon::prelude::*;
-use sardonyx_ir::{DType, Error, Result, Tensor};
+use sardonyx_ir::{DType, Result, Tensor};
+
+use crate::memory::Words;
 
 /// How many elements are computed at a time: a few such blocks fit in the first-level cache.
 pub(crate) const BLOCK: usize = 2048;
@@ -19,11 +21,11 @@ const MOST_SPARES: usize = 16;
 thread_local! {
     /// The memory that this thread's run has freed, oldest first. Fresh pages from the system cost more to touch than
     /// most operations do.
-    static SPARES: RefCell<Option<Vec<Vec<u64>>>> = const { RefCell::new(None) };
+    static SPARES: RefCell<Option<Vec<Words>>> = const { RefCell::new(None) };
 }
 
 /// What the latest run left for the next one.
-static LEFT_OVER: Mutex<Vec<Vec<u64>>> = Mutex::new(Vec::new());
+static LEFT_OVER: Mutex<Vec<Words>> = Mutex::new(Vec::new());
 
 /// Frees the memory that is kept between runs.
 pub(crate) fn free_spares() {
@@ -38,12 +40,6 @@ pub(crate) fn recycling<T>(work: impl FnOnce() -> T) -> T {
     result
 }
 
-/// A vector of zeros, or an error if there is no room for it.
-pub(crate) fn zeros<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
-    bytemuck::allocation::try_zeroed_vec(count)
-        .map_err(|()| Error::Memory(format!("could not allocate {} bytes of host memory", count * size_of::<T>())))
-}
-
 /// Fills the bytes of some elements, given the position of the first and their number.
 type Write<'a> = &'a (dyn Fn(usize, usize, &mut [u8]) -> Result<()> + Sync);
 
@@ -51,13 +47,13 @@ type Write<'a> = &'a (dyn Fn(usize, usize, &mut [u8]) -> Result<()> + Sync);
 pub(crate) struct Buffer {
     dtype: DType,
     count: usize,
-    words: Vec<u64>,
+    words: Words,
 }
 
 impl Buffer {
     /// A buffer of zeros.
     pub fn new(dtype: DType, count: usize) -> Result<Self> {
-        Ok(Self { dtype, count, words: zeros(dtype.bytes(count).div_ceil(8))? })
+        Ok(Self { dtype, count, words: Words::zeros(dtype.bytes(count).div_ceil(8))? })
     }
 
     /// A buffer that holds anything, for a caller that writes all of it.
@@ -113,5 +109,5 @@ impl AsRef<[u8]> for Buffer {
 
 #[test]
 fn memory_that_cannot_be_had_is_an_error() {
-    assert!(matches!(Buffer::new(DType::F64, 1 << 56), Err(Error::Memory(_))));
+    assert!(matches!(Buffer::new(DType::F64, 1 << 56), Err(sardonyx_ir::Error::Memory(_))));
 }

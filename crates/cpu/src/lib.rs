@@ -12,6 +12,7 @@ mod cell;
 #[allow(unsafe_code)]
 mod gemm;
 mod matmul;
+mod memory;
 mod movement;
 mod plan;
 mod recurrence;

@@ -4,8 +4,9 @@ use rayon::current_num_threads;
 use sardonyx_ir::{Binary, DType, Element, Op, Result, Tensor, Unary};
 
 use crate::array::Layout;
-use crate::buffer::{BLOCK, Buffer, zeros};
+use crate::buffer::{BLOCK, Buffer};
 use crate::gemm::{Matrix, multiply};
+use crate::memory::zeros;
 use crate::rows::reduce;
 use crate::source::{Source, dense_strides};
 

@@ -4,7 +4,8 @@ use sardonyx_ir::{Binary, DType, Result};
 
 use crate::arithmetic::{Number, order_flip, reduce_rows};
 use crate::block::{Block, with_values, working_type};
-use crate::buffer::{BLOCK, Buffer, zeros};
+use crate::buffer::{BLOCK, Buffer};
+use crate::memory::zeros;
 use crate::source::Source;
 
 /// Combines each row of `columns` elements. A row longer than a block is reduced to one element a block, and those again.
