@@ -99,9 +99,7 @@ impl Sizes {
     pub fn equal(&self, a: impl Into<Dim>, b: impl Into<Dim>) -> bool {
         let (a, b) = (a.into(), b.into());
         let equal = self.hint(a) == self.hint(b);
-        if a != b && !provably_less(a, b) && !provably_less(b, a) {
-            self.record(if equal { Guard::Equal(a, b) } else { Guard::Unequal(a, b) });
-        }
+        self.record(if equal { Guard::Equal(a, b) } else { Guard::Unequal(a, b) }, a, b);
         equal
     }
 
@@ -114,9 +112,7 @@ impl Sizes {
     pub fn less(&self, a: impl Into<Dim>, b: impl Into<Dim>) -> bool {
         let (a, b) = (a.into(), b.into());
         let less = self.hint(a) < self.hint(b);
-        if a != b && !provably_less(a, b) && !provably_less(b, a) {
-            self.record(if less { Guard::Less(a, b) } else { Guard::AtLeast(a, b) });
-        }
+        self.record(if less { Guard::Less(a, b) } else { Guard::AtLeast(a, b) }, a, b);
         less
     }
 
@@ -198,9 +194,13 @@ impl Sizes {
         operands.map(|operand| if is_short { operand } else { self.fix(operand).into() })
     }
 
-    fn record(&self, guard: Guard) {
+    /// Keeps a guard that compares `a` with `b`, unless it always holds. Passes ask again, so the proof is tried once.
+    fn record(&self, guard: Guard, a: Dim, b: Dim) {
+        if a == b || a.as_constant().and(b.as_constant()).is_some() {
+            return;
+        }
         let mut state = self.state.lock();
-        if state.seen.insert(guard) {
+        if state.seen.insert(guard) && !provably_less(a, b) && !provably_less(b, a) {
             state.guards.push(guard);
         }
     }
