@@ -46,6 +46,10 @@ mod slice;
 mod suppression;
 mod window;
 
+use std::sync::LazyLock;
+
+use rustc_hash::FxHashMap;
+
 use crate::node::Operator;
 
 /// Each operator's domain ("" for the standard one), name and function.
@@ -95,10 +99,9 @@ const FAMILIES: &[(&str, Table)] = &[
 
 /// The operator with this domain and name.
 pub(crate) fn find(domain: &str, name: &str) -> Option<Operator> {
-    FAMILIES
-        .iter()
-        .flat_map(|family| family.1)
-        .chain(sampling::OPERATORS)
-        .find(|line| (line.0, line.1) == (domain, name))
-        .map(|line| line.2)
+    static BY_NAME: LazyLock<FxHashMap<(&str, &str), Operator>> = LazyLock::new(|| {
+        let lines = FAMILIES.iter().flat_map(|family| family.1).chain(sampling::OPERATORS);
+        lines.map(|line| ((line.0, line.1), line.2)).collect()
+    });
+    BY_NAME.get(&(domain, name)).copied()
 }
