@@ -39,9 +39,3 @@ INLINE void find_extremes(const f32* x, i64 count, Extremes*... extremes) {
 #pragma unroll
   for (int i = 0; i < Runs; ++i) (extremes->see(runs[i].at), ...);
 }
-
-INLINE void clear_extremes(f32* results, u32 count) {
-  release_dependents();
-  wait_for_inputs();
-  for (u32 i = threadIdx.x; i < count; i += blockDim.x) results[i] = 0;
-}

@@ -11,6 +11,15 @@ INLINE T from_lane_below(T x, int distance, int width) {
   }
 }
 
+template <class T>
+INLINE T from_lane(T x, int lane) {
+  if constexpr (sizeof(T) < 4) {
+    return T(__shfl_sync(~0u, i32(x), lane));
+  } else {
+    return __shfl_sync(~0u, x, lane);
+  }
+}
+
 // Combines the `x` of the earlier threads among `Sharing` whose numbers lie `Apart`. Both are powers of two, and
 // `Apart` is at most 32.
 template <int Sharing, int Apart = 1, class T, class Combine>
@@ -38,13 +47,6 @@ INLINE T exclusive_prefix(T x, T identity, Combine combine) {
     }
   }
   return before;
-}
-
-INLINE void clear_slots(u64* slots, i64 count) {
-  release_dependents();
-  const i64 slot = i64(blockIdx.x) * blockDim.x + threadIdx.x;
-  wait_for_inputs();
-  if (slot < count) slots[slot] = 0;
 }
 
 // Carries one value between blocks. Each word has 32 of its bits and a mark that they have come, so no fence is needed.
@@ -96,9 +98,35 @@ INLINE T earlier_tiles(Slot<T>* slots, Position stride, bool exists, Position ti
   }
 }
 
+// The same for a block that has one line. Each warp waits for one level of the tree, so that they don't wait in turn.
+template <int Threads, class Position, class T, class Combine>
+INLINE T earlier_tiles_at_once(Slot<T>* slots, Position stride, Position tile, T total, T identity, Combine combine) {
+  constexpr int levels = 7;
+  static_assert(levels < Threads / 32);
+  __shared__ T lefts[levels];
+  const u32 warp = threadIdx.x / 32, lane = threadIdx.x % 32;
+  const auto left = [&](u32 level) {
+    const u32 node = tile >> 5 * level, branch = node % 32;
+    const Position last_leaf = (Position(node - branch + lane + 1) << 5 * level) - 1;
+    return across_lanes<32>(lane < branch ? slots[last_leaf * stride].receive() : identity, combine);
+  };
+  if (warp == Threads / 32 - 1) {
+    for (u32 level = 0; (tile >> 5 * level) % 32 == 31; ++level) total = combine(left(level), total);
+    if (lane == 31) slots[tile * stride].send(total);
+  } else if (warp < levels) {
+    const T own = left(warp);
+    if (lane == 0) lefts[warp] = own;
+  }
+  __syncthreads();
+  T before = identity;
+  for (int level = 0; level < levels; ++level) before = combine(lefts[level], before);
+  return before;
+}
+
 // Scans the middle axis of `[lines / inner, length, inner]`. `Sharing` threads take a tile of a line, each `Items`
-// elements in accesses `Lanes` wide. `slots` is null if a line is one tile, and else cleared for `[tiles, lines]`.
-template <int Threads, int Sharing, int Apart, int Items, int Lanes, class Position, class T, class Stored,
+// elements in accesses `Lanes` wide. They are neighbours, or else in `Runs` runs that alternate with those of the warp's
+// other threads. `slots` is null if a line is one tile, and else cleared for `[tiles, lines]`.
+template <int Threads, int Sharing, int Apart, int Items, int Lanes, int Runs, int Look, class Position, class T, class Stored,
           class Combine>
 INLINE void scan_tiles(const Stored* from, Stored* to, u64* slots, Position lines, Position length, Position inner,
                        T identity, Combine combine) {
@@ -106,7 +134,10 @@ INLINE void scan_tiles(const Stored* from, Stored* to, u64* slots, Position line
   constexpr int per_block = Threads / Sharing;
   const Position blocks = (lines + per_block - 1) / per_block, tile = blockIdx.x / blocks;
   const Position line = blockIdx.x % blocks * per_block + threadIdx.x / (Sharing * Apart) * Apart + threadIdx.x % Apart;
-  const Position step = (tile * Sharing + threadIdx.x / Apart % Sharing) * Items;
+  constexpr int run = Items / Runs;
+  const Position part = threadIdx.x / Apart % Sharing;
+  const Position step = (tile * Sharing + part) * Items - part % 32 * (Items - run);
+  const auto place = [](int item) { return item / run * 32 * run + item % run; };
   const Position start = (line / inner * length + step) * inner + line % inner;
   const Position count = line < lines && step < length ? length - step : 0;
   wait_for_inputs();
@@ -114,23 +145,41 @@ INLINE void scan_tiles(const Stored* from, Stored* to, u64* slots, Position line
   Vector<Stored, Lanes> items[Items / Lanes] = {};
 #pragma unroll
   for (int i = 0; i < Items; i += Lanes) {
-    if (i < count) items[i / Lanes] = load<Lanes>(from + start + i * inner);
+    if (place(i) < count) items[i / Lanes] = load<Lanes>(from + start + place(i) * inner);
   }
   T running[Items], total = identity;
 #pragma unroll
-  for (int i = 0; i < Items; ++i) {
-    running[i] = total = combine(total, i < count ? T(items[i / Lanes].at[i % Lanes]) : identity);
+  for (int first = 0; first < Items; first += run) {
+    T own = identity;
+#pragma unroll
+    for (int i = first; i < first + run; ++i) {
+      running[i] = own = combine(own, place(i) < count ? T(items[i / Lanes].at[i % Lanes]) : identity);
+    }
+    if constexpr (Runs > 1) {
+      const T before = combine(total, exclusive_prefix<32>(own, identity, combine));
+#pragma unroll
+      for (int i = first; i < first + run; ++i) running[i] = combine(before, running[i]);
+      own = from_lane(running[first + run - 1], 31);
+    }
+    total = own;
   }
+  // A warp's runs count once.
+  if (Runs > 1 && part % 32 != 31) total = identity;
   T before = exclusive_prefix<Sharing, Apart>(total, identity, combine);
   if (slots) {
-    const T earlier = earlier_tiles<Sharing, Apart, (Sharing < 32 ? Sharing : 32)>(
-        reinterpret_cast<Slot<T>*>(slots) + line, lines, line < lines, tile, combine(before, total), identity, combine);
-    before = combine(earlier, before);
+    Slot<T>* own = reinterpret_cast<Slot<T>*>(slots) + line;
+    total = combine(before, total);
+    if constexpr (Look) {
+      before = combine(earlier_tiles_at_once<Threads>(own, lines, tile, total, identity, combine), before);
+    } else {
+      constexpr int radix = Sharing < 32 ? Sharing : 32;
+      before = combine(earlier_tiles<Sharing, Apart, radix>(own, lines, line < lines, tile, total, identity, combine), before);
+    }
   }
 #pragma unroll
   for (int i = 0; i < Items; i += Lanes) {
 #pragma unroll
     for (int lane = 0; lane < Lanes; ++lane) items[0].at[lane] = Stored(combine(before, running[i + lane]));
-    if (i < count) store(to + start + i * inner, items[0]);
+    if (place(i) < count) store(to + start + place(i) * inner, items[0]);
   }
 }

@@ -9,7 +9,8 @@ mod runtime;
 
 pub use describe::describe;
 pub use lower::lower;
-pub use runtime::{DeviceTensor, Executable, Foresee, Gpu, GpuOptions, Input, LaunchProfile, Output, Transfer};
+pub use runtime::{DeviceTensor, Executable, Foresee, Gpu, GpuOptions, Input, LaunchProfile, Output, Transfer, join};
+pub use runtime::probe;
 pub use sardonyx_driver as driver;
 
 macro_rules! headers {
@@ -21,6 +22,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "amend.cuh",
     "append.cuh",
     "choice.cuh",
+    "clear.cuh",
     "decoder.cuh",
     "projection_hopper.cuh",
     "projection_row.cuh",
@@ -32,18 +34,25 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "step_hopper.cuh",
     "weights.cuh",
     "attention.cuh",
+    "attention_feed_hopper.cuh",
+    "attention_floats_hopper.cuh",
     "attention_hopper.cuh",
     "attention_softmax.cuh",
     "cell.cuh",
     "cell_grid.cuh",
     "cell_hopper.cuh",
+    "cell_layers.cuh",
     "cell_mma.cuh",
+    "cell_tiles.cuh",
+    "cell_tiles_hopper.cuh",
     "compact.cuh",
     "extreme.cuh",
     "moments.cuh",
     "scan.cuh",
     "scatter.cuh",
     "sort.cuh",
+    "split_floats.cuh",
+    "split_floats_hopper.cuh",
     "suppression.cuh",
     "conv_direct.cuh",
     "conv_patch.cuh",

@@ -1,6 +1,8 @@
 //! A table of new grids and arguments for a graph's kernels, which the graph's first kernel applies on the device.
 //! That costs the host a store for each changed word, where the driver takes microseconds to patch each node.
 
+use std::num::NonZeroU32;
+
 use crate::{Arguments, Context, Error, Geometry, Kernel, PinnedMemory, Result, Stream};
 
 /// The threads of the applying kernel for each node, which seldom has more entries.
@@ -19,25 +21,28 @@ struct Amendment {
 
 /// A node's grid, or a word of its arguments.
 struct Word {
-    captured: u64,
     offset: u16,
     bytes: u16,
-    /// Its place in the table, from the first time that it has another value.
-    entry: Option<u32>,
+    /// Its place in the table, counted from 1, once it has had another value than the captured one.
+    entry: Option<NonZeroU32>,
+}
+
+struct Node {
+    /// The device's name for it.
+    handle: u64,
+    grid: [u32; 3],
+    /// The position of its grid among the words. Its arguments follow.
+    first_word: usize,
 }
 
 pub struct Amendments {
     table: PinnedMemory,
     entries: u32,
-    /// The words that the table still has room for.
+    /// The words that the table has room for.
     room: usize,
-    /// The device's handle and the words of each kernel, in the order of their capture.
-    nodes: Vec<(u64, Vec<Word>)>,
-}
-
-fn words(geometry: &Geometry, arguments: &Arguments) -> impl Iterator<Item = u64> {
-    let [x, y, z] = geometry.grid.map(u64::from);
-    [x | y << 32 | z << 48].into_iter().chain(arguments.words())
+    /// In the order of their capture.
+    nodes: Vec<Node>,
+    words: Vec<Word>,
 }
 
 impl Amendments {
@@ -50,11 +55,11 @@ impl Amendments {
         let Table { memory, blocks, room } = table;
         let grid = [blocks as u32, 1, 1];
         let geometry = Geometry { grid, threads: THREADS_PER_BLOCK as u32, ..Geometry::default() };
-        let mut arguments = Arguments::new(&[false]);
-        arguments.set_word(0, memory.address());
+        let mut arguments = Arguments::new([1].into_iter());
+        arguments.set(0, &[memory.address()]);
         // SAFETY: the caller's promise.
         unsafe { amend.launch(stream, &geometry, &arguments, false) }?;
-        Ok(Self { table: memory, entries: 0, room, nodes: Vec::new() })
+        Ok(Self { table: memory, entries: 0, room, nodes: Vec::new(), words: Vec::new() })
     }
 
     /// Captures a launch that can be amended.
@@ -66,41 +71,52 @@ impl Amendments {
         stream: &Stream,
         kernel: &Kernel,
         geometry: &Geometry,
-        arguments: &Arguments,
+        arguments: &mut Arguments,
     ) -> Result<()> {
-        let mut places = vec![(0, 0)];
+        let (first_word, word) = (self.words.len(), |offset: usize, bytes: usize| Word {
+            offset: offset as u16,
+            bytes: bytes as u16,
+            entry: None,
+        });
+        self.words.push(word(0, 0));
         for (offset, bytes) in kernel.parameters(arguments.count())? {
-            places.extend((0..bytes).step_by(8).map(|at| ((offset + at) as u16, bytes.min(8) as u16)));
+            self.words.extend((0..bytes).step_by(8).map(|at| word(offset + at, bytes.min(8))));
         }
-        let word = |(captured, (offset, bytes))| Word { captured, offset, bytes, entry: None };
-        let words: Vec<_> = words(geometry, arguments).zip(places).map(word).collect();
-        self.room = self.room.checked_sub(words.len()).expect("the table was made for these arguments");
+        assert!(self.words.len() <= self.room, "the table was made for these arguments");
+        arguments.take_changes(|_, _| ());
         // SAFETY: the caller's promise. The first kernel must not start before the amendments are made.
-        let node = unsafe { kernel.launch_with(stream, geometry, arguments, !self.nodes.is_empty(), true) }?;
-        if node == 0 {
+        let handle = unsafe { kernel.launch_with(stream, geometry, arguments, !self.nodes.is_empty(), true) }?;
+        if handle == 0 {
             return Err(Error::Call { call: "cuLaunchKernelEx", reason: "the device can't update the node".into() });
         }
-        self.nodes.push((node, words));
+        self.nodes.push(Node { handle, grid: geometry.grid, first_word });
         Ok(())
     }
 
-    /// Gives the kernel that was captured as this number another grid and arguments.
+    /// Gives the kernel that was captured as this number another grid, and the changes to the arguments that it was
+    /// captured with.
     ///
     /// # Safety
     /// No launch of the graph may be under way.
-    pub unsafe fn amend(&mut self, number: usize, geometry: &Geometry, arguments: &Arguments) {
-        let (node, known) = &mut self.nodes[number];
-        for (word, value) in known.iter_mut().zip(words(geometry, arguments)) {
-            if word.entry.is_some() || word.captured != value {
-                let entry = *word.entry.get_or_insert_with(|| {
-                    self.entries += 1;
-                    self.entries - 1
-                });
-                let amendment = Amendment { node: *node, value, offset: word.offset.into(), bytes: word.bytes.into() };
-                // SAFETY: the table has room for every word, and by the caller's promise nothing reads it now.
-                unsafe { self.table.pointer().cast::<Amendment>().add(entry as usize).write(amendment) };
-            }
+    pub unsafe fn amend(&mut self, number: usize, geometry: &Geometry, arguments: &mut Arguments) {
+        let node = &mut self.nodes[number];
+        let (handle, words) = (node.handle, &mut self.words[node.first_word..]);
+        let mut write = |position: usize, value: u64| {
+            let word = &mut words[position];
+            let entry = word.entry.get_or_insert_with(|| {
+                self.entries += 1;
+                NonZeroU32::MIN.saturating_add(self.entries - 1)
+            });
+            let place = entry.get() as usize - 1;
+            let amendment = Amendment { node: handle, value, offset: word.offset.into(), bytes: word.bytes.into() };
+            // SAFETY: the table has room for every word, and by the caller's promise nothing reads it now.
+            unsafe { self.table.pointer().cast::<Amendment>().add(place).write(amendment) };
+        };
+        if std::mem::replace(&mut node.grid, geometry.grid) != geometry.grid {
+            let [x, y, z] = geometry.grid.map(u64::from);
+            write(0, x | y << 32 | z << 48);
         }
+        arguments.take_changes(|position, value| write(1 + position, value));
     }
 }
 
@@ -114,8 +130,9 @@ pub struct Table {
 impl Table {
     /// An empty table for kernels with these arguments.
     pub fn new(context: &'static Context, kernels: &[&Arguments]) -> Result<Self> {
-        let room = kernels.iter().map(|arguments| 1 + arguments.words().count()).sum();
-        let blocks = (kernels.len() * THREADS_PER_NODE).div_ceil(THREADS_PER_BLOCK);
+        let room = kernels.iter().map(|arguments| 1 + arguments.word_count()).sum();
+        let blocks = (kernels.len() * std::env::var("SX_THREADS").map_or(THREADS_PER_NODE, |it| it.parse().unwrap()))
+            .div_ceil(THREADS_PER_BLOCK);
         let memory = PinnedMemory::new(context, (room + blocks * THREADS_PER_BLOCK) * size_of::<Amendment>())?;
         // SAFETY: the memory is ours.
         unsafe { memory.pointer().write_bytes(0, memory.bytes()) };

@@ -116,6 +116,7 @@ impl Api {
         extern "C" fn in_child() {
             FORKED.store(true, Ordering::Relaxed);
         }
+        let _t = crate::stamp::time("cuInit");
         // SAFETY: takes no pointers.
         match unsafe { (self.cuInit)(0) } {
             0 => {

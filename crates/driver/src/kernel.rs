@@ -1,23 +1,23 @@
-//! Loaded kernels, their arguments, and launching them.
+//! Loaded kernels, and launching them.
 
-use std::ffi::{CString, c_void};
 use std::ptr::null_mut;
+use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use cudarc::driver::sys::{self, CUfunction_attribute::*, CUlaunchAttributeID::*};
 
 use crate::library::call;
-use crate::{Context, Error, Result, Stream};
+use crate::{Arguments, Context, Module, Result, Stream};
 
-/// A cubin with one entry point.
+/// An entry point of a module.
 pub struct Kernel {
     context: &'static Context,
-    module: sys::CUmodule,
+    _module: Arc<Module>,
     pub(crate) function: sys::CUfunction,
     large_shared_memory: AtomicBool,
 }
 
-// SAFETY: the driver's modules may be used from any number of threads.
+// SAFETY: the driver's functions may be used from any number of threads.
 unsafe impl Send for Kernel {}
 // SAFETY: as above.
 unsafe impl Sync for Kernel {}
@@ -34,17 +34,9 @@ pub struct Geometry {
 }
 
 impl Kernel {
-    /// # Safety
-    /// `cubin` must be a whole image as NVRTC wrote it: the driver is not told its length.
-    pub unsafe fn load(context: &'static Context, cubin: &[u8], entry: &str) -> Result<Self> {
-        let (api, mut module) = (context.api, null_mut());
-        // SAFETY: the caller's promise.
-        unsafe { call!(api, cuModuleLoadData(&mut module, cubin.as_ptr().cast())) }?;
-        let mut kernel = Self { context, module, function: null_mut(), large_shared_memory: AtomicBool::new(false) };
-        let entry = CString::new(entry).unwrap_or_default();
-        // SAFETY: the module is live, and the name ends in a zero.
-        unsafe { call!(api, cuModuleGetFunction(&mut kernel.function, module, entry.as_ptr())) }?;
-        Ok(kernel)
+    pub fn new(module: &Arc<Module>, symbol: &str) -> Result<Self> {
+        let (context, function) = (module.context, module.function(symbol)?);
+        Ok(Self { context, _module: module.clone(), function, large_shared_memory: AtomicBool::new(false) })
     }
 
     /// Lifts the default limit of 48 KiB of shared memory to all that the device has.
@@ -136,166 +128,5 @@ impl Kernel {
             call!(self.context.api, cuLaunchKernelEx(&config, self.function, arguments.pointers(), null_mut()))?;
             Ok(attributes[0].value.deviceUpdatableKernelNode.devNode as u64)
         }
-    }
-}
-
-impl Drop for Kernel {
-    fn drop(&mut self) {
-        // SAFETY: we own the module, and launches promise to be over.
-        self.context.release(|api| unsafe { (api.cuModuleUnload)(self.module) });
-    }
-}
-
-/// The tensor copy engine's description of a tensor.
-#[derive(Clone, Copy)]
-#[repr(C, align(128))]
-pub struct TensorMap([u64; 16]);
-
-type Axes<T> = smallvec::SmallVec<[T; 6]>;
-
-/// How the tensor copy engine cuts a tensor into tiles. Every list starts with the innermost axis.
-#[derive(Clone, Debug, Default)]
-pub struct Tiling {
-    pub element_bytes: usize,
-    /// Whether the elements are float32, to be rounded to TF32 as they are read.
-    pub tf32: bool,
-    pub sizes: Axes<u64>,
-    /// In bytes, of every axis but the innermost.
-    pub strides: Axes<u64>,
-    pub tile: Axes<u32>,
-    /// 0, 32, 64 or 128.
-    pub swizzle_bytes: u32,
-    /// To gather a convolution's windows, in tiles `[channels, windows]`: the lower corner, the upper corner and the
-    /// stride on each spatial axis.
-    pub windows: Axes<(i32, i32, u32)>,
-}
-
-impl TensorMap {
-    /// Reads past the tensor's edges give zeros, and writes there are dropped.
-    pub fn new(context: &Context, address: u64, tiling: &Tiling) -> Result<Self> {
-        use sys::{CUtensorMapDataType::*, CUtensorMapSwizzle::*};
-        let invalid = || Error::Call { call: "cuTensorMapEncodeTiled", reason: format!("{tiling:?} is invalid") };
-        let element = match tiling.element_bytes {
-            1 => CU_TENSOR_MAP_DATA_TYPE_UINT8,
-            2 => CU_TENSOR_MAP_DATA_TYPE_UINT16,
-            4 if tiling.tf32 => CU_TENSOR_MAP_DATA_TYPE_TFLOAT32,
-            4 => CU_TENSOR_MAP_DATA_TYPE_UINT32,
-            8 => CU_TENSOR_MAP_DATA_TYPE_UINT64,
-            _ => return Err(invalid()),
-        };
-        let swizzle = match tiling.swizzle_bytes {
-            0 => CU_TENSOR_MAP_SWIZZLE_NONE,
-            32 => CU_TENSOR_MAP_SWIZZLE_32B,
-            64 => CU_TENSOR_MAP_SWIZZLE_64B,
-            128 => CU_TENSOR_MAP_SWIZZLE_128B,
-            _ => return Err(invalid()),
-        };
-        let rank = tiling.sizes.len();
-        let gathers = !tiling.windows.is_empty();
-        let is_whole = if gathers {
-            tiling.tile.len() == 2 && tiling.windows.len() + 2 == rank
-        } else {
-            tiling.tile.len() == rank
-        };
-        if rank > 5 || tiling.strides.len() + 1 != rank || !is_whole {
-            return Err(invalid());
-        }
-        let (mut map, mut steps, mut lower, mut upper) = (Self([0; 16]), [1; 5], [0; 3], [0; 3]);
-        for (axis, &window) in tiling.windows.iter().enumerate() {
-            (lower[axis], upper[axis], steps[axis + 1]) = window;
-        }
-        let (to, rank, sizes, strides) =
-            ((&raw mut map).cast(), rank as u32, tiling.sizes.as_ptr(), tiling.strides.as_ptr());
-        let (tile, steps, lower, upper) = (&tiling.tile, steps.as_ptr(), lower.as_ptr(), upper.as_ptr());
-        let plain = sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
-        let promotion = sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
-        let zeros = sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
-        // SAFETY: the lists are as long as the rank requires, and the address is only recorded.
-        unsafe {
-            if gathers {
-                call!(
-                    context.api,
-                    cuTensorMapEncodeIm2col(
-                        to, element, rank, address, sizes, strides, lower, upper, tile[0], tile[1], steps, plain,
-                        swizzle, promotion, zeros
-                    )
-                )
-            } else {
-                call!(
-                    context.api,
-                    cuTensorMapEncodeTiled(
-                        to,
-                        element,
-                        rank,
-                        address,
-                        sizes,
-                        strides,
-                        tile.as_ptr(),
-                        steps,
-                        plain,
-                        swizzle,
-                        promotion,
-                        zeros
-                    )
-                )
-            }
-        }
-        .map_err(|_| invalid())?;
-        Ok(map)
-    }
-}
-
-/// A kernel's arguments, laid out once and changed in place. A word serves any parameter of up to eight bytes.
-pub struct Arguments {
-    words: Vec<u64>,
-    maps: Vec<TensorMap>,
-    /// Into the two lists above, which never move. A final null lets the emulator count the arguments.
-    pointers: Vec<*mut c_void>,
-}
-
-// SAFETY: the pointers lead only into the value's own lists.
-unsafe impl Send for Arguments {}
-
-impl Arguments {
-    /// Zeroed arguments; `is_map` tells for each whether it is a tensor map or a word.
-    pub fn new(is_map: &[bool]) -> Self {
-        let mut words = vec![0; is_map.len()];
-        let mut maps = vec![TensorMap([0; 16]); is_map.iter().filter(|&&is_map| is_map).count()];
-        let mut next_maps = (0..).map(|index| maps.as_mut_ptr().wrapping_add(index).cast());
-        let pointer = |(index, &is_map): (usize, &bool)| {
-            if is_map { next_maps.next() } else { Some(words.as_mut_ptr().wrapping_add(index).cast()) }
-        };
-        let pointers = is_map.iter().enumerate().filter_map(pointer).chain([null_mut()]).collect();
-        Self { words, maps, pointers }
-    }
-
-    pub fn set_word(&mut self, index: usize, word: u64) {
-        assert!(self.words.as_ptr_range().contains(&self.pointers[index].cast_const().cast()));
-        // SAFETY: checked above.
-        unsafe { self.pointers[index].cast::<u64>().write(word) };
-    }
-
-    pub fn set_map(&mut self, index: usize, map: TensorMap) {
-        assert!(self.maps.as_ptr_range().contains(&self.pointers[index].cast_const().cast()));
-        // SAFETY: checked above.
-        unsafe { self.pointers[index].cast::<TensorMap>().write(map) };
-    }
-
-    pub(crate) fn count(&self) -> usize {
-        self.words.len()
-    }
-
-    /// The arguments in order, each tensor map as its sixteen words.
-    pub(crate) fn words(&self) -> impl Iterator<Item = u64> {
-        self.pointers[..self.count()].iter().flat_map(|&pointer| {
-            let length = if self.words.as_ptr_range().contains(&pointer.cast_const().cast()) { 1 } else { 16 };
-            // SAFETY: the pointer leads to a word or a map of our own.
-            unsafe { std::slice::from_raw_parts(pointer.cast::<u64>(), length) }.iter().copied()
-        })
-    }
-
-    /// The driver only reads through these, whatever its prototypes say.
-    pub(crate) fn pointers(&self) -> *mut *mut c_void {
-        self.pointers.as_ptr().cast_mut()
     }
 }

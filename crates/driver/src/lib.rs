@@ -5,6 +5,8 @@
 
 mod amendments;
 mod api;
+mod batch;
+mod arguments;
 mod blas;
 mod cache;
 mod context;
@@ -13,17 +15,24 @@ mod graph;
 mod kernel;
 mod library;
 mod memory;
+mod module;
 mod nvrtc;
+pub mod stamp;
 mod stream;
+mod tensor_map;
 
 pub use amendments::{Amendments, Table};
+pub use batch::{batches, compile};
+pub use arguments::Arguments;
 pub use blas::{Element, Matrix, PreparedProduct, Product, ProductAddresses, WORKSPACE_BYTES};
-pub use cache::KernelCache;
+pub use cache::{Compiler, Cubin, KernelCache};
 pub use context::{Context, Entered, Properties, device_count, driver_version};
 pub use error::{Error, Result};
 pub use graph::{Capture, Graph, Node};
-pub use kernel::{Arguments, Geometry, Kernel, TensorMap, Tiling};
-pub use library::{Library, add_library_folder, add_pip_folders, prefer_library_folder};
+pub use kernel::{Geometry, Kernel};
+pub use library::{Library, add_pip_folders, prefer_library_folder};
 pub use memory::{DeviceMemory, PinnedMemory, PinnedPages};
-pub use nvrtc::{Compiled, Source, compile};
+pub use module::Module;
+pub use nvrtc::{Compiled, Headers, Source};
 pub use stream::{Event, Stream};
+pub use tensor_map::{TensorMap, Tiling, Window};

@@ -10,12 +10,8 @@ static PREFERRED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 static ADDED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
 const TOOLKITS: [&str; 3] = ["/usr/local/cuda/lib64", "/usr/local/cuda-13/lib64", "/usr/local/cuda-12/lib64"];
 
-/// Adds a folder, such as `site-packages/nvidia/cu13/lib`, to search after `LD_LIBRARY_PATH` and before the system's.
-pub fn add_library_folder(folder: impl Into<PathBuf>) {
-    ADDED.lock().push(folder.into());
-}
-
 /// Adds the folders of NVIDIA's pip packages under `site-packages/nvidia`. CUDA 13's share one, and 12's each have one.
+/// They are searched after `LD_LIBRARY_PATH` and before the system's.
 pub fn add_pip_folders(nvidia: &Path) {
     ADDED.lock().extend(["cu13", "cuda_nvrtc", "cublas"].map(|package| nvidia.join(package).join("lib")));
 }
@@ -78,6 +74,7 @@ fn ask_loader(name: &str) -> Option<PathBuf> {
 }
 
 pub(crate) fn open(path: &Path) -> Result<libloading::Library> {
+    let _t = crate::stamp::time("dlopen");
     // SAFETY: NVIDIA's libraries may be loaded at any time, from any thread.
     unsafe { libloading::Library::new(path) }.map_err(|error| {
         let reason = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
@@ -112,7 +109,7 @@ pub(crate) use functions;
 /// Calls a function of a table, and turns its status into a `Result` with the table's `failure`.
 macro_rules! call {
     ($table:expr, $name:ident($($argument:expr),* $(,)?)) => {
-        match ($table.$name)($($argument),*) {
+        match ($crate::stamp::time(stringify!($name)), ($table.$name)($($argument),*)).1 {
             0 => Ok(()),
             status => Err($table.failure(stringify!($name), status)),
         }

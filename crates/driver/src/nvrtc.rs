@@ -22,14 +22,15 @@ functions!(Nvrtc {
 });
 
 /// One kernel's text.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Source<'a> {
     /// The name of its one `extern "C" __global__` function.
     pub entry: &'a str,
     pub text: &'a str,
-    /// The name and text of each file that it may include.
-    pub headers: &'a [(&'a str, &'a str)],
 }
+
+/// The name and text of each file that kernels may include.
+pub type Headers<'a> = &'a [(&'a str, &'a str)];
 
 pub struct Compiled {
     pub cubin: Vec<u8>,
@@ -117,8 +118,7 @@ impl Nvrtc {
     }
 }
 
-/// Compiles for a compute capability such as 80 or 90. Threads may do so at the same time.
-pub fn compile(source: Source, capability: u32) -> Result<Compiled> {
+pub(crate) fn compile(source: Source, headers: Headers, capability: u32) -> Result<Compiled> {
     let nvrtc = Nvrtc::get()?;
     let mut options = options(capability).to_vec();
     if nvrtc.version()? >= (12, 9) {
@@ -131,8 +131,8 @@ pub fn compile(source: Source, capability: u32) -> Result<Compiled> {
     };
     let (name, text) = (c_string(&format!("{}.cu", source.entry))?, c_string(source.text)?);
     let options: Vec<_> = options.iter().map(|option| c_string(option)).collect::<Result<_>>()?;
-    let names: Vec<_> = source.headers.iter().map(|header| c_string(header.0)).collect::<Result<_>>()?;
-    let texts: Vec<_> = source.headers.iter().map(|header| c_string(header.1)).collect::<Result<_>>()?;
+    let names: Vec<_> = headers.iter().map(|header| c_string(header.0)).collect::<Result<_>>()?;
+    let texts: Vec<_> = headers.iter().map(|header| c_string(header.1)).collect::<Result<_>>()?;
     let [options, names, texts] =
         [&options, &names, &texts].map(|list| list.iter().map(|text| text.as_ptr()).collect::<Vec<_>>());
 

@@ -100,6 +100,8 @@ inline float __double2float_rz(double x) {
   return fabs(double(float(x))) > fabs(x) ? nextafterf(float(x), 0) : float(x);
 }
 
+inline float __fmaf_rz(float a, float b, float c) { return __double2float_rz(fma(double(a), double(b), double(c))); }
+
 inline int __popc(unsigned x) { return __builtin_popcount(x); }
 inline int __popcll(unsigned long long x) { return __builtin_popcountll(x); }
 inline int __clz(int x) { return x ? __builtin_clz(x) : 32; }

@@ -1,5 +1,5 @@
-// NVRTC and modules. A "cubin" is the kernel's source with its headers; g++ turns it into a shared object, which is
-// cached beside this library under the hash of all that went into it.
+// NVRTC and modules. A "cubin" is a program's source with its headers; g++ turns each kernel into a shared object,
+// which is cached beside this library under the hash of all that went into it.
 #include <dlfcn.h>
 #include <fcntl.h>
 #include <spawn.h>
@@ -9,6 +9,7 @@
 
 #include <cstdio>
 #include <cstring>
+#include <map>
 #include <string>
 #include <vector>
 
@@ -46,7 +47,7 @@ struct File {
   string name, text;
 };
 
-// The first file is the kernel's own, named ENTRY.cu.
+// The first file is the kernel's own, named ENTRY.cu, or it includes several kernels named ENTRY_POSITION.cu.
 struct Program {
   std::vector<File> files;
   string log, cubin;
@@ -132,6 +133,24 @@ string build(std::vector<File> files, string& log) {
   return path;
 }
 
+// Each kernel of a program by its symbol. It is built as if it stood alone, so that every program shares the result.
+std::map<string, std::vector<File>> kernels_of(const std::vector<File>& files) {
+  std::map<string, std::vector<File>> kernels;
+  for (size_t i = 1; i < files.size(); i++) {
+    if (files[i].name.substr(files[i].name.rfind('.')) != ".cu") continue;
+    std::vector<File> own = files;
+    own[0] = files[i];
+    const string symbol = entry_of(own), entry = symbol.substr(0, symbol.rfind('_'));
+    own[0].name = entry + ".cu";
+    own[0].text.replace(own[0].text.rfind(' ' + symbol + '(') + 1, symbol.size(), entry);
+    kernels[symbol] = reached_files(own);
+  }
+  if (kernels.empty()) kernels[entry_of(files)] = files;
+  return kernels;
+}
+
+using Module = std::map<string, Function>;
+
 constexpr char kMagic[] = "emulated cubin";
 constexpr int kCompilationFailed = 6;
 
@@ -152,7 +171,10 @@ EXPORT int nvrtcCompileProgram(Program* program, int, const char* const*) {
   program->cubin.assign(kMagic, sizeof kMagic);
   for (const File& file : program->files) program->cubin += file.name + '\0' + file.text + '\0';
   program->cubin += '\0';
-  return build(program->files, program->log).empty() ? kCompilationFailed : 0;
+  for (const auto& [symbol, files] : kernels_of(program->files)) {
+    if (build(files, program->log).empty()) return kCompilationFailed;
+  }
+  return 0;
 }
 
 EXPORT int nvrtcDestroyProgram(Program** program) { return delete *program, 0; }
@@ -161,38 +183,42 @@ EXPORT int nvrtcGetProgramLog(Program* program, char* log) { return strcpy(log, 
 EXPORT int nvrtcGetCUBINSize(Program* program, size_t* bytes) { return *bytes = program->cubin.size(), 0; }
 EXPORT int nvrtcGetCUBIN(Program* program, char* to) { return program->cubin.copy(to, string::npos), 0; }
 
-// A module is its one function.
-EXPORT Status cuModuleLoadData(Function** module, const char* cubin) {
+EXPORT Status cuModuleLoadData(Module** module, const char* cubin) {
   if (Status status = Call(kOutOfMemory).status) return status;
   if (strcmp(cubin, kMagic) != 0) return refuse(kInvalidImage, "the cubin is from a real NVRTC");
   std::vector<File> files;
   for (const char* at = cubin + sizeof kMagic; *at; at += files.back().name.size() + files.back().text.size() + 2) {
     files.push_back({at, at + strlen(at) + 1});
   }
-  string log, path = build(files, log);
-  void* object = path.empty() ? nullptr : dlopen(path.c_str(), RTLD_NOW);
-  if (!object) return refuse(kInvalidImage, "%s", path.empty() ? log.c_str() : dlerror());
-  auto [thread, parameter_bytes, begin, end] = *(Exports*)dlsym(object, "emulator_exports");
-  constexpr unsigned kDefaultSharedBytes = 48 * 1024;
-  // The linker pads the end.
-  if (end - begin > kDefaultSharedBytes + 64) return refuse(kInvalidImage, "over 48 KiB of static shared memory");
-  *module =
-      new Function{"", thread, parameter_bytes, begin, end, std::max<int>(0, kDefaultSharedBytes - (end - begin)) + 0u};
-  entry_of(files).copy((*module)->name, sizeof Function::name - 1);
+  Module functions;
+  for (const auto& [symbol, own] : kernels_of(files)) {
+    string log, path = build(own, log);
+    void* object = path.empty() ? nullptr : dlopen(path.c_str(), RTLD_NOW);
+    if (!object) return refuse(kInvalidImage, "%s", path.empty() ? log.c_str() : dlerror());
+    auto [thread, parameter_bytes, begin, end] = *(Exports*)dlsym(object, "emulator_exports");
+    constexpr unsigned kDefaultSharedBytes = 48 * 1024;
+    // The linker pads the end.
+    if (end - begin > kDefaultSharedBytes + 64) return refuse(kInvalidImage, "over 48 KiB of static shared memory");
+    const unsigned room = std::max<int>(0, kDefaultSharedBytes - (end - begin));
+    functions[symbol] = {"", thread, parameter_bytes, begin, end, room};
+    entry_of(own).copy(functions[symbol].name, sizeof Function::name - 1);
+  }
+  *module = new Module(functions);
   return kSuccess;
 }
 
-EXPORT Status cuModuleUnload(Function* module) {
+EXPORT Status cuModuleUnload(Module* module) {
   ENTER(kSuccess);
   drain_all_streams();
   delete module;
   return kSuccess;
 }
 
-EXPORT Status cuModuleGetFunction(Function** function, Function* module, const char* name) {
+EXPORT Status cuModuleGetFunction(Function** function, Module* module, const char* name) {
   ENTER(kSuccess);
-  *function = module;
-  return strncmp(module->name, name, sizeof module->name - 1) == 0 ? kSuccess : kNotFound;
+  if (!module->count(name)) return kNotFound;
+  *function = &module->at(name);
+  return kSuccess;
 }
 
 EXPORT Status cuFuncGetAttribute(int* value, int attribute, Function* function) {

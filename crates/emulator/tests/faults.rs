@@ -1,20 +1,19 @@
 //! The emulator notices what a kernel does wrong.
 #![allow(unsafe_code, reason = "launches through the bare driver")]
 
-use sardonyx_driver::{Arguments, Context, DeviceMemory, Geometry, Kernel, Result, Source, Stream, compile};
+use sardonyx_driver::{Arguments, Context, DeviceMemory, Geometry, Kernel, Module, Result, Source, Stream, compile};
 
 fn run(mode: u64, threads: u32, shared_bytes: u32, arguments: usize) -> Result<[i32; 2]> {
     sardonyx_emulator::install();
     let context = Context::open(0)?;
     let (_entered, stream, memory) = (context.enter()?, Stream::new(context)?, DeviceMemory::new(context, 8)?);
-    let cubin = compile(Source { entry: "faults", text: include_str!("faults.cu"), headers: &[] }, 80)?.cubin;
-    let (mut arguments, mut sums) = (Arguments::new(&vec![false; arguments]), [0; 2]);
-    arguments.set_word(0, memory.address());
-    arguments.set_word(1, mode);
+    let cubin = compile(&[Source { entry: "faults", text: include_str!("faults.cu") }], &[], 80)?.cubin;
+    let (mut arguments, mut sums) = (Arguments::new(std::iter::repeat_n(1, arguments)), [0; 2]);
+    arguments.set(0, &[memory.address(), mode]);
     let geometry = Geometry { grid: [1; 3], threads, shared_bytes, cluster: 1, is_cooperative: false };
     // SAFETY: the emulator confines the kernel's faults, and we wait before anything is dropped.
     unsafe {
-        let kernel = Kernel::load(context, &cubin, "faults")?;
+        let kernel = Kernel::new(&Module::load(context, &cubin)?, "faults")?;
         kernel.launch(&stream, &geometry, &arguments, false)?;
         stream.synchronize()?;
         stream.download(sums.as_mut_ptr().cast(), memory.address(), 8)?;

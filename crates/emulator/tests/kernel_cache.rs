@@ -4,22 +4,31 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
-use sardonyx_driver::{Error, KernelCache, Source};
+use sardonyx_driver::{Error, Headers, KernelCache, Result, Source, batches};
 use sardonyx_emulator::{install, take_counters};
 
-const SOURCE: Source = Source {
-    entry: "store",
-    text: "#include \"one.cuh\"\nextern \"C\" __global__ void store(int* to) { *to = one; }",
-    headers: &[("one.cuh", "constexpr int one = 1;")],
-};
+const SOURCE: Source =
+    Source { entry: "store", text: "#include \"one.cuh\"\nextern \"C\" __global__ void store(int* to) { *to = one; }" };
+const OTHER: Source = Source { entry: "store", text: "#include \"one.cuh\"\nextern \"C\" __global__ void store() {}" };
+const HEADERS: Headers = &[("one.cuh", "#pragma once\nconstexpr int one = 1;")];
+
+fn cubin(cache: &KernelCache, source: Source, headers: Headers, capability: u32) -> Result<Vec<u8>> {
+    install();
+    let compiler = cache.compiler(headers, capability)?;
+    Ok(compiler.take_cached(&mut vec![source]).pop().map_or_else(|| compiler.compile(&[source]), Ok)?.image)
+}
 
 /// Whether a new process would have to compile. Either way it must get the right cubin.
-fn compiles(folder: &Path, source: Source, capability: u32) -> bool {
+fn compiles_with(folder: &Path, source: Source, headers: Headers, capability: u32) -> bool {
     install();
-    let expected = sardonyx_driver::compile(source, capability).unwrap().cubin;
+    let expected = sardonyx_driver::compile(&[source], headers, capability).unwrap().cubin;
     take_counters();
-    assert!(KernelCache::new(Some(folder.into()), 1 << 20).cubin(source, capability).unwrap() == expected);
+    assert!(cubin(&KernelCache::new(Some(folder.into()), 1 << 20), source, headers, capability).unwrap() == expected);
     take_counters().compilations == 1
+}
+
+fn compiles(folder: &Path) -> bool {
+    compiles_with(folder, SOURCE, HEADERS, 80)
 }
 
 fn entries(folder: &Path) -> Vec<PathBuf> {
@@ -29,11 +38,28 @@ fn entries(folder: &Path) -> Vec<PathBuf> {
 #[test]
 fn the_key_is_all_that_decides_the_cubin() {
     let root = tempfile::tempdir().unwrap();
-    let other_header = Source { headers: &[("one.cuh", "constexpr int one = 2;")], ..SOURCE };
-    let other_text = Source { text: "extern \"C\" __global__ void store() {}", ..SOURCE };
-    for (source, capability) in [(SOURCE, 80), (SOURCE, 90), (other_header, 80), (other_text, 80)] {
-        assert!(compiles(root.path(), source, capability));
-        assert!(!compiles(root.path(), source, capability));
+    let other_headers: Headers = &[("one.cuh", "constexpr int one = 2;")];
+    let cases = [(SOURCE, HEADERS, 80), (SOURCE, HEADERS, 90), (SOURCE, other_headers, 80), (OTHER, HEADERS, 80)];
+    for (source, headers, capability) in cases {
+        assert!(compiles_with(root.path(), source, headers, capability));
+        assert!(!compiles_with(root.path(), source, headers, capability));
+    }
+}
+
+#[test]
+fn kernels_that_were_compiled_together_are_found_together_or_alone() {
+    install();
+    let root = tempfile::tempdir().unwrap();
+    let cache = KernelCache::new(Some(root.path().into()), 1 << 20);
+    let compiler = cache.compiler(HEADERS, 80).unwrap();
+    let [batch] = &batches(&[SOURCE, OTHER], 1)[..] else { panic!("one thread gets one program") };
+    let compiled = compiler.compile(batch).unwrap();
+    assert_ne!(compiled.symbols[0].1, compiled.symbols[1].1);
+    for wanted in [&compiled.symbols[..], &compiled.symbols[..1], &compiled.symbols[1..]] {
+        let stranger = Source { entry: "other", ..OTHER };
+        let mut sources = wanted.iter().map(|(source, _)| *source).chain([stranger]).collect();
+        let [found] = &compiler.take_cached(&mut sources)[..] else { panic!("one cubin holds them") };
+        assert!(found.image == compiled.image && found.symbols == wanted && sources == [stranger]);
     }
 }
 
@@ -41,7 +67,7 @@ fn the_key_is_all_that_decides_the_cubin() {
 fn the_cache_is_private_and_trusts_only_whole_entries_of_its_own() {
     let root = tempfile::tempdir().unwrap();
     let folder = root.path().join("made/here");
-    compiles(&folder, SOURCE, 80);
+    compiles(&folder);
     let entry = entries(&folder).remove(0);
     assert_eq!([&folder, &entry].map(|path| fs::metadata(path).unwrap().permissions().mode() & 0o777), [0o700, 0o600]);
 
@@ -49,17 +75,17 @@ fn the_cache_is_private_and_trusts_only_whole_entries_of_its_own() {
     let flipped = [&whole[..50], &[!whole[50]], &whole[51..]].concat();
     for damaged in [&[][..], &whole[..10], &whole[..whole.len() - 1], &flipped] {
         fs::write(&entry, damaged).unwrap();
-        assert!(compiles(&folder, SOURCE, 80));
-        assert!(!compiles(&folder, SOURCE, 80));
+        assert!(compiles(&folder));
+        assert!(!compiles(&folder));
     }
     fs::set_permissions(&entry, Permissions::from_mode(0o666)).unwrap();
-    assert!(compiles(&folder, SOURCE, 80));
+    assert!(compiles(&folder));
 }
 
 #[test]
 fn a_folder_that_cannot_be_written_only_costs_time() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    assert!((0..2).all(|_| compiles(&file.path().join("kernels"), SOURCE, 80)));
+    assert!((0..2).all(|_| compiles(&file.path().join("kernels"))));
 }
 
 #[test]
@@ -70,7 +96,7 @@ fn many_writers_keep_it_bounded_and_leave_other_files_alone() {
     fs::write(&abandoned, [0; 3000]).and_then(|()| fs::write(&foreign, "")).unwrap();
     let fill = |capabilities: std::ops::Range<u32>| {
         let cache = KernelCache::new(Some(root.path().into()), limit);
-        capabilities.for_each(|capability| assert!(!cache.cubin(SOURCE, capability).unwrap().is_empty()));
+        capabilities.for_each(|capability| assert!(!cubin(&cache, SOURCE, HEADERS, capability).unwrap().is_empty()));
     };
     std::thread::scope(|scope| (0..4).for_each(|_| drop(scope.spawn(|| fill(0..100)))));
     fill(100..101);
@@ -81,7 +107,6 @@ fn many_writers_keep_it_bounded_and_leave_other_files_alone() {
 
 #[test]
 fn a_compiler_error_names_the_kernel_and_the_cause() {
-    install();
-    let outcome = KernelCache::new(None, 0).cubin(Source { headers: &[("one.cuh", "")], ..SOURCE }, 80);
+    let outcome = cubin(&KernelCache::new(None, 0), SOURCE, &[("one.cuh", "")], 80);
     assert!(matches!(outcome, Err(Error::Compile { kernel, log }) if kernel == "store" && log.contains("one")));
 }

@@ -18,4 +18,4 @@ pub use model::{Metadata, Model};
 pub use node::Item;
 pub use port::{Port, Size};
 pub use tensors::read_tensor;
-pub use trace::{End, Entry, Evaluate, Layout, Next, Probe, Segment, Source};
+pub use trace::{End, Entry, Evaluate, Layout, ListStep, Next, Probe, Segment, Source};

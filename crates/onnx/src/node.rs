@@ -5,7 +5,7 @@ use std::cell::RefCell;
 use sardonyx_ir::{Builder, DType, Dim, Error, Expr, Result, Sizes, Tensor, bail, ensure};
 
 use crate::attribute::{Attribute, FromAttribute};
-use crate::trace::Reader;
+use crate::trace::{Reader, Sequence};
 
 /// The function that spells an operator out in primitives.
 #[derive(Clone, Copy)]
@@ -111,6 +111,14 @@ impl<'g> Node<'g> {
     /// The input with this number, whatever it is.
     pub fn item(&self, number: usize) -> Item<Expr<'g>> {
         self.inputs.get(number).cloned().unwrap_or_default()
+    }
+
+    /// The input with this number, which must be a sequence.
+    pub fn sequence(&self, number: usize) -> Result<Sequence<'g>> {
+        let Some(Item::Sequence(tensors)) = self.inputs.get(number) else {
+            bail!(Model, "input {number} must be a sequence")
+        };
+        Ok(Sequence::new(self.reader, tensors))
     }
 
     /// Every input, whatever it is.

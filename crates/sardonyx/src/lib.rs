@@ -33,7 +33,7 @@ pub use generate::{Generation, Generator, Sampling, Timing, Token};
 pub use half::{bf16, f16};
 pub use options::{Device, Options};
 pub use profile::Profile;
-pub use sardonyx_cuda::driver::{add_library_folder, add_pip_folders};
+pub use sardonyx_cuda::driver::add_pip_folders;
 pub use sardonyx_cuda::{DeviceTensor, Gpu, GpuOptions, LaunchProfile};
 pub use sardonyx_ir::{DType, Element, Error, Result, Tensor};
 pub use sardonyx_onnx::{Item, Metadata, Port, Size};

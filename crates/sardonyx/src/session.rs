@@ -8,7 +8,7 @@ use sardonyx_cuda::Gpu;
 use sardonyx_ir::{bail, ensure};
 use sardonyx_onnx::Model;
 
-use crate::engine::Engine;
+use crate::engine::{Engine, refuse_if_unable};
 use crate::profile::{Profile, Recorder};
 use crate::{Data, Destination, Error, Item, Metadata, Options, Port, Result, Size, Tensor, Value};
 
@@ -25,29 +25,31 @@ pub struct Session {
 impl Session {
     /// Loads a model file, and the external data beside it. The files must not change while the session lives.
     pub fn open(path: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        contain_panic(|| Self::from_model(Model::open(path.as_ref())?, options))
+        contain_panic(|| Self::load(|| Model::open(path.as_ref()), options))
     }
 
     /// Loads a model from the bytes of its file.
     pub fn from_bytes(bytes: Vec<u8>, options: &Options) -> Result<Self> {
-        contain_panic(|| Self::from_model(Model::from_bytes(bytes, options.external_data.as_deref())?, options))
+        contain_panic(|| Self::load(|| Model::from_bytes(bytes, options.external_data.as_deref()), options))
     }
 
     #[doc(hidden)]
-    pub fn from_model(mut model: Model, options: &Options) -> Result<Self> {
-        for size in model.inputs.iter_mut().filter_map(|port| port.shape.as_mut()).flatten() {
-            let named = |(name, _): &&(String, usize)| matches!(size, Size::Named(own) if own == name);
-            if let Some(&(_, fixed)) = options.sizes.iter().rfind(named) {
-                *size = Size::Fixed(fixed);
-            }
-        }
-        let (gpu, warning) = options.choose_gpu()?;
+    pub fn from_model(model: Model, options: &Options) -> Result<Self> {
+        Self::load(|| Ok(model), options)
+    }
+
+    /// CUDA starts while the model is read and checked.
+    fn load(read: impl FnOnce() -> Result<Model>, options: &Options) -> Result<Self> {
+        sardonyx_cuda::driver::stamp::on();
+        tracing::debug!("loading a model");
+        let (model, device) = sardonyx_cuda::join(|| prepare(read()?, options), || options.choose_gpu());
+        let (model, (gpu, warning)) = (model?, device?);
         if let Some(warning) = &warning {
             tracing::warn!("{warning}");
         }
         let number = |ports: &[Port]| ports.iter().map(|port| port.name.clone()).zip(0..).collect();
         let (input_names, output_names) = (number(&model.inputs), number(&model.outputs));
-        let engine = Engine::new(model, gpu.clone(), options.use_tf32)?;
+        let engine = Engine::new(model, gpu.clone(), options.use_tf32);
         Ok(Self { engine, gpu, warning, input_names, output_names, recorder: Recorder::default() })
     }
 
@@ -131,6 +133,19 @@ impl Session {
     pub fn finish_profile(&self) -> Option<Profile> {
         self.recorder.finish(self.gpu())
     }
+}
+
+/// The model with the sizes that the options fix, if it can run.
+fn prepare(mut model: Model, options: &Options) -> Result<Model> {
+    for size in model.inputs.iter_mut().filter_map(|port| port.shape.as_mut()).flatten() {
+        let named = |(name, _): &&(String, usize)| matches!(size, Size::Named(own) if own == name);
+        if let Some(&(_, fixed)) = options.sizes.iter().rfind(named) {
+            *size = Size::Fixed(fixed);
+        }
+    }
+    refuse_if_unable(&model)?;
+    tracing::debug!("checked the model");
+    Ok(model)
 }
 
 /// A fault of ours fails one call, where a panic would end the caller's thread or pass Python's `except Exception`.

@@ -36,8 +36,11 @@ pub(crate) fn elementwise(mut writer: Writer, count: Dim, tiles: bool) {
     let (graph, group) = (writer.graph, writer.group);
     let per_byte = group.stores.iter().map(|&stored| (8 / graph[stored].dtype.bits()).max(1)).max().unwrap_or(1);
     let lanes = if tiles { 1 } else { writer.lanes().max(per_byte) };
-    let is_large = !tiles && group.members.len() <= SHORT && graph.sizes.usually_reaches(count, LARGE);
+    let numbers = group.members.iter().filter(|&&member| graph[member].op.is_elementwise() && graph[member].count() == Dim::ONE);
+    let is_random = numbers.count() > 8;
+    let is_large = !tiles && (group.members.len() <= SHORT || is_random) && graph.sizes.usually_reaches(count, LARGE);
     let runs = if is_large { (VECTOR_BYTES / lanes).clamp(2, 4) } else { 1 };
+    let runs = if is_large { crate::families::scan::knob("SX_RUNS", runs) } else { runs };
     let (block_span, run_span) = (THREADS * runs * lanes, THREADS * lanes);
     let last_run = (runs - 1) * run_span;
 

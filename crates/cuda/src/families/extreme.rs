@@ -4,8 +4,9 @@
 use std::collections::BTreeMap;
 
 use sardonyx_compiler::{Group, Opaque, VECTOR_BYTES};
-use sardonyx_ir::{Dim, Graph, Op, Value, index};
+use sardonyx_ir::{Graph, Op, Value, index};
 
+use super::clear::cleared_words;
 use crate::codegen::{Geometry, Writer};
 use crate::lower::Lowering;
 use crate::program::Pointer;
@@ -37,16 +38,11 @@ pub(crate) fn prepare(lowering: &mut Lowering, groups: &[Group]) {
     let is_extreme = |group: &&Group| group.anchor.is_some_and(|anchor| matches!(graph[anchor].op, Op::Extreme(_)));
     let groups: Vec<&Group> = groups.iter().filter(is_extreme).collect();
     let Some(first) = groups.first() else { return };
-    let bytes = groups.len() * VECTOR_BYTES;
-    let results = lowering.scratch(bytes.into());
+    let results = cleared_words(lowering, first, (groups.len() * VECTOR_BYTES / size_of::<u64>()).into());
     for (number, extreme) in groups.iter().filter_map(|group| group.anchor).enumerate() {
         lowering.place(extreme, Pointer { offset: (number * VECTOR_BYTES).into(), ..results });
         lowering.sought.entry(source(graph, extreme)).or_default().push(extreme);
     }
-    let mut writer = Writer::new(lowering, first);
-    writer.include("extreme.cuh");
-    let body = format!("clear_extremes({}, {});", writer.memory("f32", results), bytes / size_of::<f32>());
-    writer.launch("clear", Geometry::new(Dim::ONE, THREADS as u32), &body);
 }
 
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) {

@@ -2,12 +2,13 @@
 
 mod attention;
 mod cell;
+mod clear;
 mod compact;
 mod conv;
 mod decoder;
 pub(crate) mod extreme;
 mod product;
-mod scan;
+pub(crate) mod scan;
 mod scatter;
 mod sort;
 mod suppression;

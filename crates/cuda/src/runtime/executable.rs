@@ -1,17 +1,18 @@
 //! Makes a program ready to run: compiles its kernels while its weights are uploaded.
 
-use std::cmp::Reverse;
-use std::sync::{Arc, LazyLock, Weak};
+use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use sardonyx_driver::{self as driver, Kernel, KernelCache, Source};
+use sardonyx_driver::{Kernel, Source};
 use sardonyx_ir::{Constant, Result};
 
+use super::kernels::sources;
 use super::layout::{ALIGNMENT, Uses};
 use super::link::Link;
 use super::pool::{Block, Lifetime};
-use super::{Gpu, failed, in_parallel};
-use crate::program::{self, Program, Role, Work};
+use super::recipes::Recipes;
+use super::{Gpu, failed, join};
+use crate::program::{Launch, Program, Role, Work};
 
 /// A program that can run, from any number of threads at once.
 pub struct Executable {
@@ -31,6 +32,7 @@ type Weight = (Arc<Block>, u64);
 pub(super) struct Loaded {
     pub program: Program,
     pub uses: Uses,
+    pub recipes: Recipes,
     /// For each launch that is a kernel's.
     pub kernels: Vec<Option<Arc<Kernel>>>,
     /// For each buffer that is a weight.
@@ -45,20 +47,6 @@ impl Loaded {
     }
 }
 
-enum Task<'a> {
-    UploadWeights(&'a Program),
-    LoadBlas,
-    Foresee,
-    Compile(&'a program::Kernel),
-}
-
-enum Done {
-    Weights(Vec<Option<Weight>>),
-    Blas,
-    Foreseen(Arc<[Arc<Kernel>]>),
-    Kernel(Arc<str>, Arc<Kernel>),
-}
-
 impl Gpu {
     /// Kernels and weights that an earlier program of this session still holds are shared with it.
     pub fn compile(&self, program: Program) -> Result<Executable> {
@@ -68,74 +56,43 @@ impl Gpu {
     /// As [`Self::compile`], with the kernels of all programs compiled side by side, each once. Meanwhile `foresee`
     /// gives programs that may follow, whose kernels are compiled too.
     pub fn compile_all(&self, programs: Vec<Program>, foresee: Foresee) -> Result<Vec<Executable>> {
-        let mut launches = programs.iter().flat_map(|program| &program.launches);
-        let mut tasks: Vec<Task> = programs.iter().map(Task::UploadWeights).collect();
-        if launches.any(|launch| matches!(launch.work, Work::Blas(_))) {
-            tasks.push(Task::LoadBlas);
-        }
-        tasks.push(Task::Foresee);
-        let (waiting, mut sources) = (tasks.len(), FxHashSet::default());
-        tasks.extend(new_kernels(&programs, &mut sources).into_iter().map(Task::Compile));
-
-        let threads = waiting + processors();
-        let outcomes = in_parallel(&tasks, threads, |task| {
+        let sources = sources(&programs, &[]);
+        tracing::debug!(programs = programs.len(), kernels = sources.len(), "loading programs");
+        let upload = || {
             let _entered = self.0.context.enter().map_err(failed)?;
-            Ok(match *task {
-                Task::UploadWeights(program) => Done::Weights(self.weights(program)?),
-                Task::LoadBlas => self.0.context.load_blas().map(|()| Done::Blas).map_err(failed)?,
-                Task::Foresee => Done::Foreseen(self.foreseen_kernels(&foresee(), sources.clone())),
-                Task::Compile(kernel) => {
-                    Done::Kernel(kernel.source.clone(), self.kernel(&kernel.name, &kernel.source).map_err(failed)?)
-                }
-            })
-        });
-        let (mut weights, mut compiled, mut foreseen) = (Vec::new(), FxHashMap::default(), Arc::default());
-        for done in outcomes.into_iter().collect::<Result<Vec<_>>>()? {
-            match done {
-                Done::Weights(all) => weights.push(all),
-                Done::Blas => {}
-                Done::Foreseen(kernels) => foreseen = kernels,
-                Done::Kernel(source, kernel) => drop(compiled.insert(source, kernel)),
+            let weights = programs.iter().map(|program| self.weights(program)).collect::<Result<Vec<_>>>();
+            tracing::debug!("uploaded weights");
+            weights
+        };
+        let load_blas = || {
+            let mut launches = programs.iter().flat_map(|program| &program.launches);
+            if !launches.any(|launch| matches!(launch.work, Work::Blas(_))) {
+                return Ok(());
             }
-        }
-        let finish = |(program, weights): (Program, _)| {
-            let kernel = |launch: &program::Launch| Some(compiled[&launch.work.as_kernel()?.source].clone());
-            let (kernels, uses) = (program.launches.iter().map(kernel).collect(), Uses::new(&program));
+            self.0.context.enter().and_then(|_entered| self.0.context.load_blas())
+        };
+        let (compiled, (weights, (blas, foreseen))) = join(
+            || self.kernels(&sources),
+            || join(upload, || join(load_blas, || self.foreseen_kernels(&foresee(), &sources))),
+        );
+        let (weights, compiled) = (weights?, blas.and(compiled).map_err(failed)?);
+        let kernels_of = |program: &Program| {
+            let kernel = |launch: &Launch| launch.work.as_kernel().map(|kernel| compiled[&*kernel.source].clone());
+            program.launches.iter().map(|launch| kernel(launch).transpose().map_err(failed)).collect()
+        };
+        let kernels: Vec<_> = programs.iter().map(kernels_of).collect::<Result<_>>()?;
+        let finish = |((program, weights), kernels): ((Program, _), _)| {
+            let (uses, has_memory_limit) = (Uses::new(&program), self.0.has_memory_limit);
             let loaded =
-                Arc::new(Loaded { program, uses, kernels, weights, has_memory_limit: self.0.has_memory_limit });
+                Arc::new(Loaded { recipes: Recipes::new(&program), program, uses, kernels, weights, has_memory_limit });
             Executable { gpu: self.clone(), loaded, _foreseen: foreseen.clone() }
         };
-        Ok(programs.into_iter().zip(weights).map(finish).collect())
+        Ok(programs.into_iter().zip(weights).zip(kernels).map(finish).collect())
     }
 
     /// A failure is left for the program that turns out to need the kernel.
-    fn foreseen_kernels(&self, programs: &[Program], mut known: FxHashSet<Arc<str>>) -> Arc<[Arc<Kernel>]> {
-        let compile = |kernel: &&program::Kernel| {
-            self.0.context.enter().and_then(|_entered| self.kernel(&kernel.name, &kernel.source))
-        };
-        in_parallel(&new_kernels(programs, &mut known), processors(), compile).into_iter().flatten().collect()
-    }
-
-    /// The kernel with which a scout's graphs start.
-    pub(super) fn amending_kernel(&self) -> driver::Result<Arc<Kernel>> {
-        if let Some(kernel) = self.0.amend.get() {
-            return Ok(kernel.clone());
-        }
-        let kernel = self.kernel("amend", &"#include \"amend.cuh\"\n".into())?;
-        Ok(self.0.amend.get_or_init(|| kernel).clone())
-    }
-
-    fn kernel(&self, entry: &str, text: &Arc<str>) -> driver::Result<Arc<Kernel>> {
-        static CACHE: LazyLock<KernelCache> = LazyLock::new(KernelCache::from_environment);
-        if let Some(loaded) = self.0.kernels.lock().get(text).and_then(Weak::upgrade) {
-            return Ok(loaded);
-        }
-        let source = Source { entry, text, headers: crate::HEADERS };
-        let cubin = CACHE.cubin(source, self.properties().capability)?;
-        // SAFETY: the cache has checked that the image is whole.
-        let loaded = Arc::new(unsafe { Kernel::load(self.0.context, &cubin, entry) }?);
-        self.0.kernels.lock().insert(text.clone(), Arc::downgrade(&loaded));
-        Ok(loaded)
+    fn foreseen_kernels(&self, programs: &[Program], known: &[Source]) -> Arc<[Arc<Kernel>]> {
+        self.kernels(&sources(programs, known)).unwrap_or_default().into_values().flatten().collect()
     }
 
     fn weights(&self, program: &Program) -> Result<Vec<Option<Weight>>> {
@@ -190,19 +147,6 @@ impl Drop for Executable {
             weights.retain(|_, (block, _)| block.strong_count() > 0);
         }
     }
-}
-
-/// One kernel for each source that is not yet `known`. Tuned kernels include the most and take the longest to compile,
-/// so they come first.
-fn new_kernels<'a>(programs: &'a [Program], known: &mut FxHashSet<Arc<str>>) -> Vec<&'a program::Kernel> {
-    let all = programs.iter().flat_map(Program::kernels);
-    let mut kernels: Vec<_> = all.filter(|kernel| known.insert(kernel.source.clone())).collect();
-    kernels.sort_by_key(|kernel| Reverse(kernel.source.matches("#include").count()));
-    kernels
-}
-
-fn processors() -> usize {
-    std::thread::available_parallelism().map_or(1, usize::from)
 }
 
 fn as_weight(role: &Role) -> Option<&Constant> {

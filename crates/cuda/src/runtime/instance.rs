@@ -8,8 +8,9 @@ use sardonyx_ir::{Error, Result};
 
 use super::executable::Loaded;
 use super::placement::{Placement, Route};
+use super::probe::mark;
 use super::replay::Replay;
-use super::step::{Addresses, Change, Step};
+use super::step::{Addresses, Change, Sizes, Step};
 use super::{Gpu, failed, symbols};
 use crate::program::{BufferId, Launch, Role, Work};
 
@@ -47,7 +48,7 @@ pub(super) struct Instance {
     /// For each step. It is updated just before its launch, so that the GPU need not wait for all of them.
     changes: Vec<Change>,
     pub loaded: Arc<Loaded>,
-    pub symbols: Box<[i64]>,
+    pub sizes: Sizes,
     /// The size of each buffer.
     pub bytes: Vec<usize>,
     /// The size that each scratch buffer was laid out with.
@@ -69,20 +70,19 @@ impl Instance {
         purpose: Purpose,
         direct_runs: u32,
     ) -> Result<Self> {
-        let (bytes, launches) = (buffer_sizes(loaded, symbols)?, &loaded.program.launches);
-        let steps =
-            launches.iter().zip(&loaded.kernels).map(|(launch, kernel)| Step::new(&launch.work, kernel.clone()));
+        let sizes = Sizes::new(loaded, symbols);
+        let bytes = buffer_sizes(loaded, &sizes)?;
         let is_roomy = purpose == Purpose::Scout && !loaded.has_memory_limit;
         let room: Vec<_> =
             bytes.iter().map(|&size| if is_roomy { room(loaded, purpose, size) } else { size }).collect();
         Ok(Self {
             replays: Vec::new(),
-            steps: steps.collect::<Result<_>>()?,
+            steps: new_steps(loaded)?,
             context,
             purpose,
-            changes: vec![Change::Anything; launches.len()],
+            changes: vec![Change::Anything; loaded.kernels.len()],
             loaded: loaded.clone(),
-            symbols: symbols.into(),
+            sizes,
             scratch: loaded.uses.lay_out(&room),
             room,
             bytes,
@@ -92,21 +92,42 @@ impl Instance {
         })
     }
 
+    /// An instance for repeating the run that this one is bound for, in the same memory. It has no graphs yet.
+    pub fn for_repeats(&self) -> Result<Self> {
+        Ok(Self {
+            replays: Vec::new(),
+            steps: new_steps(&self.loaded)?,
+            context: self.context,
+            purpose: Purpose::Repeat,
+            changes: vec![Change::Anything; self.steps.len()],
+            loaded: self.loaded.clone(),
+            sizes: self.sizes.clone(),
+            bytes: self.bytes.clone(),
+            room: self.room.clone(),
+            scratch: self.scratch.clone(),
+            placement: self.placement.clone(),
+            bound: self.bound.clone(),
+            runs_until_capture: Some(0),
+        })
+    }
+
     /// Whether other sizes concern only a few kernels, so that patching its whole graphs is quicker than a scout. That
     /// is how a decoder whose mask grows at every step still replays.
     pub fn can_adapt(&self, symbols: &[i64]) -> bool {
-        let (uses, changed) = (&self.loaded.uses, symbols::changed(&self.symbols, symbols));
+        let (uses, changed) = (&self.loaded.uses, symbols::changed(&self.sizes.symbols, symbols));
         let concerned = || (0..self.steps.len()).filter(|&position| uses.symbols[position] & changed != 0);
         concerned().count() <= self.steps.len() / ADAPTED_SHARE && concerned().all(|at| self.loaded.is_kernel(at))
     }
 
     /// The instance for other sizes, if it is a scout or [can adapt](Self::can_adapt) to them. It must be bound again.
     pub fn adapt(mut self: Box<Self>, symbols: &[i64]) -> Result<Box<Self>> {
-        let (loaded, changed) = (&self.loaded, symbols::changed(&self.symbols, symbols));
+        let (loaded, changed) = (&self.loaded, symbols::changed(&self.sizes.symbols, symbols));
         for (change, _) in self.changes.iter_mut().zip(&loaded.uses.symbols).filter(|(_, used)| *used & changed != 0) {
             *change = Change::Sizes.max(*change);
         }
-        self.bytes = buffer_sizes(loaded, symbols)?;
+        self.sizes = Sizes::new(loaded, symbols);
+        mark("formulas");
+        self.bytes = buffer_sizes(loaded, &self.sizes)?;
         let mut outgrown = false;
         for &(id, _) in &self.scratch.0 {
             if self.bytes[id] > self.room[id] {
@@ -116,8 +137,8 @@ impl Instance {
         }
         if outgrown {
             self.scratch = loaded.uses.lay_out(&self.room);
+            mark("layout");
         }
-        self.symbols = symbols.into();
         self.placement.arena = None;
         Ok(self)
     }
@@ -143,18 +164,18 @@ impl Instance {
     pub fn bind(&mut self, to: Addresses) {
         let (from, loaded) = (&self.bound, &self.loaded);
         let mut library_moved = false;
-        let is_same = *from == to;
-        for (position, change) in self.changes.iter_mut().enumerate().filter(|_| !is_same) {
-            let moves = |&id: &BufferId| from.buffers.get(id) != Some(&to.buffers[id]);
-            let is_library = !loaded.is_kernel(position);
-            if from.fault != to.fault
-                || is_library && from.workspace != to.workspace
-                || loaded.uses.buffers[position].iter().any(moves)
-            {
-                *change = Change::Anything;
-                library_moved |= is_library && self.replays.iter().any(|replay| replay.steps.contains(&position));
-            }
+        let mut renew = |position: usize| {
+            self.changes[position] = Change::Anything;
+            library_moved |=
+                !loaded.is_kernel(position) && self.replays.iter().any(|replay| replay.steps.contains(&position));
+        };
+        if from.fault != to.fault {
+            (0..self.steps.len()).for_each(&mut renew);
+        } else if from.workspace != to.workspace {
+            (0..self.steps.len()).filter(|&position| !loaded.is_kernel(position)).for_each(&mut renew);
         }
+        let moved = (0..to.buffers.len()).filter(|&id| from.buffers.get(id) != Some(&to.buffers[id]));
+        moved.flat_map(|id| &loaded.uses.launches[id]).copied().for_each(renew);
         if library_moved {
             self.replays.clear();
             self.runs_until_capture = Some(0);
@@ -168,8 +189,8 @@ impl Instance {
             if self.changes[position] == Change::Nothing {
                 continue;
             }
-            let (step, work) = (&mut self.steps[position], &self.loaded.program.launches[position].work);
-            step.update(self.context, work, self.changes[position], &self.symbols, &self.bound)?;
+            let step = &mut self.steps[position];
+            step.update(self.context, (&self.loaded, position), self.changes[position], &self.sizes, &self.bound)?;
             let index = self.replays.partition_point(|replay| replay.steps.end <= position);
             if let Some(replay) = self.replays.get_mut(index).filter(|replay| replay.steps.contains(&position)) {
                 // SAFETY: a run launches each graph once, after this, and is waited for.
@@ -193,8 +214,10 @@ impl Instance {
             let replay = self.replays.get(replayed).filter(|replay| replay.steps.start == position);
             if let Some(steps) = replay.map(|replay| replay.steps.clone()) {
                 self.update(steps.clone())?;
+                mark("update");
                 // SAFETY: the caller's promise, and the graph is up to date.
                 unsafe { self.replays[replayed].graph.launch(stream) }.map_err(failed)?;
+                mark("launch");
                 (position, after_kernel, replayed) = (steps.end, false, replayed + 1);
             } else {
                 self.update(position..position + 1)?;
@@ -210,11 +233,15 @@ impl Instance {
     /// Makes the graphs of an instance that is bound. Nothing runs, so its addresses need not be valid.
     pub fn capture(&mut self, gpu: &Gpu, stream: &Stream) -> Result<()> {
         self.update(0..self.steps.len())?;
+        mark("steps");
         let replay = |steps: Range<usize>| {
             let mut replay = match self.purpose {
                 Purpose::Repeat => Replay::plain(stream, &mut self.steps, steps),
-                Purpose::Scout => Replay::amendable(self.context, stream, &self.steps, steps, gpu.amending_kernel()?),
+                Purpose::Scout => {
+                    Replay::amendable(self.context, stream, &mut self.steps, steps, gpu.amending_kernel()?)
+                }
             }?;
+            mark("instantiate");
             replay.graph.upload(stream).map(|()| replay)
         };
         match pieces(&self.loaded, self.purpose).into_iter().map(replay).collect() {
@@ -239,6 +266,9 @@ fn pieces(loaded: &Loaded, purpose: Purpose) -> Vec<Range<usize>> {
     let (mut pieces, mut start, count) = (Vec::new(), 0, program.launches.len());
     while start < count {
         let wanted = if purpose == Purpose::Scout { FIRST_PIECE.max(PIECE_GROWTH * start) } else { count };
+        let wanted = super::probe::knob("SX_PIECES")
+            .filter(|_| purpose == Purpose::Scout)
+            .map_or(wanted, |all| *all.get(pieces.len()).unwrap_or(&1000));
         // A short rest is not worth a graph of its own.
         let most = if count - start <= wanted * 3 / 2 { count } else { wanted };
         let length = (start..count).take(most).take_while(joins).count();
@@ -259,8 +289,13 @@ fn room(loaded: &Loaded, purpose: Purpose, bytes: usize) -> usize {
     }
 }
 
-fn buffer_sizes(loaded: &Loaded, symbols: &[i64]) -> Result<Vec<usize>> {
-    let bytes: Vec<_> = loaded.program.buffers.iter().map(|buffer| buffer.bytes.eval(symbols) as usize).collect();
+fn new_steps(loaded: &Loaded) -> Result<Vec<Step>> {
+    let launches = loaded.program.launches.iter().zip(&loaded.kernels);
+    launches.map(|(launch, kernel)| Step::new(&launch.work, kernel.clone())).collect()
+}
+
+fn buffer_sizes(loaded: &Loaded, sizes: &Sizes) -> Result<Vec<usize>> {
+    let bytes: Vec<_> = loaded.recipes.bytes.iter().map(|&size| sizes.values.of(size) as usize).collect();
     match bytes.iter().find(|&&size| size > MOST_BYTES) {
         Some(size) => Err(Error::Memory(format!("a tensor of {size} bytes fits no GPU"))),
         None => Ok(bytes),

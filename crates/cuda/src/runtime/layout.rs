@@ -14,6 +14,8 @@ pub(super) const ALIGNMENT: usize = 256;
 pub(super) struct Uses {
     /// For each launch, the buffers that it names, once each.
     pub buffers: Vec<Vec<BufferId>>,
+    /// For each buffer, the launches that name it, in order.
+    pub launches: Vec<Vec<usize>>,
     /// For each launch, the symbols in its sizes and offsets.
     pub symbols: Vec<Symbols>,
     /// As [`Program::in_place`].
@@ -49,27 +51,30 @@ fn pointers(work: &Work) -> Vec<(Pointer, bool)> {
 
 impl Uses {
     pub fn new(program: &Program) -> Self {
-        let mut spans = vec![None; program.buffers.len()];
+        let mut launches = vec![Vec::new(); program.buffers.len()];
         let mut single_kernel = vec![true; program.buffers.len()];
         let mut buffers = Vec::new();
         for (position, launch) in program.launches.iter().enumerate() {
             let mut named = BTreeSet::new();
             for (Pointer { buffer, .. }, plain) in pointers(&launch.work) {
-                let (first, last) = spans[buffer].get_or_insert((position, position));
-                *last = position;
-                single_kernel[buffer] &= plain && *first == position;
-                named.insert(buffer);
+                if named.insert(buffer) {
+                    launches[buffer].push(position);
+                }
+                single_kernel[buffer] &= plain && launches[buffer].len() == 1;
             }
             buffers.push(Vec::from_iter(named));
         }
-        let with_role = |is: fn(&Role) -> bool| (0..spans.len()).filter(move |&id| is(&program.buffers[id].role));
-        let scratch = with_role(|role| *role == Role::Scratch).filter_map(|id| Some((id, spans[id]?)));
+        let with_role =
+            |is: fn(&Role) -> bool| (0..program.buffers.len()).filter(move |&id| is(&program.buffers[id].role));
+        let scratch = with_role(|role| *role == Role::Scratch)
+            .filter_map(|id| Some((id, *launches[id].first()?, *launches[id].last()?)));
         let mut events: Vec<_> =
-            scratch.flat_map(|(id, (first, last))| [(first, Event::Needed, id), (last, Event::Finished, id)]).collect();
+            scratch.flat_map(|(id, first, last)| [(first, Event::Needed, id), (last, Event::Finished, id)]).collect();
         events.sort();
         let inputs = with_role(|role| matches!(role, Role::Input(_)));
         Self {
             buffers,
+            launches,
             symbols: program.launches.iter().map(|launch| symbols::of_work(&launch.work)).collect(),
             in_place: program.in_place.iter().copied().collect(),
             ports: inputs.chain(with_role(|role| matches!(role, Role::Output(_)))).collect(),

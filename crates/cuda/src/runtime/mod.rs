@@ -9,11 +9,14 @@ mod executable;
 mod gpu;
 mod host_tensors;
 mod instance;
+mod kernels;
 mod layout;
 mod link;
 mod placement;
 mod pool;
+pub mod probe;
 mod profile;
+mod recipes;
 mod repertoire;
 mod replay;
 mod run;
@@ -39,6 +42,17 @@ fn failed(error: driver::Error) -> Error {
         driver::Error::Compile { .. } => Error::Internal(error.to_string()),
         _ => Error::Device(error.to_string()),
     }
+}
+
+/// Runs `here` on this thread while another runs `beside`.
+pub fn join<A, B: Send>(here: impl FnOnce() -> A, beside: impl Fn() -> B + Sync) -> (A, B) {
+    std::thread::scope(|scope| {
+        let thread = std::thread::Builder::new().stack_size(STACK_BYTES).spawn_scoped(scope, &beside);
+        let first = here();
+        // A thread that can't start leaves its share to this one.
+        let second = thread.map_or_else(|_| Ok(beside()), |thread| thread.join());
+        (first, second.unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    })
 }
 
 /// Maps `items` on at most `threads` threads of their own. Rayon's would run other tasks while they wait, which

@@ -35,7 +35,7 @@ pub(super) enum Route {
 }
 
 /// The arena holds cuBLASLt's workspace, then the scratch buffers, then what is staged.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Placement {
     /// For each port, as are the routes.
     pub given: Vec<Given>,

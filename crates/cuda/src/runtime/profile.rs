@@ -67,7 +67,7 @@ impl Stopwatch {
                 start: profile.last().map_or(0.0, |last| last.start + last.seconds),
                 seconds: events[1].seconds_since(&events[0])?,
                 bytes: buffers.iter().map(|&id| instance.bytes[id]).sum(),
-                flops: launch.flops.eval(&instance.symbols) as u64,
+                flops: launch.flops.eval(&instance.sizes.symbols) as u64,
                 peak_flops: launch.operands.and_then(|dtype| properties.peak_flops(dtype.bits() as u32)),
             });
         }

@@ -52,13 +52,14 @@ impl Repertoire {
     /// An instance for these sizes. It leaves its list, so that an error can't leave it there half changed.
     pub fn take(&mut self, context: &'static Context, loaded: &Arc<Loaded>, symbols: &[i64]) -> Result<Box<Instance>> {
         let key = Key::new(loaded, symbols);
-        let same = self.repeats.0.iter().position(|(other, instance)| *other == key && *instance.symbols == *symbols);
+        let same =
+            self.repeats.0.iter().position(|(other, instance)| *other == key && *instance.sizes.symbols == *symbols);
         if let Some(instance) = self.repeats.take(same) {
             return Ok(instance);
         }
         let (latest, scout) = (self.repeats.latest(key), self.scouts.latest(key));
         let is_first = latest.is_none() && scout.is_none();
-        let is_near = |(_, other): &(usize, &Instance)| *other.symbols != *symbols && other.can_adapt(symbols);
+        let is_near = |(_, other): &(usize, &Instance)| *other.sizes.symbols != *symbols && other.can_adapt(symbols);
         let (near, is_near_scout) = (latest.filter(is_near), scout.as_ref().is_some_and(is_near));
         let [near, scout] = [near, scout].map(|found| found.map(|(position, _)| position));
 
@@ -67,17 +68,26 @@ impl Repertoire {
             instance.adapt(symbols)
         } else if is_first {
             new(Purpose::Repeat, 1)
-        } else if is_near_scout || self.scouted.contains(&key) {
+        } else if is_near_scout {
             new(Purpose::Repeat, 0)
         } else {
-            push(&mut self.scouted, key);
             self.scouts.take(scout).map_or_else(|| new(Purpose::Scout, 1), |scout| scout.adapt(symbols))
         }
     }
 
+    /// Notes that a scout runs these sizes, and says whether it has lately.
+    pub fn has_scouted(&mut self, scout: &Instance) -> bool {
+        let key = Key::new(&scout.loaded, &scout.sizes.symbols);
+        let is_known = self.scouted.contains(&key);
+        if !is_known {
+            push(&mut self.scouted, key);
+        }
+        is_known
+    }
+
     pub fn keep(&mut self, instance: Box<Instance>) {
         let instances = if instance.purpose == Purpose::Scout { &mut self.scouts } else { &mut self.repeats };
-        push(&mut instances.0, (Key::new(&instance.loaded, &instance.symbols), instance));
+        push(&mut instances.0, (Key::new(&instance.loaded, &instance.sizes.symbols), instance));
     }
 
     pub fn forget(&mut self, loaded: &Arc<Loaded>) {

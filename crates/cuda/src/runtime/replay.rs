@@ -31,6 +31,7 @@ impl Replay {
             after_kernel = step.as_kernel().is_some();
             nodes.push(after_kernel.then(|| capture.last_node()).transpose()?);
         }
+        super::probe::mark("record");
         Ok(Self { steps, graph: capture.finish()?, changes: Changes::ByHost(nodes) })
     }
 
@@ -38,18 +39,19 @@ impl Replay {
     pub fn amendable(
         context: &'static Context,
         stream: &Stream,
-        all: &[Step],
+        all: &mut [Step],
         steps: Range<usize>,
         amend: Arc<Kernel>,
     ) -> Result<Self> {
-        let kernels = || all[steps.clone()].iter().filter_map(Step::as_kernel);
-        let table = Table::new(context, &kernels().map(|(.., arguments)| arguments).collect::<Vec<_>>())?;
+        let kernels: Vec<_> = all[steps.clone()].iter_mut().filter_map(Step::as_kernel).collect();
+        let table = Table::new(context, &kernels.iter().map(|(.., arguments)| &**arguments).collect::<Vec<_>>())?;
         let capture = Capture::begin(stream)?;
         // SAFETY: the launches are only recorded, and the replay keeps the table and `amend`.
         let amendments = unsafe {
             let mut amendments = Amendments::capture(stream, &amend, table)?;
-            kernels()
-                .try_for_each(|(kernel, geometry, arguments)| amendments.launch(stream, kernel, geometry, arguments))?;
+            for (kernel, geometry, arguments) in kernels {
+                amendments.launch(stream, kernel, geometry, arguments)?;
+            }
             amendments
         };
         Ok(Self { steps, graph: capture.finish()?, changes: Changes::ByDevice { amendments, _amend: amend } })
@@ -59,7 +61,7 @@ impl Replay {
     ///
     /// # Safety
     /// No launch of the graph may be under way.
-    pub unsafe fn follow(&mut self, position: usize, step: &Step) -> Result<()> {
+    pub unsafe fn follow(&mut self, position: usize, step: &mut Step) -> Result<()> {
         let Some((kernel, geometry, arguments)) = step.as_kernel() else { return Ok(()) };
         let number = position - self.steps.start;
         // SAFETY: the caller's promise, and the node is this step's.

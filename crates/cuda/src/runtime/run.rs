@@ -12,6 +12,7 @@ use super::layout::ALIGNMENT;
 use super::link::Link;
 use super::placement::{Given, Placement, Route, TRAY_BYTES, scratch_start};
 use super::pool::{Block, Lifetime};
+use super::probe::mark;
 use super::profile::Stopwatch;
 use super::repertoire::Repertoire;
 use super::step::Addresses;
@@ -67,14 +68,21 @@ impl Executable {
     pub fn run(&self, symbols: &[i64], inputs: &[Input], outputs: &[Output]) -> Result<Vec<Tensor>> {
         let mut run = Run { gpu: &self.gpu, inputs, outputs, landings: vec![], isolated: vec![], stopwatch: None };
         self.on_a_lane(|lane| {
+            mark("lane");
             let mut instance = lane.repertoire.take(self.gpu.0.context, &self.loaded, symbols)?;
             if instance.purpose == Purpose::Scout && !instance.is_bound() && !run.updates_in_place() {
                 lane.make_room(&self.gpu, &instance);
             }
+            mark("take");
             lane.bind(&mut run, &mut instance, &self.loaded)?;
+            mark("bind");
             // SAFETY: the instance was just bound, and we wait even if only a part was queued.
             let queued = unsafe { lane.queue(&mut run, &mut instance) };
+            mark("fetch");
+            let queued = queued.and_then(|()| lane.prepare_repeats(&self.gpu, &instance));
+            mark("prepare");
             let waited = lane.link.stream.synchronize().map_err(failed);
+            mark("wait");
             let outcome = queued.and(waited).and_then(|()| lane.collect(run, &instance));
             lane.repertoire.keep(instance);
             outcome
@@ -142,6 +150,16 @@ impl Lane {
         }
     }
 
+    /// If a scout has met its sizes before, makes them graphs of their own while the device is busy with its run.
+    fn prepare_repeats(&mut self, gpu: &Gpu, running: &Instance) -> Result<()> {
+        if running.purpose == Purpose::Scout && self.repertoire.has_scouted(running) {
+            let mut instance = Box::new(running.for_repeats()?);
+            instance.capture(gpu, &self.link.stream)?;
+            self.repertoire.keep(instance);
+        }
+        Ok(())
+    }
+
     /// Gives an instance the addresses of the run's memory.
     fn bind(&mut self, run: &mut Run, instance: &mut Instance, loaded: &Loaded) -> Result<()> {
         self.given.clear();
@@ -194,6 +212,7 @@ impl Lane {
         unsafe {
             self.tray.pointer().cast::<u32>().write_volatile(0);
             self.send_inputs(run, instance).map_err(failed)?;
+            mark("send");
             if run.gpu.0.profiling.load(Ordering::Relaxed) {
                 instance.update(0..instance.steps.len())?;
                 let stopwatch = Stopwatch::launch(run.gpu.0.context, instance, &self.link.stream);

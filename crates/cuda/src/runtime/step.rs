@@ -1,14 +1,18 @@
 //! One launch, worked out for concrete sizes and addresses, which can change.
 
-use sardonyx_driver::{
-    self as driver, Arguments, Context, Element, Geometry, Kernel, PreparedProduct, Product, ProductAddresses, Stream,
-    TensorMap, Tiling,
-};
-use sardonyx_ir::{DType, Dim, Result, bail, ensure};
 use std::sync::Arc;
 
-use super::{failed, symbols};
-use crate::program::{self, Argument, Blas, Pointer, Work};
+use sardonyx_driver::{
+    self as driver, Arguments, Context, Element, Geometry, Kernel, PreparedProduct, Product, ProductAddresses, Stream,
+    TensorMap,
+};
+use sardonyx_ir::{DType, Evaluation, Result, bail, ensure};
+
+use super::executable::Loaded;
+use super::failed;
+use super::instance::name;
+use super::recipes::{self, Address, Content};
+use crate::program::{self, Blas, Pointer, Work};
 
 /// Where everything lies for a run.
 #[derive(Clone, Default, PartialEq)]
@@ -17,6 +21,19 @@ pub(super) struct Addresses {
     pub buffers: Vec<u64>,
     pub fault: u64,
     pub workspace: u64,
+}
+
+/// A run's symbols, and the values that they give to the formulas of a program's recipes.
+#[derive(Clone)]
+pub(super) struct Sizes {
+    pub symbols: Box<[i64]>,
+    pub values: Evaluation,
+}
+
+impl Sizes {
+    pub fn new(loaded: &Loaded, symbols: &[i64]) -> Self {
+        Self { symbols: symbols.into(), values: loaded.recipes.worksheet.evaluate(symbols) }
+    }
 }
 
 /// What has changed since a step's last update.
@@ -28,17 +45,8 @@ pub(super) enum Change {
 }
 
 pub(super) enum Step {
-    /// `sized` lists the arguments that depend on sizes.
-    Kernel {
-        kernel: Arc<Kernel>,
-        geometry: Geometry,
-        arguments: Arguments,
-        sized: Vec<usize>,
-    },
-    Blas {
-        product: Option<Box<PreparedProduct>>,
-        at: ProductAddresses,
-    },
+    Kernel { kernel: Arc<Kernel>, geometry: Geometry, arguments: Arguments },
+    Blas { product: Option<Box<PreparedProduct>>, at: ProductAddresses },
 }
 
 impl Step {
@@ -51,46 +59,54 @@ impl Step {
         if shared_bytes > 0 {
             kernel.allow_large_shared_memory().map_err(failed)?;
         }
-        let is_map: Vec<_> = work.arguments.iter().map(|argument| matches!(argument, Argument::TensorMap(_))).collect();
         let geometry = Geometry { grid: [1; 3], threads, shared_bytes, cluster, is_cooperative: work.is_cooperative };
-        let sized = (0..is_map.len()).filter(|&index| symbols::of_argument(&work.arguments[index]) != 0).collect();
-        Ok(Self::Kernel { kernel, geometry, arguments: Arguments::new(&is_map), sized })
+        Ok(Self::Kernel { kernel, geometry, arguments: Arguments::new(recipes::lengths(work)) })
     }
 
-    /// Works the step out for these sizes and addresses. `work` is what it was made from.
+    /// Works the step out for these sizes and addresses. It is the one at this position in the program.
     pub fn update(
         &mut self,
         context: &'static Context,
-        work: &Work,
+        (loaded, position): (&Loaded, usize),
         change: Change,
-        symbols: &[i64],
+        Sizes { symbols, values }: &Sizes,
         to: &Addresses,
     ) -> Result<()> {
-        let address = |pointer: Pointer| to.buffers[pointer.buffer].wrapping_add_signed(pointer.offset.eval(symbols));
-        match (self, work) {
-            (Self::Kernel { geometry, arguments, sized, .. }, Work::Kernel(kernel)) => {
-                geometry.grid = grid(kernel, symbols)?;
-                let (some, all) =
-                    if change == Change::Sizes { (&sized[..], 0) } else { (&[][..], kernel.arguments.len()) };
-                for index in some.iter().copied().chain(0..all) {
-                    match &kernel.arguments[index] {
-                        Argument::Pointer(pointer) => arguments.set_word(index, address(*pointer)),
-                        Argument::Fault => arguments.set_word(index, to.fault),
-                        Argument::I64(dim) => arguments.set_word(index, dim.eval(symbols) as u64),
-                        Argument::I32(dim) => {
-                            let (value, name) = (dim.eval(symbols), &kernel.name);
+        let (launch, recipes) = (&loaded.program.launches[position], &loaded.recipes);
+        match (self, &recipes.kernels[position]) {
+            (Self::Kernel { geometry, arguments, .. }, Some(recipe)) => {
+                geometry.grid = grid(launch, recipe.grid.map(|size| values.of(size)))?;
+                let address = |at: Address| to.buffers[at.buffer as usize].wrapping_add_signed(values.of(at.offset));
+                let end = if change == Change::Sizes { recipe.sized_end } else { recipe.fields.end };
+                for field in &recipes.fields[recipe.fields.start..end] {
+                    let mut set = |words: &[u64]| arguments.set(field.word as usize, words);
+                    match field.content {
+                        Content::Pointer(at) => set(&[address(at)]),
+                        Content::Fault => set(&[to.fault]),
+                        Content::I64(formula) => set(&[values.of(formula) as u64]),
+                        Content::I32(formula) => {
+                            let value = values.of(formula);
                             let fits = (i32::MIN.into()..=u32::MAX.into()).contains(&value);
-                            ensure!(fits, Internal, "argument {index} of the kernel {name} is {value}, past 32 bits");
-                            arguments.set_word(index, value as u64);
+                            ensure!(
+                                fits,
+                                Internal,
+                                "an argument of the kernel {} is {value}, past 32 bits",
+                                name(launch)
+                            );
+                            set(&[value as u64]);
                         }
-                        Argument::TensorMap(map) => {
-                            let map = TensorMap::new(context, address(map.pointer), &tiling(map, symbols));
-                            arguments.set_map(index, map.map_err(|error| failed(error).at(&kernel.name))?);
+                        Content::TensorMap(at, tiling) => {
+                            let tiling = &recipes.tilings[tiling as usize];
+                            let map = TensorMap::new(context, address(at), tiling, |formula| values.of(formula));
+                            set(&map.map_err(|error| failed(error).at(name(launch)))?.0);
                         }
                     }
                 }
             }
-            (Self::Blas { product: prepared, at }, Work::Blas(blas)) => {
+            (Self::Blas { product: prepared, at }, None) => {
+                let Work::Blas(blas) = &launch.work else { bail!(Internal, "a kernel has no recipe") };
+                let address =
+                    |pointer: Pointer| to.buffers[pointer.buffer].wrapping_add_signed(pointer.offset.eval(symbols));
                 let product = product(blas, symbols)?;
                 if prepared.as_ref().is_none_or(|prepared| *prepared.product() != product) {
                     *prepared = Some(Box::new(PreparedProduct::new(context, product).map_err(failed)?));
@@ -118,16 +134,15 @@ impl Step {
         }
     }
 
-    pub fn as_kernel(&self) -> Option<(&Kernel, &Geometry, &Arguments)> {
+    pub fn as_kernel(&mut self) -> Option<(&Kernel, &Geometry, &mut Arguments)> {
         let Self::Kernel { kernel, geometry, arguments, .. } = self else { return None };
         Some((kernel, geometry, arguments))
     }
 }
 
-fn grid(kernel: &program::Kernel, symbols: &[i64]) -> Result<[u32; 3]> {
-    let grid = kernel.grid.map(|size| size.eval(symbols));
+fn grid(launch: &program::Launch, grid: [i64; 3]) -> Result<[u32; 3]> {
     let fits = grid.iter().zip([i32::MAX.into(), 65_535, 65_535]).all(|(&size, most)| (1..=most).contains(&size));
-    ensure!(fits, Unsupported, "the kernel {} would need a grid of {grid:?} blocks", kernel.name);
+    ensure!(fits, Unsupported, "the kernel {} would need a grid of {grid:?} blocks", name(launch));
     Ok(grid.map(|size| size as u32))
 }
 
@@ -171,20 +186,4 @@ fn product(blas: &Blas, symbols: &[i64]) -> Result<Product> {
         bias: blas.bias.map(alignment),
         relu: blas.relu,
     })
-}
-
-fn tiling(map: &program::TensorMap, symbols: &[i64]) -> Tiling {
-    let values = |dims: &[Dim]| dims.iter().map(|dim| dim.eval(symbols) as u64).collect();
-    let window = |axis: &program::WindowBox| {
-        (axis.first.eval(symbols) as i32, axis.last.eval(symbols) as i32, axis.stride as u32)
-    };
-    Tiling {
-        element_bytes: map.dtype.bytes(1),
-        tf32: map.tf32,
-        sizes: values(&map.sizes),
-        strides: values(&map.strides),
-        tile: map.tile[..].into(),
-        swizzle_bytes: map.swizzle_bytes,
-        windows: map.windows.iter().map(window).collect(),
-    }
 }

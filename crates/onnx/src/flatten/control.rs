@@ -2,12 +2,13 @@
 
 use sardonyx_ir::{DType, Dim, Error, Expr, Result, Tensor, bail, ensure};
 
-use super::{Flattener, Site, Slots, appends};
+use super::{Flattener, Site, Slots};
 use crate::attribute::{Attribute, FromAttribute};
 use crate::code::{Call, Slot, Step};
 use crate::node::Operator::{Any, One};
 use crate::node::{Item, Node, Operator};
 use crate::ops::axes::{at, flip, move_axis};
+use crate::ops::sequence::insert;
 use crate::port::Port;
 use crate::proto::{GraphProto, ValueInfoProto};
 
@@ -24,20 +25,13 @@ struct Walk {
     backward: bool,
 }
 
-/// How a loop gathers one value from each trip.
-#[derive(Clone, Copy)]
-enum Pile<'a> {
-    /// Along a new axis, as this scan output.
-    Stacked(&'a ValueInfoProto, Walk),
-    /// Along its first axis. It is absent after no trips.
-    Joined,
-}
+/// A scan output, which gathers one value from each trip along a new axis.
+type Pile<'a> = (&'a ValueInfoProto, Walk);
 
 /// Appends the body of a loop, and gives the slots of its results.
 type Body<'a, 'm, Inputs> = &'a mut dyn FnMut(&mut Flattener<'m>, &Inputs) -> Result<Slots>;
 
 const COPY: Operator = Any(|node| Ok(node.item(0)));
-const EMPTY_SEQUENCE: Operator = Any(|_| Ok(Item::Sequence(Vec::new())));
 
 impl<'m> Flattener<'m> {
     pub(super) fn branches(&mut self, site: &Site<'m, '_>) -> Result<Slots> {
@@ -69,24 +63,10 @@ impl<'m> Flattener<'m> {
         let limit = limit.and_then(|_| self.call(site, One(known_size).into(), &[limit]));
         let first = condition.unwrap_or_else(|| self.code.constant(Tensor::scalar(true)));
         let initial: Slots = [Some(first)].into_iter().chain(site.inputs.iter().skip(2).copied()).collect();
-        let (mut piles, mut carried) = (site.piles(graph, initial.len())?, initial.clone());
-        let appended = appends::appended(graph, initial.len());
-        for &number in &appended {
-            carried[number] = self.call(site, EMPTY_SEQUENCE.into(), &[]);
-            piles.extend([Pile::Joined; 2]);
-        }
-        let mut outputs = self.trips(site, limit, condition.is_some(), &carried, &piles, &mut |this, trip| {
-            let mut results = this.graph(graph, site.scope.inner()?, &[&[trip.number], &trip.carried[..]].concat())?;
-            for &number in &appended {
-                let added = std::mem::replace(&mut results[number], trip.carried[number]);
-                results
-                    .extend([appends::elements, appends::shapes].map(|op| this.call(site, One(op).into(), &[added])));
-            }
-            Ok(results)
+        let piles = site.piles(graph, initial.len())?;
+        let outputs = self.trips(site, limit, condition.is_some(), &initial, &piles, &mut |this, trip| {
+            this.graph(graph, site.scope.inner()?, &[&[trip.number], &trip.carried[..]].concat())
         })?;
-        for (&number, piles) in appended.iter().zip(outputs.split_off(graph.output.len()).chunks(2)) {
-            outputs[number] = self.call(site, Any(appends::extend).into(), &[&[initial[number]], piles].concat());
-        }
         Ok(outputs[1..].to_vec())
     }
 
@@ -102,8 +82,7 @@ impl<'m> Flattener<'m> {
         site.allow(&[&["body", "num_scan_inputs"][..], &reading, &writing].concat())?;
         let reads = self.walks(site, reading, scanned as usize)?;
         let walks = self.walks(site, writing, piles.len())?;
-        let piles: Vec<_> =
-            graph.output[states..].iter().zip(walks).map(|(port, walk)| Pile::Stacked(port, walk)).collect();
+        let piles: Vec<_> = graph.output[states..].iter().zip(walks).collect();
         let mut scan = |this: &mut Self, inputs: &[Option<Slot>]| {
             this.walk(site, inputs, &reads, &piles, &mut |this, inputs| this.graph(graph, site.scope.inner()?, inputs))
         };
@@ -141,8 +120,7 @@ impl<'m> Flattener<'m> {
         site.allow(&["body"])?;
         let graph = site.subgraph("body")?;
         let limit = self.call(site, One(common_length).into(), &site.inputs);
-        let empty = self.call(site, EMPTY_SEQUENCE.into(), &[]);
-        let append = Any(|node| Ok(Item::Sequence([node.item(0).tensors(), &[node.input(1)?]].concat())));
+        let empty = self.call(site, Any(|_| Ok(Item::Sequence(Vec::new()))).into(), &[]);
         let pick = One(|node| if let Item::Tensor(whole) = node.item(0) { Ok(whole) } else { element(node) });
         self.trips(site, limit, false, &vec![empty; graph.output.len()], &[], &mut |this, trip| {
             let arguments: Slots =
@@ -152,7 +130,7 @@ impl<'m> Flattener<'m> {
                 .carried
                 .iter()
                 .zip(results)
-                .map(|(&list, last)| this.call(site, append.into(), &[list, last]))
+                .map(|(&list, last)| this.call(site, Any(insert).into(), &[list, last]))
                 .collect())
         })
     }
@@ -175,10 +153,8 @@ impl<'m> Flattener<'m> {
         let tested = [number, limit, if conditional { trip.carried[0] } else { None }];
         let head = self.emit(site, Step::Branch { test: One(goes_on).into(), otherwise: 0 }, &tested, &[]);
         let mut results = body(self, &trip)?;
-        for (result, pile) in results.iter_mut().skip(initial.len()).zip(piles) {
-            if let Pile::Stacked(..) = pile {
-                *result = self.call(site, One(|node| Ok(node.input(0)?.unsqueeze(0))).into(), &[*result]);
-            }
+        for result in results.iter_mut().skip(initial.len()) {
+            *result = self.call(site, One(|node| Ok(node.input(0)?.unsqueeze(0))).into(), &[*result]);
         }
         let next = self.call(site, One(|node| Ok(node.input(0)? + Dim::ONE)).into(), &[number]);
         let (inputs, outputs) = ([&[next], &results[..]].concat(), [&[number], &trip.carried[..], &piled[..]].concat());
@@ -186,11 +162,7 @@ impl<'m> Flattener<'m> {
         self.code.land(head);
 
         let mut outputs = trip.carried;
-        for (slot, pile) in piled.into_iter().zip(piles) {
-            let Pile::Stacked(declared, walk) = pile else {
-                outputs.push(slot);
-                continue;
-            };
+        for (slot, (declared, walk)) in piled.into_iter().zip(piles) {
             let mut call = walk.call(One(finish_pile));
             call.attributes.extend(empty_pile(declared).map(|empty| ("empty".into(), Attribute::Tensor(empty))));
             outputs.push(self.call(site, call, &[slot]));
@@ -236,7 +208,7 @@ impl<'m> Site<'m, '_> {
     fn piles(&self, body: &'m GraphProto, carried: usize) -> Result<Vec<Pile<'m>>> {
         let count = body.output.len();
         ensure!(count >= carried, Model, "the body has {count} outputs, but needs at least {carried}");
-        Ok(body.output[carried..].iter().map(|output| Pile::Stacked(output, Walk::default())).collect())
+        Ok(body.output[carried..].iter().map(|output| (output, Walk::default())).collect())
     }
 }
 
@@ -276,8 +248,8 @@ fn goes_on<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
 
 /// The length of the inputs that are sequences or, if there are none, of every input's first axis.
 fn common_length<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
-    let sequences = node.items().iter().filter(|item| matches!(item, Item::Sequence(_)));
-    let mut lengths: Vec<Dim> = sequences.map(|sequence| sequence.tensors().len().into()).collect();
+    let sequences = (0..node.items().len()).filter_map(|number| node.sequence(number).ok());
+    let mut lengths: Vec<Dim> = sequences.map(|sequence| sequence.length()).collect();
     if lengths.is_empty() {
         lengths = node.variadic()?.iter().filter_map(|input| input.shape().first().copied()).collect();
     }
@@ -289,9 +261,9 @@ fn common_length<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
 /// A trip's element of a sequence, or its slice of a tensor's first axis.
 fn element<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let number = node.dim(node.input(1)?)?;
-    let Item::Sequence(tensors) = node.item(0) else { return Ok(at(node.input(0)?, 0, number)) };
-    let found = tensors.get(node.sizes.fix(number) as usize);
-    found.copied().ok_or_else(|| Error::Input("the sequence is too short".into()))
+    let Ok(sequence) = node.sequence(0) else { return Ok(at(node.input(0)?, 0, number)) };
+    ensure!(node.sizes.less(number, sequence.length()), Input, "the sequence is too short");
+    sequence.at(number)
 }
 
 /// A view whose first axis runs as Scan walks the input.

@@ -1,6 +1,5 @@
 //! Flattens a model's graphs into one list of instructions: functions are inlined, and control flow becomes jumps.
 
-mod appends;
 mod control;
 mod flex;
 mod order;

@@ -38,7 +38,7 @@ pub(super) fn sort(nodes: &[NodeProto]) -> Result<Vec<&NodeProto>> {
 }
 
 /// The names that a node reads, itself or from inside its subgraphs.
-pub(super) fn reads(node: &NodeProto) -> Vec<&str> {
+fn reads(node: &NodeProto) -> Vec<&str> {
     let subgraphs = node.attribute.iter().filter_map(|attribute| attribute.g.as_deref());
     node.input.iter().map(String::as_str).chain(subgraphs.flat_map(captures)).collect()
 }

@@ -1,4 +1,4 @@
-//! Sequences and optionals. Their structure is known while tracing, so they cost no kernel of their own.
+//! Sequences and optionals. They cost no kernel of their own.
 
 use sardonyx_ir::{DType, Dim, Expr, Result, bail, ensure};
 
@@ -20,7 +20,7 @@ pub(super) const OPERATORS: Table = &[
     ("", "SequenceEmpty", Any(empty)),
     ("", "SequenceErase", Any(erase)),
     ("", "SequenceInsert", Any(insert)),
-    ("", "SequenceLength", One(|node| Ok(node.builder.integer(DType::I64, sequence(node)?.len())))),
+    ("", "SequenceLength", One(|node| Ok(node.builder.integer(DType::I64, node.sequence(0)?.length())))),
     ("", "SplitToSequence", Any(split)),
 ];
 
@@ -39,12 +39,7 @@ fn element<'g>(node: &Node<'g>) -> Result<Item<Expr<'g>>> {
     Ok(item)
 }
 
-pub(crate) fn sequence<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
-    let Item::Sequence(tensors) = node.item(0) else { bail!(Model, "input 0 must be a sequence") };
-    Ok(tensors)
-}
-
-pub(crate) fn of_one_type(tensors: Vec<Expr>) -> Result<Item<Expr>> {
+fn of_one_type(tensors: Vec<Expr>) -> Result<Item<Expr>> {
     match tensors.iter().find(|tensor| tensor.dtype() != tensors[0].dtype()) {
         Some(other) => bail!(Model, "a sequence mixes {} with {}", tensors[0].dtype(), other.dtype()),
         None => Ok(Item::Sequence(tensors)),
@@ -52,11 +47,14 @@ pub(crate) fn of_one_type(tensors: Vec<Expr>) -> Result<Item<Expr>> {
 }
 
 /// One of `places` places in a sequence of `length`, which is the last unless the input `number` names one.
-fn position(node: &Node, number: usize, length: usize, places: usize) -> Result<usize> {
-    let given = node.optional(number).map(|position| node.int(position)).transpose()?.unwrap_or(places as i64 - 1);
-    let inside = (-(length as i64)..places as i64).contains(&given);
+fn position(node: &Node, number: usize, length: Dim, places: Dim) -> Result<Dim> {
+    let (given, sizes) = (node.optional(number).map(|position| node.dim(position)).transpose()?, node.sizes);
+    let given = given.unwrap_or(places - 1);
+    let position = if sizes.less(given, 0) { given + length } else { given };
+    let inside = sizes.at_most(0, position) && sizes.less(position, places);
+    let (given, length) = (sizes.hint(given), sizes.hint(length));
     ensure!(inside, Input, "the position {given} is out of range for a sequence of {length} tensors");
-    Ok(if given < 0 { given + length as i64 } else { given } as usize)
+    Ok(position)
 }
 
 fn empty<'g>(node: &Node<'g>) -> Result<Item<Expr<'g>>> {
@@ -65,25 +63,25 @@ fn empty<'g>(node: &Node<'g>) -> Result<Item<Expr<'g>>> {
 }
 
 fn at<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
-    let tensors = sequence(node)?;
+    let sequence = node.sequence(0)?;
     node.input(1)?;
-    Ok(tensors[position(node, 1, tensors.len(), tensors.len())?])
+    sequence.at(position(node, 1, sequence.length(), sequence.length())?)
 }
 
 fn erase<'g>(node: &Node<'g>) -> Result<Item<Expr<'g>>> {
-    let mut tensors = sequence(node)?;
-    tensors.remove(position(node, 1, tensors.len(), tensors.len())?);
-    Ok(Item::Sequence(tensors))
+    let sequence = node.sequence(0)?;
+    let position = position(node, 1, sequence.length(), sequence.length())?;
+    sequence.changed(position, None)
 }
 
-fn insert<'g>(node: &Node<'g>) -> Result<Item<Expr<'g>>> {
-    let mut tensors = sequence(node)?;
-    tensors.insert(position(node, 2, tensors.len(), tensors.len() + 1)?, node.input(1)?);
-    of_one_type(tensors)
+pub(crate) fn insert<'g>(node: &Node<'g>) -> Result<Item<Expr<'g>>> {
+    let sequence = node.sequence(0)?;
+    let position = position(node, 2, sequence.length(), sequence.length() + 1)?;
+    sequence.changed(position, Some(node.input(1)?))
 }
 
 fn concat<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
-    let (mut parts, stacks) = (sequence(node)?, node.attribute("new_axis", false)?);
+    let (mut parts, stacks) = (node.sequence(0)?.tensors()?, node.attribute("new_axis", false)?);
     let Some(rank) = parts.first().map(|first| first.rank()) else { bail!(Input, "the sequence is empty") };
     ensure!(parts.iter().all(|part| part.rank() == rank), Input, "the tensors differ in their number of axes");
     let axis = node.axis(node.required_attribute("axis")?, rank + usize::from(stacks))?;

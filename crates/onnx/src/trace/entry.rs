@@ -28,6 +28,8 @@ pub struct Entry {
     pub(super) answers: Vec<Held>,
     /// Tensors of the slots whose nonzero elements have been found, each with their coordinates.
     pub(super) found: Vec<[Held; 2]>,
+    /// The numbers of the inputs that are lists.
+    pub(super) lists: Vec<usize>,
     /// The nodes that compute each [`Held::Constant`].
     pub(super) constants: Vec<ConstantNode>,
 }
@@ -120,6 +122,7 @@ impl Entry {
         };
         let slots = self.slots.iter().map(|(slot, item)| (*slot, item.map(&mut build))).collect();
         let state = &mut *reader.state.borrow_mut();
+        state.lists = self.lists.clone();
         state.found = self.found.iter().map(|pair| pair.each_ref().map(&mut build)).collect();
         (state.answers, state.draw) = (self.answers.iter().map(build).collect(), self.inputs);
         slots

@@ -4,6 +4,7 @@ use rustc_hash::FxHashMap;
 use sardonyx_ir::{Dim, Expr, Op, Result, Value, bail, ensure};
 
 use super::entry::{ConstantNode, Entry, Extent, FIRST_WITHOUT_DATA, Held};
+use super::lists::{ListStep, Request};
 use super::reader::Reader;
 use crate::Item;
 use crate::code::Slot;
@@ -14,6 +15,7 @@ pub struct Next {
     pub entry: Entry,
     /// No input or output of the earlier segment is named twice.
     pub inputs: Vec<Source>,
+    pub list_steps: Vec<ListStep>,
     /// In terms of the earlier segment's symbols.
     pub symbols: Vec<Dim>,
     /// The outputs of the earlier segment that will be read on the host.
@@ -22,8 +24,27 @@ pub struct Next {
     pub reason: String,
 }
 
+impl Next {
+    /// The outputs of the earlier segment that go on a pile or into a list.
+    pub fn gathered(&self) -> impl Iterator<Item = usize> {
+        let piled = self
+            .inputs
+            .iter()
+            .filter_map(|source| if let Source::Pile { top, .. } = *source { Some(top) } else { None });
+        let changes = self
+            .list_steps
+            .iter()
+            .filter_map(|step| if let ListStep::Change { changes, .. } = step { Some(changes) } else { None });
+        piled.chain(
+            changes
+                .flatten()
+                .filter_map(|change| if let (_, Some(Source::Output(number))) = *change { Some(number) } else { None }),
+        )
+    }
+}
+
 /// Where an input of a segment comes from, in the segment before it.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Source {
     Input(usize),
     Output(usize),
@@ -32,6 +53,8 @@ pub enum Source {
         below: Option<usize>,
         top: usize,
     },
+    /// What this one of the [`Next::list_steps`] gives.
+    ListStep(usize),
 }
 
 /// Fails unless `top` can lie on `below` in a pile.
@@ -49,6 +72,7 @@ pub(super) struct Handover<'g> {
     reader: &'g Reader<'g>,
     outputs: Vec<Expr<'g>>,
     inputs: Vec<Source>,
+    list_steps: Vec<ListStep>,
     symbols: Vec<Dim>,
     shared: FxHashMap<Dim, Extent>,
     constants: Vec<Expr<'g>>,
@@ -65,6 +89,7 @@ impl<'g> Handover<'g> {
             reader,
             outputs: Vec::new(),
             inputs: Vec::new(),
+            list_steps: Vec::new(),
             symbols: Vec::new(),
             shared: FxHashMap::default(),
             constants: Vec::new(),
@@ -112,8 +137,7 @@ impl<'g> Handover<'g> {
             if before.get(axis) == Some(&size) { self.extent(size) } else { self.symbol(size) }
         };
         let shape = x.shape().iter().enumerate().map(extent).collect();
-        let source =
-            if let Op::Input(number) = x.node().op { Source::Input(number) } else { Source::Output(self.output(x)) };
+        let source = self.source(x);
         self.inputs.push(source);
         let held = Held::Input(self.inputs.len() - 1, x.dtype(), shape);
         self.held.insert(x.value, held.clone());
@@ -167,6 +191,28 @@ impl<'g> Handover<'g> {
         Held::Input(self.inputs.len() - 1, top.dtype(), [vec![height], self.extents(&top.shape()[1..])].concat())
     }
 
+    /// Hands over what the host makes of a request.
+    pub fn request(&mut self, (step, dtype, shape): Request) -> Held {
+        let (step, shape) = match step {
+            ListStep::Fetch { list, position } => (ListStep::Fetch { list, position }, self.extents(&shape)),
+            ListStep::Describe { list, start, count, width } => {
+                (ListStep::Describe { list, start, count, width }, self.extents(&shape))
+            }
+            ListStep::Change { list, changes } => {
+                let mut source = |value| self.source(self.reader.builder.expr(value));
+                let changes = changes.into_iter().map(|(position, value)| (position, value.map(&mut source))).collect();
+                (ListStep::Change { list, changes }, vec![self.symbol(shape[0]), self.extent(shape[1])])
+            }
+        };
+        self.inputs.push(Source::ListStep(self.list_steps.len()));
+        self.list_steps.push(step);
+        Held::Input(self.inputs.len() - 1, dtype, shape)
+    }
+
+    fn source(&mut self, x: Expr<'g>) -> Source {
+        if let Op::Input(number) = x.node().op { Source::Input(number) } else { Source::Output(self.output(x)) }
+    }
+
     fn output(&mut self, x: Expr<'g>) -> usize {
         self.outputs.push(x);
         self.outputs.len() - 1
@@ -203,7 +249,13 @@ impl<'g> Handover<'g> {
         let nodes = graph.nodes.into_iter();
         let constants: Vec<ConstantNode> =
             nodes.map(|node| (node.op, node.inputs, node.dtype, node.shape, node.origin)).collect();
+        let is_list = |&number: &usize| match self.inputs[number] {
+            Source::Input(earlier) => from.lists.contains(&earlier),
+            Source::ListStep(step) => matches!(self.list_steps[step], ListStep::Change { .. }),
+            _ => false,
+        };
         let entry = Entry {
+            lists: (0..self.inputs.len()).filter(is_list).collect(),
             position,
             inputs: self.inputs.len(),
             wanted: from.wanted.clone(),
@@ -212,6 +264,7 @@ impl<'g> Handover<'g> {
             found: self.found,
             constants,
         };
-        (self.outputs, Next { entry, inputs: self.inputs, symbols: self.symbols, read_back: self.read_back, reason })
+        let Self { outputs, inputs, list_steps, symbols, read_back, .. } = self;
+        (outputs, Next { entry, inputs, list_steps, symbols, read_back, reason })
     }
 }

@@ -6,6 +6,7 @@
 mod dry;
 mod entry;
 mod handover;
+mod lists;
 mod reader;
 mod trips;
 
@@ -18,6 +19,8 @@ use self::entry::FIRST_WITHOUT_DATA;
 pub use self::entry::{Entry, Layout};
 use self::handover::Handover;
 pub use self::handover::{Next, Source};
+pub use self::lists::ListStep;
+pub(crate) use self::lists::Sequence;
 use self::reader::Cut;
 pub(crate) use self::reader::Reader;
 pub use self::reader::{Evaluate, Probe};
@@ -111,7 +114,10 @@ impl<'g> Tracer<'g> {
                     Some(end) => return Ok(end),
                     None => *head,
                 },
-                Step::Return => return self.finish(instruction),
+                Step::Return => {
+                    let (end, cut) = (self.finish(instruction), self.reader.state.borrow().cut);
+                    return cut.map_or(end, |cut| Ok(self.cut(position, cut)));
+                }
             };
         }
     }
@@ -178,8 +184,13 @@ impl<'g> Tracer<'g> {
             }
             handover.answers.push(held);
         }
+        let requests = std::mem::take(&mut self.reader.state.borrow_mut().requests);
+        for request in requests {
+            let held = handover.request(request);
+            handover.answers.push(held);
+        }
         for (slot, item) in self.alive(position) {
-            let needed = cut == Cut::Read || self.model.code.lifetimes[slot].contains(&(position + 1));
+            let needed = cut != Cut::Settle || self.model.code.lifetimes[slot].contains(&(position + 1));
             let piled = self.piled(&mut handover, slot, &item);
             let held =
                 piled.unwrap_or_else(|| item.map(|&x| if needed { handover.keep(x) } else { handover.shape_of(x) }));
@@ -189,6 +200,7 @@ impl<'g> Tracer<'g> {
         let origin = &self.model.code.instructions[position].origin;
         let reason = match cut {
             Cut::Read => format!("{origin} needs a computed value on the host"),
+            Cut::List => format!("{origin} needs a sequence that the host holds"),
             Cut::Settle => format!("{origin} has a size that depends on data"),
         };
         let (outputs, next) = handover.finish(self.entry, position, reason);
@@ -214,6 +226,7 @@ impl<'g> Tracer<'g> {
             let declared = port.dtype.unwrap_or(dtype);
             ensure!(dtype == declared, Model, "output {:?} is declared as {declared}, but is {dtype}", port.name);
         }
-        Ok(item)
+        let Item::Sequence(tensors) = item else { return Ok(item) };
+        Sequence::new(self.reader, &tensors).tensors().map(Item::Sequence)
     }
 }

@@ -5,6 +5,8 @@ use std::cell::RefCell;
 use rustc_hash::{FxHashMap, FxHashSet};
 use sardonyx_ir::{Builder, DType, Dim, Error, Expr, Graph, Node, Op, Result, Tensor, Value, ensure};
 
+use super::lists::Request;
+
 /// The most elements that become symbols, and the most that an input may have for the host to compute with it.
 const MOST_SYMBOLS: i64 = 64;
 
@@ -42,6 +44,8 @@ pub(super) enum Cut {
     /// Its last answer is wanted on the host.
     Read,
     Settle,
+    /// It has requests for the host.
+    List,
 }
 
 /// Answers the reads of one segment.
@@ -67,6 +71,9 @@ pub(super) struct State {
     pub cut: Option<Cut>,
     /// Tensors whose nonzero elements have been found, each with their coordinates.
     pub found: Vec<[Value; 2]>,
+    /// The numbers of the inputs that are lists, and what the current instruction wants done with them.
+    pub lists: Vec<usize>,
+    pub requests: Vec<Request>,
     pub probes: Vec<Probe>,
     dims: FxHashMap<Value, Vec<Dim>>,
     tensors: FxHashMap<Value, Tensor>,
@@ -166,7 +173,7 @@ impl<'g> Reader<'g> {
         state.answers[state.asked - 1] = answer.value;
     }
 
-    fn cut(&self, cut: Cut) -> Error {
+    pub(super) fn cut(&self, cut: Cut) -> Error {
         self.state.borrow_mut().cut = Some(cut);
         Error::Internal("an operator did not pass the end of a segment on".into())
     }

@@ -5,7 +5,7 @@ use sardonyx_ir::{Dim, Expr, Result, bail};
 
 use super::entry::Held;
 use super::handover::{Handover, check_layers};
-use super::{End, Tracer};
+use super::{End, Sequence, Tracer};
 use crate::Item;
 use crate::code::{Instruction, Slot};
 
@@ -69,7 +69,7 @@ impl<'g> Tracer<'g> {
         let is_steady = |Change { slot, old, new }: &Change| {
             let same = |equal: fn(&Expr, &Expr) -> bool| {
                 let (old, new) = (old.tensors(), new.tensors());
-                old.len() == new.len() && old.iter().zip(new).all(|(old, new)| equal(old, new))
+                old.len() <= new.len() && old.iter().zip(new).all(|(old, new)| equal(old, new))
             };
             match Some(*slot) == condition {
                 true => same(|old, new| old.value == new.value || new.as_scalar() == Some(1.0)),
@@ -98,7 +98,9 @@ impl<'g> Tracer<'g> {
             let mut before = old.tensors().iter().copied();
             let held = match new {
                 Item::Tensor(x) if number == 0 => Item::Tensor(handover.trip_number(*x)?),
-                _ => new.map(|&x| handover.carry(x, before.next())),
+                _ => self
+                    .listed(&mut handover, new, old)
+                    .unwrap_or_else(|| new.map(|&x| handover.carry(x, before.next()))),
             };
             if self.model.code.instructions[head].inputs.contains(&Some(*slot)) {
                 held.tensors().iter().for_each(|held| handover.read_back(held));
@@ -107,12 +109,20 @@ impl<'g> Tracer<'g> {
             self.slots.remove(slot);
         }
         for (slot, item) in self.alive(head) {
-            let held = self.piled(&mut handover, slot, &item).unwrap_or_else(|| item.map(|&x| handover.keep(x)));
+            let held = self.piled(&mut handover, slot, &item).or_else(|| self.listed(&mut handover, &item, &item));
+            let held = held.unwrap_or_else(|| item.map(|&x| handover.keep(x)));
             handover.slots.push((slot, held));
         }
         self.builder.check()?;
         let (outputs, next) = handover.finish(self.entry, head, format!("{} starts its next trip", repeat.origin));
         Ok((outputs, End::Next(Box::new(next))))
+    }
+
+    /// Hands over a sequence as a list, if it is long or its length has changed.
+    fn listed(&self, handover: &mut Handover<'g>, new: &Item<Expr<'g>>, old: &Item<Expr<'g>>) -> Option<Item<Held>> {
+        let Item::Sequence(tensors) = new else { return None };
+        let request = Sequence::new(self.reader, tensors).to_list(old.tensors().len())?;
+        Some(Item::Sequence(vec![handover.request(request)]))
     }
 
     /// Hands over the pile in a slot, if this segment has added to it.

@@ -96,8 +96,8 @@ fn compile(programs: &[Program], capability: u32, text: &mut String) -> Result<(
     let mut seen = FxHashSet::default();
     for kernel in programs.iter().flat_map(Program::kernels) {
         if seen.insert(&kernel.source) {
-            let source = driver::Source { entry: &kernel.name, text: &kernel.source, headers: HEADERS };
-            let compiled = driver::compile(source, capability).map_err(|error| Error::Device(error.to_string()))?;
+            let source = driver::Source { entry: &kernel.name, text: &kernel.source };
+            let compiled = driver::compile(&[source], HEADERS, capability).map_err(|error| Error::Device(error.to_string()))?;
             if compiled.spilled_bytes() > 0 {
                 say!(text, "spills {} bytes a thread: {}", compiled.spilled_bytes(), kernel.name);
             }

@@ -99,7 +99,7 @@ impl Engine {
     /// Adds plans for multiples of this run's sizes, when a segment among several first gets other sizes. They are
     /// scaled together, those read from `inputs` too, since nothing says how they depend on each other.
     pub(super) fn compile_multiples(&self, link: Link, entry_symbols: usize, choice: &Choice, inputs: &[Register]) {
-        if !self.backend.compiles_kernels() || !choice.is_first_to_vary() || self.cache.plans(link).len() > 1 {
+        if !self.backend.compiles_kernels() || !choice.is_first_to_vary() || self.cache.menu(link).plans.len() > 1 {
             return;
         }
         let guesses = SCALES.map(|scale| choice.symbols.iter().map(|&size| scaled(size, scale)).collect::<Vec<_>>());
@@ -113,7 +113,7 @@ impl Engine {
     /// Adds plans for those guesses of all symbols that have none, and readies every plan of the entry for new sizes.
     /// A guess may not suit the model, so a failure here is no error: a run that meets its cause reports it.
     fn compile_ahead(&self, link: Link, guesses: Vec<Vec<i64>>, trace: impl Fn(&[i64]) -> Option<Segment>) {
-        let known = self.cache.plans(link);
+        let known = &self.cache.menu(link).plans;
         let mut kernels: FxHashSet<_> = known.iter().flat_map(|plan| plan.kernel_sources()).collect();
         let (most, enough_kernels) = (most_plans(), kernels.len() + ENOUGH_KERNELS);
         // The number of each plan's symbols, and its guards.
@@ -145,7 +145,7 @@ impl Engine {
                 self.cache.insert(link.entry, Arc::new(plan));
             }
         }
-        self.cache.plans(link).iter().for_each(|plan| plan.rehearse());
+        self.cache.menu(link).plans.iter().for_each(|plan| plan.rehearse());
     }
 }
 

@@ -9,6 +9,7 @@ use sardonyx_onnx::{Entry, Item};
 use smallvec::SmallVec;
 
 use super::ahead::Variation;
+use super::menu::Menu;
 use super::plan::{Choice, Plan};
 use super::{Destination, Value};
 
@@ -27,10 +28,10 @@ pub(super) struct Cache {
     clock: AtomicU64,
 }
 
-/// The plans of one entry, oldest first: while a plan is kept, no newer one takes its runs and changes their bits.
+/// What is kept for one entry.
 #[derive(Default)]
 pub(super) struct Stage {
-    plans: Mutex<Arc<[Arc<Plan>]>>,
+    menu: Mutex<Arc<Menu>>,
     variation: Mutex<Variation>,
 }
 
@@ -109,14 +110,14 @@ impl Cache {
         })
     }
 
-    pub fn plans(&self, link: Link) -> Arc<[Arc<Plan>]> {
-        self.stage(link).map(|stage| stage.plans()).unwrap_or_default()
+    pub fn menu(&self, link: Link) -> Arc<Menu> {
+        self.stage(link).map(|stage| stage.menu()).unwrap_or_default()
     }
 
     /// Notes a run's symbols. Gives those that vary between the entry's runs, if there are now more of them.
     pub fn widen(&self, link: Link, symbols: &[i64]) -> Option<Vec<usize>> {
         let stage = self.stage(link)?;
-        stage.variation.lock().widen(symbols, stage.plans().len())
+        stage.variation.lock().widen(symbols, stage.len())
     }
 
     pub fn touch(&self, plan: &Plan) {
@@ -128,35 +129,44 @@ impl Cache {
         let mut evicted = Vec::new();
         let mut stages = self.stages.lock();
         let stage = stages.entry(entry.clone()).or_default().clone();
-        let plans = stage.plans();
+        let plans = &stage.menu().plans;
         // Another thread may have compiled the same plan meanwhile.
         if !plans.iter().any(|known| known.repeats(&plan)) {
-            *stage.plans.lock() = plans.iter().cloned().chain([plan]).collect();
+            stage.set(plans.iter().cloned().chain([plan]).collect());
         }
         evicted.extend(evict(&[&stage], MOST_PLANS_PER_ENTRY));
         evicted.extend(evict(&stages.values().collect::<Vec<_>>(), MOST_PLANS));
-        stages.retain(|_, stage| !stage.plans.lock().is_empty());
+        stages.retain(|_, stage| stage.len() > 0);
         drop(stages);
     }
 }
 
 impl Stage {
-    fn plans(&self) -> Arc<[Arc<Plan>]> {
-        self.plans.lock().clone()
+    fn menu(&self) -> Arc<Menu> {
+        self.menu.lock().clone()
+    }
+
+    fn len(&self) -> usize {
+        self.menu.lock().plans.len()
+    }
+
+    fn set(&self, plans: Vec<Arc<Plan>>) {
+        *self.menu.lock() = Arc::new(Menu::new(plans));
     }
 }
 
 /// Takes out the plan that has gone unused for longest, if the stages have more than `most` together.
 fn evict(stages: &[&Arc<Stage>], most: usize) -> Option<Arc<Plan>> {
-    if stages.iter().map(|stage| stage.plans.lock().len()).sum::<usize>() <= most {
+    if stages.iter().map(|stage| stage.len()).sum::<usize>() <= most {
         return None;
     }
     let age = |plan: &Arc<Plan>| plan.last_used.load(Ordering::Relaxed);
-    let oldest =
-        stages.iter().filter_map(|stage| Some((stage, stage.plans().iter().min_by_key(|plan| age(plan))?.clone())));
+    let oldest = stages
+        .iter()
+        .filter_map(|stage| Some((stage, stage.menu().plans.iter().min_by_key(|plan| age(plan))?.clone())));
     let (stage, plan) = oldest.min_by_key(|(_, plan)| age(plan))?;
-    let others = stage.plans().iter().filter(|other| !Arc::ptr_eq(other, &plan)).cloned().collect();
-    *stage.plans.lock() = others;
+    let others = stage.menu().plans.iter().filter(|other| !Arc::ptr_eq(other, &plan)).cloned().collect();
+    stage.set(others);
     Some(plan)
 }
 
@@ -183,7 +193,7 @@ mod tests {
             .map(|number| {
                 let plan = plan(-number);
                 cache.insert(&entry, plan.clone());
-                cache.touch(&cache.plans(Link::new(&entry, &shortcut))[0]);
+                cache.touch(&cache.menu(Link::new(&entry, &shortcut)).plans[0]);
                 Arc::downgrade(&plan)
             })
             .collect();
@@ -196,6 +206,6 @@ mod tests {
         let (cache, entry) = (Cache::default(), Entry::default());
         cache.insert(&entry, plan(0));
         cache.insert(&entry, plan(0));
-        assert_eq!(cache.plans(Link::new(&entry, &Shortcut::default())).len(), 1);
+        assert_eq!(cache.menu(Link::new(&entry, &Shortcut::default())).plans.len(), 1);
     }
 }

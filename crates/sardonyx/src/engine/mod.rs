@@ -3,6 +3,8 @@
 mod ahead;
 mod backend;
 mod cache;
+mod lists;
+mod menu;
 mod plan;
 mod values;
 
@@ -11,6 +13,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use sardonyx_cuda::Gpu;
+use sardonyx_cuda::probe::mark;
 use sardonyx_ir::{Error, Graph, Result, Tensor, bail, ensure};
 use sardonyx_onnx::{End, Item, Layout, Model, Next, Source};
 use smallvec::SmallVec;
@@ -76,16 +79,15 @@ fn layouts(inputs: &[Value]) -> Vec<Item<Layout<'_>>> {
 }
 
 impl Engine {
-    pub fn new(model: Model, gpu: Option<Gpu>, use_tf32: bool) -> Result<Self> {
-        refuse_if_unable(&model)?;
+    pub fn new(model: Model, gpu: Option<Gpu>, use_tf32: bool) -> Self {
         let draws = AtomicU64::new(if model.is_seeded() { 0 } else { RandomState::new().hash_one(()) });
-        Ok(Self {
+        Self {
             model,
             backend: Backend::new(gpu, use_tf32),
             cache: Cache::default(),
             draws,
             has_foreseen: false.into(),
-        })
+        }
     }
 
     pub fn model(&self) -> &Model {
@@ -97,9 +99,11 @@ impl Engine {
     ///
     /// Only the last segment writes to the caller's buffers, so they may be those of inputs.
     pub fn run(&self, inputs: &[Value], outputs: &[Destination], cancelled: &dyn Fn() -> bool) -> Result<Vec<Value>> {
+        mark("begin");
         let mut registers: Registers = inputs.iter().flat_map(Item::tensors).map(Register::Given).collect();
         registers.push(self.draw());
         let start = self.start(inputs, outputs, &registers)?;
+        mark("start");
         let mut chosen;
         let mut choice = match &start.choice {
             Some(choice) => choice,
@@ -139,6 +143,7 @@ impl Engine {
         }
         let wanted = outputs.iter().map(|output| !matches!(output, Destination::Skip)).collect();
         let (entry, symbols) = self.model.enter(&layouts(inputs), wanted)?;
+        mark("enter");
         let mut start = Start { signature, entry, stage: Default::default(), symbols, choice: None };
         start.choice = Some(self.choose(start.link(), &start.symbols, registers)?)
             .filter(|choice| choice.plan.depends_only_on_sizes());
@@ -154,19 +159,20 @@ impl Engine {
 
     /// The plan that suits these symbols and inputs, which is compiled if there is none yet.
     fn choose(&self, link: Link, symbols: &[i64], inputs: &Registers) -> Result<Choice> {
-        for plan in self.cache.plans(link).iter() {
+        for plan in self.cache.menu(link).candidates(symbols) {
+            mark("menu");
             if let Some(choice) = Choice::new(plan, symbols, inputs)? {
                 self.cache.touch(plan);
+                mark("choice");
                 return Ok(choice);
             }
         }
         let segment = self.model.trace(link.entry, symbols, &|graph| plan::evaluate(graph, inputs))?;
         tracing::debug!(nodes = segment.graph.nodes.len(), ?symbols, "compiling a plan");
-        let sizes = segment.graph.sizes.clone();
         let compiled = self.backend.compile(&segment.graph, &|| self.foresee(&segment))?;
         let plan = Arc::new(Plan::new(segment, compiled, &self.backend)?);
         self.cache.insert(link.entry, plan.clone());
-        Ok(Choice::with_symbols(plan, sizes.hints()))
+        Ok(Choice::as_traced(plan))
     }
 
     /// Runs a segment that is not the last, and gives the next one's inputs.
@@ -174,11 +180,13 @@ impl Engine {
         self.backend.bring_near(&choice.plan, &mut inputs)?;
         let destinations: List<&Destination> = choice.plan.destinations.iter().collect();
         let outputs = self.backend.run(choice, &mut inputs, &destinations)?;
-        let mut take = |number: usize| std::mem::replace(&mut inputs[number], Register::Pile(Vec::new()));
+        let mut stepped = lists::take_steps(next, &choice.symbols, &mut inputs, &outputs)?;
+        let take = |register: &mut Register<'a>| std::mem::replace(register, Register::Pile(Vec::new()));
         let hand_over = |source: &Source| match *source {
-            Source::Input(number) => Ok(take(number)),
+            Source::Input(number) => Ok(take(&mut inputs[number])),
             Source::Output(number) => Ok(Register::Made(outputs[number].clone())),
-            Source::Pile { below, top } => Register::pile(below.map(&mut take), &outputs[top]),
+            Source::Pile { below, top } => Register::pile(below.map(|below| take(&mut inputs[below])), &outputs[top]),
+            Source::ListStep(number) => Ok(take(&mut stepped[number])),
         };
         next.inputs.iter().map(hand_over).chain([Ok(self.draw())]).collect()
     }
@@ -224,6 +232,7 @@ impl Engine {
             destinations.extend(result.tensors().iter().map(|_| destination));
         }
         let mut made = self.backend.run(choice, inputs, &destinations)?.into_iter();
+        mark("end");
         let mut next = |_: &usize| made.next().ok_or_else(|| Error::Internal("a segment lacks an output".into()));
         results.iter().map(|result| result.try_map(&mut next)).collect()
     }

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use sardonyx_ir::{
     DType, Dim, Evaluation, Formulas, Graph, Guard, Line, Op, Result, Tensor, Worksheet, WorksheetBuilder,
 };
-use sardonyx_onnx::{End, Layout, Segment, Source};
+use sardonyx_onnx::{End, Layout, Segment};
 
 use super::backend::{Backend, Compiled};
 use super::cache::Shortcut;
@@ -102,8 +102,7 @@ impl Plan {
         let mut destinations = Vec::new();
         if let End::Next(next) = &end {
             destinations.resize(graph.outputs.len(), backend.own_memory());
-            for source in &next.inputs {
-                let &Source::Pile { top, .. } = source else { continue };
+            for top in next.gathered() {
                 let layer = &graph[graph.outputs[top]];
                 destinations[top] = backend.memory_for_layer(layer.dtype, graph.sizes.hint(layer.count()) as usize);
             }

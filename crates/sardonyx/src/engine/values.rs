@@ -1,5 +1,7 @@
 //! The values that go into a run, come out of it, and pass between its segments.
 
+use std::sync::Arc;
+
 use sardonyx_cuda::{DeviceTensor, Input};
 use sardonyx_ir::{DType, Result, Tensor, bail};
 use sardonyx_onnx::Item;
@@ -34,7 +36,7 @@ pub enum Destination {
 /// Chooses `Host`, `Device` or `Into` for the output of this position, type and shape.
 #[derive(Clone)]
 #[allow(clippy::type_complexity, reason = "this is its name")]
-pub struct Supplier(pub std::sync::Arc<dyn Fn(usize, DType, &[usize]) -> Result<Destination> + Send + Sync>);
+pub struct Supplier(pub Arc<dyn Fn(usize, DType, &[usize]) -> Result<Destination> + Send + Sync>);
 
 impl std::fmt::Debug for Supplier {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -83,6 +85,8 @@ pub(super) enum Register<'a> {
     Made(Data),
     /// What a loop has gathered so far. The layers are joined along their first axis when a segment reads them.
     Pile(Vec<Data>),
+    /// A sequence that plans don't know tensor by tensor.
+    List(Vec<Arc<Data>>),
     /// What random operators start from. Most segments never read it, so it is no tensor until one does.
     Draw(u64),
 }
@@ -103,7 +107,7 @@ impl Register<'_> {
         match self {
             Self::Given(data) => Some(data),
             Self::Made(data) => Some(data),
-            Self::Pile(_) | Self::Draw(_) => None,
+            Self::Pile(_) | Self::List(_) | Self::Draw(_) => None,
         }
     }
 
@@ -112,6 +116,7 @@ impl Register<'_> {
             Self::Given(data) => data.to_host(),
             Self::Made(data) => data.to_host(),
             Self::Pile(layers) => join_on_host(layers),
+            Self::List(_) => bail!(Internal, "a list is taken for a tensor"),
             Self::Draw(number) => Ok(Tensor::scalar(*number)),
         }
     }
