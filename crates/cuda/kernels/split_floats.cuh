@@ -1,0 +1,44 @@
+// True float32 products on tensor cores, which see only the TF32 part of a float.
+//
+// Each operand is a TF32 part and a rest, and the two products of a part with a rest correct that of the parts. Tensor
+// cores round their sums towards zero, a bias that would grow layer by layer. So chains of the parts' products are kept
+// short and summed outside them, and both splits lean the other way.
+#pragma once
+#include "types.cuh"
+
+#ifndef LEAN
+#define LEAN 0x1p-11f
+#endif
+#ifndef AWAY
+#define AWAY 0x1fff
+#endif
+
+inline constexpr u32 TF32_BITS = 0xffffe000;
+
+// The left operand of `mma` or `wgmma`. Its parts are rounded, so that the product of the two rests, which is left out,
+// has either sign.
+struct SplitFloats {
+  u32 parts[4], rests[4];
+
+  __device__ __forceinline__ void set(const u32 (&words)[4]) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      const float value = __uint_as_float(words[i]);
+      // Rounding towards zero keeps the largest floats finite.
+      parts[i] = __float_as_uint(__fmaf_rz(value, LEAN, value)) & TF32_BITS;
+      rests[i] = __float_as_uint(value - __uint_as_float(parts[i]));
+    }
+  }
+};
+
+// The right operand is its own part, as the tensor cores cut it. Its rest is rounded away from zero, where that can't
+// overflow.
+__device__ __forceinline__ u32 tf32_rest(u32 word) {
+  const float value = __uint_as_float(word);
+  return __float_as_uint(value - __uint_as_float(word & TF32_BITS)) + (fabsf(value) < 0x1p127f ? AWAY : 0);
+}
+
+// An infinite operand makes the correction NaN, and leaves the right answer in the sum of the parts.
+__device__ __forceinline__ float corrected(float sum, float correction) {
+  return fabsf(sum) <= 3.4028235e38f ? sum + correction : sum;
+}
