@@ -12,14 +12,15 @@ pub(crate) fn run_cell(cell: &Cell, inputs: Vec<Source>, shape: &[usize]) -> Res
     let [steps, batch, layers, hidden] = [shape[1], shape[2], shape[3], shape[4]];
     let (formula, count) = (Plan::new(&cell.formula)?, batch * hidden);
     let (initial, weights) = (inputs[0].to_tensor()?, inputs[1].to_tensor()?);
-    let width = weights.count() / (layers * hidden);
+    let pitch = hidden.next_multiple_of(Cell::ROW_MULTIPLE);
+    let width = weights.count() / (layers * pitch);
     let operands =
         inputs.into_iter().skip(2).map(|operand| operand.into_strided(&shape[1..])).collect::<Result<Vec<_>>>()?;
 
     let mut histories: Vec<Vec<Source>> = vec![Vec::new(); shape[0]];
     for (layer, &is_backwards) in cell.backwards.iter().enumerate() {
         let transposed =
-            Source::view(&weights, (layer * width * hidden) as isize, &[hidden, width], &[1, hidden as isize]);
+            Source::view(&weights, (layer * width * pitch) as isize, &[hidden, width], &[1, pitch as isize]);
         let state = |number: usize| {
             Source::view(&initial, ((number * layers + layer) * count) as isize, &[count], &[1]).to_tensor()
         };

@@ -2,18 +2,8 @@
 // of the hidden units, keeps as much of their weights in registers as fits, and has the whole hidden state in shared
 // memory.
 #pragma once
+#include "cell_layers.cuh"
 #include "reduce.cuh"
-
-// An operand `[steps, batch, layers, hidden]` with any strides.
-template <class T>
-struct CellOperand {
-  const T* data;
-  i64 strides[4];
-
-  INLINE T operator()(const i64 (&at)[4]) const {
-    return data[at[0] * strides[0] + at[1] * strides[1] + at[2] * strides[2] + at[3] * strides[3]];
-  }
-};
 
 // A team hands the hidden state on from step to step. `kSplit` neighbouring threads share the sums of one unit.
 struct OneBlock {
@@ -97,28 +87,24 @@ struct PlainProducts {
 };
 
 // A thread has one unit in each of `Rounds`, and applies the formula for one of the `Sequences`.
-template <class T, class Team, template <class> class Multiplier, int States, int Products, int Operands, int Hidden,
-          int Threads, int Rounds, int Sequences, int Held, int Gap>
+template <class Layers, class Team, template <class> class Multiplier, int Threads, int Rounds, int Sequences, int Held,
+          int Gap>
 struct Cell {
-  using Element = T;
-  static constexpr int kProducts = Products, kThreads = Threads, kRounds = Rounds, kSequences = Sequences, kHeld = Held;
+  using Element = typename Layers::Element;
+  using T = Element;
+  static constexpr int kStates = Layers::kStates, kProducts = Layers::kProducts, kHidden = Layers::kHidden;
+  static constexpr int kThreads = Threads, kRounds = Rounds, kSequences = Sequences, kHeld = Held;
   static constexpr int kSplit = Team::kSplit, kLanes = 16 / sizeof(T);
-  static constexpr int kTerms = (Hidden + kSplit * kLanes - 1) / (kSplit * kLanes), kUnits = Rounds * Threads / kSplit;
+  static constexpr int kTerms = (kHidden + kSplit * kLanes - 1) / (kSplit * kLanes), kUnits = Rounds * Threads / kSplit;
   // A sequence's state in shared memory. A gap after it puts the next in other banks.
   static constexpr int kRow = (Team::kBlocks * kUnits + 4 * kSplit - 1) / (4 * kSplit) * (4 * kSplit) + Gap;
 
-  // `initial` is `[States, layers, batch, Hidden]`, `weights` `[layers, Products, Hidden, Hidden]` and `result`
-  // `[States, steps, batch, layers, Hidden]`. `backwards` has a bit for each layer.
-  T* result;
-  const T *initial, *weights;
-  i64 steps, batch, layers;
-  u32 backwards;
-  bool are_weights_constant;
+  const Layers all;
   // The layer and the sequences at hand.
   u32 job = blockIdx.x / Team::kBlocks;
 
-  INLINE i64 layer() const { return job % layers; }
-  INLINE i64 first_sequence() const { return job / layers * Sequences; }
+  INLINE i64 layer() const { return job % all.layers; }
+  INLINE i64 first_sequence() const { return job / all.layers * Sequences; }
   static INLINE int own_sequence() { return threadIdx.x % Sequences; }
   static INLINE int unit(int round) {
     return blockIdx.x % Team::kBlocks * kUnits + (round * Threads + threadIdx.x) / kSplit;
@@ -126,33 +112,21 @@ struct Cell {
 
   // Units and sequences past the end repeat the last one, and are not stored.
   INLINE T start(int state, int sequence, int unit) const {
-    const i64 row = (state * layers + layer()) * batch + min(first_sequence() + sequence, batch - 1);
-    return initial[row * Hidden + min(unit, Hidden - 1)];
+    return all.initial_row(state, min(first_sequence() + sequence, all.batch - 1), layer())[min(unit, kHidden - 1)];
   }
 
   // Zeros past the end of a row.
   INLINE Vector<T, kLanes> load_weights(int unit, int product, int place) const {
-    const T* const row = weights + ((layer() * Products + product) * Hidden + min(unit, Hidden - 1)) * Hidden;
-    if constexpr (Hidden % (kSplit * kLanes) == 0) return load<kLanes>(row + place);
-    Vector<T, kLanes> terms = {};
-    if constexpr (Hidden % kLanes == 0) {
-      if (place < Hidden) terms = load<kLanes>(row + place);
-    } else {
-      for (int lane = 0; lane < kLanes; ++lane) {
-        if (place + lane < Hidden) terms.at[lane] = row[place + lane];
-      }
-    }
-    return terms;
+    const bool is_inside = Layers::kPitch % (kSplit * kLanes) == 0 || place < Layers::kPitch;
+    return is_inside ? load<kLanes>(all.weight_row(layer(), product, unit) + place) : Vector<T, kLanes>{};
   }
 
-  // A unit's values are its states, products and operands. `fetch(values, at)` loads the operands, and
-  // `formula(values)` replaces the states by the next ones.
   template <class Fetch, class Formula>
   INLINE void run(Fetch fetch, Formula formula) {
     release_dependents();
-    if (!are_weights_constant) wait_for_inputs();
+    if (!all.are_weights_constant) wait_for_inputs();
     if constexpr (Team::kIsPersistent) {
-      for (; first_sequence() < batch; job += gridDim.x / Team::kBlocks) run_job(fetch, formula);
+      for (; first_sequence() < all.batch; job += gridDim.x / Team::kBlocks) run_job(fetch, formula);
     } else {
       run_job(fetch, formula);
     }
@@ -166,46 +140,44 @@ struct Cell {
     // Steps take turns at two copies of the hidden state, so that one wait a step is enough.
     T* const hidden = reinterpret_cast<T*>(dynamic_shared());
     for (int i = threadIdx.x; i < Sequences * kRow; i += Threads) {
-      hidden[i] = i % kRow < Hidden ? start(0, i / kRow, i % kRow) : T(0);
+      hidden[i] = i % kRow < kHidden ? start(0, i / kRow, i % kRow) : T(0);
       hidden[Sequences * kRow + i] = T(0);
     }
-    T states[Rounds][States];
-    for (int i = 0; i < Rounds * States; ++i) {
-      states[i / States][i % States] = start(i % States, own_sequence(), unit(i / States));
+    T states[Rounds][kStates];
+    for (int i = 0; i < Rounds * kStates; ++i) {
+      states[i / kStates][i % kStates] = start(i % kStates, own_sequence(), unit(i / kStates));
     }
     Team team;
     team.start(Team::kBlocks * kUnits * Sequences * sizeof(T));
 
     const i64 own_layer = layer(), first = first_sequence(), sequence = first + own_sequence();
-    const int direction = backwards >> own_layer & 1 ? -1 : 1;
-    const auto row = [&](int state, i64 time, i64 sequence) {
-      return result + (((state * steps + time) * batch + sequence) * layers + own_layer) * Hidden;
-    };
-    for (i64 step = 0; step < steps; ++step) {
-      const i64 time = direction < 0 ? steps - 1 - step : step;
+    const i64 batch = all.batch;
+    for (i64 step = 0; step < all.steps; ++step) {
+      const i64 time = all.time(own_layer, step);
       T* const current = hidden + (step & 1) * Sequences * kRow;
 #pragma unroll 1
       for (int round = 0; round < Rounds; ++round) {
-        T values[States + Products + Operands];
-        const i64 at[4] = {time, min(sequence, batch - 1), own_layer, min(unit(round), Hidden - 1)};
+        T values[Layers::kValues];
+        const i64 at[4] = {time, min(sequence, batch - 1), own_layer, min(unit(round), kHidden - 1)};
         fetch(values, at);
         if (round == 0) {
-          team.template wait<Sequences, Hidden, kRow, Threads>(
-              step, current, [&](int s) { return row(0, time - direction, min(first + s, batch - 1)); });
+          team.template wait<Sequences, kHidden, kRow, Threads>(step, current, [&](int s) {
+            return all.result_row(0, all.time(own_layer, step - 1), min(first + s, batch - 1), own_layer);
+          });
         }
-        multiplier.multiply(*this, round, current, values + States);
-        for (int s = 0; s < States; ++s) values[s] = states[round][s];
+        multiplier.multiply(*this, round, current, values + kStates);
+        for (int s = 0; s < kStates; ++s) values[s] = states[round][s];
         formula(values);
         T* const next = hidden + ((~step & 1) * Sequences + own_sequence()) * kRow + unit(round);
-        team.template share<Sequences>(step + 1, next, unit(round) < Hidden ? values[0] : T(0));
-        const bool is_stored = threadIdx.x % kSplit < Sequences && sequence < batch && unit(round) < Hidden;
+        team.template share<Sequences>(step + 1, next, unit(round) < kHidden ? values[0] : T(0));
+        const bool is_stored = threadIdx.x % kSplit < Sequences && sequence < batch && unit(round) < kHidden;
 #pragma unroll
-        for (int s = 0; s < States; ++s) {
+        for (int s = 0; s < kStates; ++s) {
           states[round][s] = values[s];
-          if (is_stored) Team::keep(row(s, time, sequence) + at[3], values[s]);
+          if (is_stored) Team::keep(all.result_row(s, time, sequence, own_layer) + at[3], values[s]);
         }
       }
     }
-    team.finish(steps);
+    team.finish(all.steps);
   }
 };

@@ -115,32 +115,23 @@ struct MmaProduct {
     }
   }
 
-  // The grid has a block for each tile.
-  template <class Operand, class Epilogue>
-  __device__ __forceinline__ void run(const Operand& a, DenseRows<Weight> b, Epilogue epilogue) const {
-    release_dependents();
-    const Corner at = tile_corner(blockIdx.x, (m - 1u) / Rows + 1, (n - 1u) / Columns + 1);
-    const int top = at.row * Rows, left = at.column * Columns, steps = (k - 1u) / depth + 1;
-    const auto copy_a = [&](int step) { copy<Rows>(shared.stages[step % Stages].a, a.for_column(left), top, m, step); };
+  // Leaves the tile at `top` and `left` in `shared.sums`. It calls `wait` before it reads `a`, and `started` once the
+  // first copies are under way.
+  template <class A, class B, class Wait, class Started>
+  __device__ __forceinline__ void sum_tile(const A& a, const B& b, int top, int left, Wait wait,
+                                           Started started) const {
+    const int steps = (k - 1u) / depth + 1;
+    const auto copy_a = [&](int step) { copy<Rows>(shared.stages[step % Stages].a, a, top, m, step); };
     const auto copy_b = [&](int step) { copy<Columns>(shared.stages[step % Stages].b, b, left, n, step); };
 #pragma unroll 1
     for (int step = 0; step < min(Stages - 1, steps); ++step) copy_b(step);
-    wait_for_inputs();
+    wait();
 #pragma unroll 1
     for (int step = 0; step < Stages - 1; ++step) {
       if (step < steps) copy_a(step);
       commit_copies();
     }
-
-    constexpr int rounds = (pieces - 1) / threads + 1, ahead = rounds < 4 ? rounds : 4;
-    Pending<Epilogue> pending[ahead];
-    const auto start = [&](int slot, int round) {
-      const u32 piece = round * threads + threadIdx.x;
-      const int row = piece < pieces ? top + piece / (Columns / V) : m;
-      pending[slot].template start<V>(epilogue, row, left + piece % (Columns / V) * V, m, n);
-    };
-#pragma unroll
-    for (int i = 0; i < ahead; ++i) start(i, i);
+    started();
 
     Sums sums = {}, corrections = {};
 #pragma unroll 1
@@ -154,6 +145,26 @@ struct MmaProduct {
     __syncthreads();
     share(sums, corrections);
     __syncthreads();
+  }
+
+  // The grid has a block for each tile.
+  template <class Operand, class Epilogue>
+  __device__ __forceinline__ void run(const Operand& a, DenseRows<Weight> b, Epilogue epilogue) const {
+    release_dependents();
+    const Corner at = tile_corner(blockIdx.x, (m - 1u) / Rows + 1, (n - 1u) / Columns + 1);
+    const int top = at.row * Rows, left = at.column * Columns;
+    constexpr int rounds = (pieces - 1) / threads + 1, ahead = rounds < 4 ? rounds : 4;
+    Pending<Epilogue> pending[ahead];
+    const auto start = [&](int slot, int round) {
+      const u32 piece = round * threads + threadIdx.x;
+      const int row = piece < pieces ? top + piece / (Columns / V) : m;
+      pending[slot].template start<V>(epilogue, row, left + piece % (Columns / V) * V, m, n);
+    };
+    const auto start_first = [&] {
+#pragma unroll
+      for (int i = 0; i < ahead; ++i) start(i, i);
+    };
+    sum_tile(a.for_column(left), b, top, left, [] { wait_for_inputs(); }, start_first);
 
 #pragma unroll 1
     for (int round = 0; round < rounds; round += ahead) {

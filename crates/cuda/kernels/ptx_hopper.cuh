@@ -71,6 +71,9 @@ __device__ __forceinline__ void fence_barrier_init() {
 // Goes between a thread's stores to shared memory and the barrier after which `wgmma` reads them.
 __device__ __forceinline__ void fence_async_reads() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
 
+// Orders the copy engine's next loads after the plain accesses, to any memory, that this thread has synchronized with.
+__device__ __forceinline__ void fence_async_copies() { asm volatile("fence.proxy.async;" ::: "memory"); }
+
 // Barriers 1 to 15 among `threads` threads of the block, counting those that wait and those that only arrive.
 __device__ __forceinline__ void sync_named(u32 id, u32 threads) {
   asm volatile("bar.sync %0, %1;" ::"r"(id), "r"(threads) : "memory");

@@ -16,6 +16,11 @@ pub struct Cell {
     pub backwards: Vec<bool>,
 }
 
+impl Cell {
+    /// The node's weights have zeros after each row up to a multiple of this, so that kernels read whole vectors.
+    pub const ROW_MULTIPLE: usize = 4;
+}
+
 /// The next states from the states, the products and the operands of a step.
 pub type CellFormula<'a> = &'a dyn for<'c> Fn(&[Expr<'c>], &[Expr<'c>], &[Expr<'c>]) -> Vec<Expr<'c>>;
 
@@ -46,6 +51,7 @@ impl Builder {
         let next = formula(&inputs[..states], &inputs[states..states + products], &inputs[states + products..]);
         inner.check()?;
         let cell = Cell { formula: Arc::new(inner.graph(&next)), backwards: backwards.to_vec() };
+        let weights = weights.pad(3, 0, hidden.next_multiple_of(Cell::ROW_MULTIPLE) - hidden, 0.0);
         let shape = [&[Dim::from(states)], &operands[0].shape()[..]].concat();
         Ok(self.add(Op::Cell(cell), &[&[initial, weights], operands].concat(), initial.dtype(), &shape))
     }

@@ -1,9 +1,10 @@
-//! Recurrent layers (`kernels/cell.cuh`): one launch for a whole sequence, with the step's formula spliced in.
+//! Recurrent layers whose weights stay in the registers of a team of blocks, through `kernels/cell.cuh`.
 
-use sardonyx_compiler::{Group, Opaque, Strided};
-use sardonyx_ir::{Cell, DType, Graph, Op, Result, Unary, Value, bail};
+use sardonyx_compiler::Group;
+use sardonyx_ir::DType;
 
-use crate::codegen::{Geometry, Writer, computed_type, function, literal, stored_type};
+use super::Layers;
+use crate::codegen::{Geometry, Writer};
 use crate::lower::Lowering;
 use crate::program::Target;
 
@@ -23,12 +24,6 @@ const WORKING_REGISTERS: usize = 80;
 const MOST_WEIGHT_REGISTERS: usize = 144;
 /// Shared memory that every supported GPU has.
 const MOST_SHARED_BYTES: usize = 96 << 10;
-
-pub(super) fn opaque(graph: &Graph, value: Value) -> Opaque {
-    let (dense, strided) = graph[value].inputs.split_at(2);
-    let reads = dense.iter().copied().chain(strided.iter().map(|&operand| Strided::of(graph, operand).base)).collect();
-    Opaque { reads, ..Opaque::default() }
-}
 
 /// How a layer's work is shared out, as the parameters of the kernels' `Cell`.
 struct Team {
@@ -89,7 +84,7 @@ impl Team {
 }
 
 /// How a batch is shared out among teams.
-struct Schedule {
+pub(super) struct Schedule {
     team: Team,
     /// Those that a team takes together.
     sequences: usize,
@@ -99,8 +94,8 @@ struct Schedule {
 
 impl Schedule {
     /// Sequences share a team only when there are too few multiprocessors to give each its own.
-    fn choose(graph: &Graph, anchor: Value, products: usize, hidden: usize, target: Target) -> Self {
-        let (dtype, batch, layers) = (graph[anchor].dtype, graph[anchor].shape[2], graph[anchor].shape[3]);
+    pub fn choose(all: &Layers, target: Target) -> Self {
+        let &Layers { graph, dtype, products, hidden, batch, layers, .. } = all;
         let fits = |team: &Team, sequences: usize| {
             graph.sizes.at_most(batch.div_ceil(sequences) * layers, team.at_once(target))
         };
@@ -119,78 +114,38 @@ impl Schedule {
         team.is_grid |= team.blocks == MOST_CLUSTERED && !fits(&team, sequences);
         Self { team, sequences, is_tiled }
     }
-}
 
-pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, cell: &Cell) -> Result<()> {
-    let (graph, node, target) = (lowering.graph, &lowering.graph[anchor], lowering.target);
-    let sizes = [node.shape[0], graph[node.inputs[1]].shape[1], node.shape[4]];
-    let ([states, products, hidden], operands) = (sizes.map(|size| graph.sizes.fix(size) as usize), &node.inputs[2..]);
-    let [steps, batch, layers] = [1, 2, 3].map(|axis| node.shape[axis]);
-    let Schedule { team, sequences, is_tiled } = Schedule::choose(graph, anchor, products, hidden, target);
-    let Team { blocks, is_grid, threads, rounds, held, .. } = team;
-    let (multiplier, gap) = if is_tiled { ("TensorProducts", TILED_GAP) } else { ("PlainProducts", 0) };
-
-    let (kind, header) = team.source();
-    if is_grid {
+    pub fn launch(self, lowering: &mut Lowering, group: &Group, all: &Layers) {
+        let (Self { team, sequences, is_tiled }, target) = (self, lowering.target);
+        let Team { blocks, is_grid, threads, rounds, held, .. } = team;
+        let (multiplier, gap) = if is_tiled { ("TensorProducts", TILED_GAP) } else { ("PlainProducts", 0) };
+        let (kind, header) = team.source();
+        if is_grid {
+            let mut writer = Writer::new(lowering, group);
+            writer.include(header);
+            let result = writer.pointer(all.value);
+            let count = writer.long(all.steps * all.batch * all.layers * all.hidden);
+            let geometry = Geometry::new((target.multiprocessors as usize).into(), MOST_THREADS as u32);
+            writer.launch("cell_marks", geometry, &format!("mark_missing({result}, {count});"));
+        }
         let mut writer = Writer::new(lowering, group);
         writer.include(header);
-        let (result, count) = (writer.pointer(anchor), writer.long(steps * batch * layers * hidden));
-        let geometry = Geometry::new((target.multiprocessors as usize).into(), MOST_THREADS as u32);
-        writer.launch("cell_marks", geometry, &format!("mark_missing({result}, {count});"));
-    }
-    let mut writer = Writer::new(lowering, group);
-    writer.include(header);
-    if is_tiled {
-        writer.include("cell_mma.cuh");
-    }
-    writer.flops = steps * batch * layers * (2 * products * hidden * hidden);
-    let (element, mut fetch) = (stored_type(node.dtype), String::new());
-    for (&operand, number) in operands.iter().zip(states + products..) {
-        let view = Strided::of(graph, operand);
-        let strides: Vec<String> = view.strides.iter().map(|&stride| writer.long(stride)).collect();
-        let (data, strides) = (writer.operand(&view), strides.join(", "));
-        fetch += &format!("  values[{number}] = CellOperand<{element}>{{{data}, {{{strides}}}}}(at);\n");
-    }
-    let pointers = [anchor, node.inputs[0], node.inputs[1]].map(|value| writer.pointer(value)).join(", ");
-    let sizes = [steps, batch, layers].map(|size| writer.long(size)).join(", ");
-    let backwards = cell.backwards.iter().rfold(0, |bits, &is_backwards| 2 * bits + u32::from(is_backwards));
-    let body = format!(
-        "Cell<{element}, {kind}, {multiplier}, {states}, {products}, {}, {hidden}, {threads}, {rounds}, {sequences}, \
-         {held}, {gap}> cell{{{pointers}, {sizes}, {backwards}, {}}};\n\
-         cell.run([=](auto& values, const auto& at) {{\n{fetch}}}, [](auto& values) {{\n{}}});",
-        operands.len(),
-        writer.is_weight(node.inputs[1]),
-        statements(&cell.formula)?
-    );
-    let teams = if is_grid { team.at_once(target).into() } else { batch.div_ceil(sequences) * layers };
-    let geometry = Geometry {
-        shared_bytes: (sequences * team.shared_bytes(node.dtype, gap)) as u32,
-        cluster: if is_grid { 1 } else { blocks as u32 },
-        is_cooperative: is_grid,
-        resident_blocks: 1,
-        ..Geometry::new(teams * blocks, threads as u32)
-    };
-    writer.launch("cell", geometry, &body);
-    Ok(())
-}
-
-/// The formula on one element, which leaves its outputs in its first inputs.
-fn statements(formula: &Graph) -> Result<String> {
-    let mut text = String::new();
-    for (number, node) in formula.nodes.iter().enumerate() {
-        let operands: Vec<String> = node.inputs.iter().map(|input| format!("v{}", input.0)).collect();
-        let value = match &node.op {
-            Op::Input(number) => format!("values[{number}]"),
-            Op::Constant(tensor) => literal(node.dtype, tensor.floats()[0]),
-            Op::Reindex(_) => operands[0].clone(),
-            Op::Select => format!("{} ? {} : {}", operands[0], operands[1], operands[2]),
-            // A division would branch, and so keep the gates from overlapping. The absolute error is the same.
-            Op::Unary(Unary::Sigmoid) if node.dtype == DType::F32 => format!("quick::sigmoid({})", operands[0]),
-            Op::Unary(_) | Op::Binary(_) => format!("{}({})", function(&node.op), operands.join(", ")),
-            op => bail!(Internal, "a cell's formula holds {op:?}"),
+        if is_tiled {
+            writer.include("cell_mma.cuh");
+        }
+        let body = format!(
+            "{}Cell<Layers, {kind}, {multiplier}, {threads}, {rounds}, {sequences}, {held}, {gap}> cell{{layers}};\n{}",
+            all.declaration(&mut writer),
+            all.run(&mut writer)
+        );
+        let teams = if is_grid { team.at_once(target).into() } else { all.batch.div_ceil(sequences) * all.layers };
+        let geometry = Geometry {
+            shared_bytes: (sequences * team.shared_bytes(all.dtype, gap)) as u32,
+            cluster: if is_grid { 1 } else { blocks as u32 },
+            is_cooperative: is_grid,
+            resident_blocks: 1,
+            ..Geometry::new(teams * blocks, threads as u32)
         };
-        text += &format!("  const {} v{number} = {value};\n", computed_type(node.dtype));
+        writer.launch("cell", geometry, &body);
     }
-    let assign = |(state, output): (usize, &Value)| format!("  values[{state}] = v{};\n", output.0);
-    Ok(text + &formula.outputs.iter().enumerate().map(assign).collect::<String>())
 }
