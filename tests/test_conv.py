@@ -1,6 +1,6 @@
 """Conv and ConvTranspose against onnxruntime. The operands are small integers, so every kernel's sums are exact."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
@@ -17,18 +17,23 @@ class Case:
     attributes: dict[str, object] = field(default_factory=dict)
     operator: str = "Conv"
     weights_vary: bool = False
+    channels_last: bool = False
+    """Whether the model takes `x` with its channels last, as a convolution in a network does."""
 
     def model(self, w: np.ndarray, b: np.ndarray) -> onnx.ModelProto:
         tensor = f"{spell(w.dtype)}[{', '.join('?' * w.ndim)}]"
         inputs = f"{tensor} x" + f", {spell(w.dtype)}{list(w.shape)} w" * self.weights_vary
         weights = {"b": b} if self.weights_vary else {"w": w, "b": b}
-        made = model(f"({inputs}) => ({tensor} y)", f"y = {self.operator}(x, w, b)", opset=22, **weights)
-        made.graph.node[0].attribute.extend(onnx.helper.make_attribute(*pair) for pair in self.attributes.items())
+        order = [0, w.ndim - 1, *range(1, w.ndim - 1)] if self.channels_last else list(range(w.ndim))
+        nodes = f"t = Transpose<perm = {order}>(x) y = {self.operator}(t, w, b)"
+        made = model(f"({inputs}) => ({tensor} y)", nodes, opset=22, **weights)
+        made.graph.node[1].attribute.extend(onnx.helper.make_attribute(*pair) for pair in self.attributes.items())
         return made
 
     def check(self, backend: Backend, random: np.random.Generator, dtype: np.dtype, **options: int) -> None:
         filters = self.w[0] if self.operator == "Conv" else self.w[1] * int(str(self.attributes.get("group", 1)))
         x, w, b = (integers(random, *shape) for shape in (self.x, self.w, (filters,)))
+        x = np.moveaxis(x, 1, -1).copy() if self.channels_last else x
         feeds = {"x": x} | ({"w": w} if self.weights_vary else {})
         session = backend.open(self.model(w.astype(dtype), b.astype(dtype)), **options)
         [got] = session.run(None, {name: array.astype(dtype) for name, array in feeds.items()})
@@ -83,6 +88,10 @@ CASES = {
     "many pixels": Case((1, 8, 45, 40), (40, 8, 2, 2)),
     "patches of few channels": Case((5, 8, 47, 53), (40, 8, 3, 3), {"pads": [1, 2, 0, 1]}),
     "patches of few filters": Case((5, 40, 47, 51), (6, 40, 2, 3), {"strides": [2, 1], "dilations": [2, 3]}),
+    "patches of a line": Case((3, 16, 4500), (24, 16, 5), {"pads": [7, 2], "dilations": [3]}),
+    "patches of a volume": Case(
+        (1, 8, 9, 20, 50), (24, 8, 3, 2, 3), {"pads": [2, 1, 1, 1, 0, 1], "dilations": [2, 1, 1]}
+    ),
     "given weights": Case((1, 16, 6, 6), (20, 16, 3, 3), weights_vary=True),
     "given depthwise weights": Case((1, 8, 6, 6), (8, 1, 3, 3), {"group": 8}, weights_vary=True),
     "upsampled line": transposed((2, 16, 9), (16, 8, 16), strides=[8], pads=[4, 4]),
@@ -102,6 +111,9 @@ LARGE = {
     "small stem": Case((9, 3, 200, 210), (16, 3, 3, 3), {"pads": [1, 1, 1, 1], "strides": [2, 2]}),
     "depthwise": Case((9, 72, 61, 67), (72, 1, 5, 5), {"group": 72, "pads": [2, 2, 2, 2]}),
 }
+
+for cases in CASES, LARGE:
+    cases |= {f"{name}, last": replace(case, channels_last=True) for name, case in cases.items() if "depthwise" in name}
 
 
 @pytest.mark.grid
@@ -190,9 +202,8 @@ def test_layout_is_carried(backend: Backend, random: np.random.Generator, nodes:
 @pytest.mark.parametrize(("channels", "groups"), [(3, 3), (70, 7), (72, 72)])
 def test_a_norm_far_from_zero(backend: Backend, random: np.random.Generator, channels: int, groups: int) -> None:
     made = model(
-        f"(float[n, {channels}, h, w] x) => (float[n, {channels}, h, w] y)",
-        f"c = Conv<group = {channels}>(x, w) y = GroupNormalization<num_groups = {groups}>(c, v, v)",
-        w=np.ones((channels, 1, 1, 1), F32),
+        f"(float[n, h, w, {channels}] x) => (float[n, {channels}, h, w] y)",
+        f"c = Transpose<perm = [0, 3, 1, 2]>(x) y = GroupNormalization<num_groups = {groups}>(c, v, v)",
         v=np.ones(channels, F32),
     )
     session = backend.open(made)
@@ -202,7 +213,8 @@ def test_a_norm_far_from_zero(backend: Backend, random: np.random.Generator, cha
         x[0, 0, 0, 0] = 0
         rows = x.astype(np.float64).reshape(2, groups, -1)
         want = (rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + 1e-5) + 1
-        assert_close(session.run(None, {"x": x})[0], want.reshape(x.shape).astype(F32), rtol=1e-4, atol=1e-3)
+        [got] = session.run(None, {"x": np.moveaxis(x, 1, -1)})
+        assert_close(got, want.reshape(x.shape).astype(F32), rtol=1e-4, atol=1e-3)
 
 
 def random_case(random: np.random.Generator) -> Case:
@@ -228,4 +240,4 @@ def random_case(random: np.random.Generator) -> Case:
 @pytest.mark.grid
 @pytest.mark.parametrize("seed", range(40))
 def test_random_geometry(backend: Backend, random: np.random.Generator, seed: int) -> None:
-    random_case(random).check(backend, random, F32 if seed % 2 else F16)
+    replace(random_case(random), channels_last=seed % 4 > 1).check(backend, random, F32 if seed % 2 else F16)

@@ -4,31 +4,32 @@
 #include "product.cuh"
 #include "windows.cuh"
 
-// A patch is `Height` lines of 16 windows for `Columns` filters, and each warp takes two of those lines.
+// A patch is `Height` lines of `Width` windows for `Columns` filters, and each warp takes two runs of 16 of them.
 // The weights are `[filters, taps.., Channels]`. A thread finishes `V` neighbouring filters at a time.
 // Stem:   the channels are few and may lie anywhere, and the taps are not dilated. Otherwise they are whole vectors.
 // Exact:  float32 operands keep their precision.
-template <class T, bool Stem, bool Exact, int Channels, int Height, int Columns, int V, class Geometry>
+template <class T, bool Stem, bool Exact, int Channels, int Height, int Width, int Columns, int V, class Geometry>
 struct PatchConv {
+  using D = typename Geometry::D;
   using H = typename Geometry::H;
   using W = typename Geometry::W;
   using Sum = typename ProductTypes<T>::Sum;
   using Weight = typename ProductTypes<T>::Weight;
   using Sums = Sum[2][Columns / 8][4];
 
-  static constexpr u32 threads = 16 * Height, taps = H::taps * W::taps;
+  static constexpr u32 threads = Width * Height, tap_lines = D::taps * H::taps, taps = tap_lines * W::taps;
   static constexpr u32 lines = (Height - 1) * H::stride + (H::taps - 1) * H::dilation + 1;
-  static constexpr u32 line = 15 * W::stride + (W::taps - 1) * W::dilation + 1;
+  static constexpr u32 line = (Width - 1) * W::stride + (W::taps - 1) * W::dilation + 1;
   // In words. A step takes eight. Zeros in both operands fill the last, and in a stem the last of each line of taps.
   // Rows of an odd number of vectors start in different banks.
   static constexpr u32 per_word = 4 / sizeof(T), words = (Channels - 1) / per_word + 1, span = W::taps * words;
-  static constexpr u32 padded_span = Stem ? (span + 7) / 8 * 8 : span, depth = H::taps * padded_span;
+  static constexpr u32 padded_span = Stem ? (span + 7) / 8 * 8 : span, depth = tap_lines * padded_span;
   static constexpr u32 steps = (depth + 7) / 8, pitch = Stem ? words : words | 4, filter_pitch = 8 * steps + 4;
   static constexpr u32 own = V < 2 ? 2 : V;
   static_assert(Columns % 16 == 0 && Columns % (4 * own) == 0);
 
   struct alignas(16) Shared {
-    u32 filters[Columns][filter_pitch], pixels[lines * line][pitch];
+    u32 filters[Columns][filter_pitch], pixels[D::taps * lines * line][pitch];
   };
 
   const Geometry windows;
@@ -74,8 +75,9 @@ struct PatchConv {
     constexpr u32 parts = Stem ? 1 : words / 4;
     const Place corner = windows.pixel(window, {});
 #pragma unroll(Stem ? 6 : 1)
-    for (u32 i = threadIdx.x; i < lines * line * parts; i += threads) {
-      const Place pixel{corner.image, 0, corner.h + i / parts / line, corner.w + i / parts % line};
+    for (u32 i = threadIdx.x; i < D::taps * lines * line * parts; i += threads) {
+      const u32 plane = i / parts / line / lines, h = i / parts / line % lines, w = i / parts % line;
+      const Place pixel{corner.image, corner.d + plane * D::dilation, corner.h + h, corner.w + w};
       const bool valid = windows.holds(pixel);
       const T* const from = x + (valid ? windows.offset(pixel) + i % parts * 4 * per_word : 0);
       if constexpr (Stem) {
@@ -87,22 +89,27 @@ struct PatchConv {
     }
   }
 
-  // The word with this number of the warp's window at this place.
-  __device__ __forceinline__ const u32* find(u32 h, u32 w, u32 word) const {
-    const Place tap = Geometry::tap(word / words);
-    const u32 pixel = ((2 * warp + h) * H::stride + tap.h * H::dilation) * line + w * W::stride + tap.w * W::dilation;
-    return word < H::taps * span ? &shared.pixels[pixel][word % words] : &shared.filters[0][depth];
+  // Where a window of one of the warp's runs lies in the patch.
+  __device__ __forceinline__ Place place(u32 run, u32 window) const {
+    return {0, 0, (2 * warp + run) / (Width / 16), (2 * warp + run) % (Width / 16) * 16 + window};
   }
 
-  __device__ __forceinline__ void read(u32 (&a)[4], u32 h, u32 step) const {
+  // The word with this number of that window.
+  __device__ __forceinline__ const u32* find(u32 run, u32 window, u32 word) const {
+    const Place at = place(run, window), tap = Geometry::tap(word / words);
+    const u32 h = tap.d * lines + at.h * H::stride + tap.h * H::dilation, w = at.w * W::stride + tap.w * W::dilation;
+    return word < tap_lines * span ? &shared.pixels[h * line + w][word % words] : &shared.filters[0][depth];
+  }
+
+  __device__ __forceinline__ void read(u32 (&a)[4], u32 run, u32 step) const {
     if constexpr (Stem) {
 #pragma unroll
       for (u32 i = 0; i < 4; ++i) {
         const u32 within = 8 * step % padded_span + i / 2 * 4 + lane % 4;
-        a[i] = within < span ? find(h, i % 2 * 8 + lane / 4, 8 * step / padded_span * span)[within] : 0;
+        a[i] = within < span ? find(run, i % 2 * 8 + lane / 4, 8 * step / padded_span * span)[within] : 0;
       }
     } else {
-      load_matrices(a, lane < 16 ? find(h, lane % 16, 8 * step) : find(h, lane % 16, 8 * step + 4));
+      load_matrices(a, lane < 16 ? find(run, lane % 16, 8 * step) : find(run, lane % 16, 8 * step + 4));
     }
     round_operand<T, Exact>(a);
   }
@@ -140,9 +147,10 @@ struct PatchConv {
       Pending<Epilogue> pending[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        const u32 h = window.h + 2 * warp + i / 2, w = window.w + i % 2 * 8 + lane / 4;
+        const Place at = place(i / 2, i % 2 * 8 + lane / 4);
+        const u32 h = window.h + at.h, w = window.w + at.w, plane = window.image * windows.d.count + window.d;
         const bool inside = h < windows.h.count && w < windows.w.count;
-        const u32 row = inside ? (window.image * windows.h.count + h) * windows.w.count + w : 0;
+        const u32 row = inside ? (plane * windows.h.count + h) * windows.w.count + w : 0;
         pending[i].start(epilogue, row, min(filter, n - V), inside && filter < n);
       }
 #pragma unroll
@@ -160,13 +168,16 @@ struct PatchConv {
   __device__ __forceinline__ void run(const T* x, const Weight* weights, Epilogue epilogue) const {
     release_dependents();
     const u32 parts = (n - 1) / Columns + 1, first = blockIdx.x % parts * Columns;
-    const u32 across = (windows.w.count - 1) / 16 + 1, down = (windows.h.count - 1) / Height + 1;
-    if (blockIdx.x / parts >= batch * down * across) return;
+    const u32 across = (windows.w.count - 1) / Width + 1, down = (windows.h.count - 1) / Height + 1;
+    const u32 patches = batch * windows.d.count * down * across;
+    if (blockIdx.x / parts >= patches) return;
     copy_filters(weights, first);
     wait_for_inputs();
 #pragma unroll 1
-    for (u32 patch = blockIdx.x / parts; patch < batch * down * across; patch += gridDim.x / parts) {
-      const Place window{patch / across / down, 0, patch / across % down * Height, patch % across * 16};
+    for (u32 patch = blockIdx.x / parts; patch < patches; patch += gridDim.x / parts) {
+      const u32 plane = patch / across / down;
+      const Place window{plane / windows.d.count, plane % windows.d.count, patch / across % down * Height,
+                         patch % across * Width};
       copy_patch(x, window);
       commit_copies();
       wait_for_copies<0>();

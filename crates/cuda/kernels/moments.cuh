@@ -43,8 +43,9 @@ struct Moments {
   static INLINE void run(const T* x, float* moments, u32 batch, u32 pixels, u32 pieces) {
     __shared__ float partial[Threads / 32][3][width];
     release_dependents();
-    const u32 slab = blockIdx.x % slabs * width, piece = blockIdx.x / slabs % pieces,
-              image = blockIdx.x / slabs / pieces;
+    // Backwards, since the cache holds the end of what the kernel before wrote, and the one after starts at the front.
+    const u32 block = gridDim.x - 1 - blockIdx.x;
+    const u32 slab = block % slabs * width, piece = block / slabs % pieces, image = block / slabs / pieces;
     const u32 length = (pixels - 1) / pieces + 1, start = min(piece * length, pixels),
               count = min(length, pixels - start);
     const u32 own = threadIdx.x % Across * V;

@@ -11,7 +11,7 @@ const MOST_TAPS: i64 = 49;
 
 /// The graph with those convolutions spelled out.
 pub(super) fn spell_out(graph: Graph) -> Result<Graph> {
-    if !graph.nodes.iter().any(|node| is_short_depthwise(&graph, node)) {
+    if std::env::var("NO_PLANES").is_ok() || !graph.nodes.iter().any(|node| is_short_depthwise(&graph, node)) {
         return Ok(graph);
     }
     // For each value that is computed in the order of the model's inputs, the stride of its neighbours in that order.

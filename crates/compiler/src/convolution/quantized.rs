@@ -70,10 +70,10 @@ impl<'g> Quantized<'g> {
         Some(Self { zero: only(self.zero)?, scale: only(self.scale)?, ..self })
     }
 
-    /// `bytes - zero` as float16, which holds it exactly. With one zero point, that is done where the bytes are made.
-    fn halves(self) -> Expr<'g> {
+    /// `bytes - zero` as float16 or float32, which hold it exactly. With one zero point, that is done where the bytes are made.
+    fn centred(self, dtype: DType) -> Expr<'g> {
         let centred = |bytes: Expr<'g>, zero: Option<Expr<'g>>| {
-            zero.map_or(bytes, |zero| bytes.cast(DType::F32) - zero.cast(DType::F32)).cast(DType::F16)
+            zero.map_or(bytes, |zero| bytes.cast(DType::F32) - zero.cast(DType::F32)).cast(dtype)
         };
         match self.per_tensor() {
             Some(even) => centred(self.bytes.before_views(), even.zero).viewed_as(self.bytes),
@@ -98,6 +98,11 @@ impl<'g> Quantized<'g> {
         let zero = settled(if is_even { zero.slice(0, 0, 1) } else { zero }, folder)?;
         Ok(Self { zero: (!is_constant_where(zero, |zero| zero == 0.0)).then_some(zero), ..self })
     }
+}
+
+/// The int32 `value` as float32, if it is bytes less their zero point, and so at most 255 in magnitude.
+pub(crate) fn centred_bytes(value: Expr) -> Option<Expr> {
+    Some(Quantized::of(value)?.centred(DType::F32))
 }
 
 fn widened_bytes(value: Expr) -> Option<Expr> {
@@ -159,7 +164,8 @@ fn in_halves<'g>(a: Expr<'g>, b: Expr<'g>) -> Option<Expr<'g>> {
     let scale = |operand: Quantized<'g>| Some(Quantized { zero: None, ..operand }.per_tensor()?.scale);
     let scale = [scale(a)?, scale(b)?].into_iter().flatten().reduce(|a, b| a * b);
     let sums = |start: i64, count: Dim| {
-        let (a, b) = (a.halves().slice(last, start, count), b.halves().slice(last - 1, start, count));
+        let (a, b) =
+            (a.centred(DType::F16).slice(last, start, count), b.centred(DType::F16).slice(last - 1, start, count));
         // As a batch, it is left alone by the rewrites of products by weights.
         let shape = [&[Dim::ONE], &a.shape()[..last], &[b.dim(last)]].concat();
         a.builder.add(Op::MatMul, &[a.unsqueeze(0), b.unsqueeze(0)], DType::F32, &shape).squeeze(0)
