@@ -1,4 +1,4 @@
-//! Chooses and launches the variants of `kernels/attention_hopper.cuh`, for half types.
+//! Chooses and launches the variants of `kernels/attention_hopper.cuh` and `attention_floats_hopper.cuh`.
 
 use sardonyx_compiler::{Group, Strided};
 use sardonyx_ir::{DType, Dim, Graph, Sizes};
@@ -8,8 +8,8 @@ use crate::codegen::{Geometry, Writer};
 use crate::lower::Lowering;
 use crate::program::{Target, TensorMap};
 
-/// The columns of a tile's panel, which fill the copy engine's widest swizzle.
-const PANEL: u32 = 64;
+/// The width of a tile's panel, which fills the copy engine's widest swizzle.
+const PANEL_BYTES: u32 = 128;
 
 /// The relative time of a job with 2, 3 and 4 warpgroups, as measured on an H100.
 const JOB_TIMES: [i64; 3] = [16, 20, 27];
@@ -26,7 +26,8 @@ pub(super) struct Tiling {
 impl Tiling {
     pub fn choose(problem: &Problem, graph: &Graph, target: Target) -> Option<Self> {
         let (operands, sizes) = (&problem.operands, &graph.sizes);
-        let suits = target.is_hopper() && problem.dtype.is_half() && problem.head_size == problem.value_size;
+        let suits = target.is_hopper() && problem.head_size == problem.value_size;
+        let suits = suits && (problem.dtype.is_half() || std::env::var("SX_ATT").is_ok());
         let suits = suits && (operands.spans.is_none() || problem.biases().next().is_none());
         // The copy engine only steps forward.
         let forward = |(view, shape): (&Strided, [Dim; 3])| {
@@ -41,9 +42,17 @@ impl Tiling {
         {
             return None;
         }
-        let panels = problem.head_size.div_ceil(PANEL);
+        if problem.dtype.is_half() {
+            Some(Self::for_halves(problem, graph, target))
+        } else {
+            Self::for_floats(problem, sizes, target)
+        }
+    }
+
+    fn for_halves(problem: &Problem, graph: &Graph, target: Target) -> Self {
+        let (panels, sizes) = (panels(problem), &graph.sizes);
         // A tiled bias is held in registers while the scores are computed.
-        let is_tiled = operands.tiled_bias.is_some();
+        let is_tiled = problem.operands.tiled_bias.is_some();
         let most = if panels == 1 && problem.attention.causal.is_none() { 4 - u32::from(is_tiled) } else { 2 };
         let groups = groups(problem, most, sizes, target);
         let (tile_keys, stages, query_stages) = match (panels, groups) {
@@ -54,48 +63,89 @@ impl Tiling {
             (2, _) => (128, 2, 2),
             _ => (64, 2, 1),
         };
-        Some(Self { groups, tile_keys, stages, query_stages })
+        Self { groups, tile_keys, stages, query_stages }
+    }
+
+    fn for_floats(problem: &Problem, sizes: &Sizes, target: Target) -> Option<Self> {
+        let (most, tile_keys) = match (panels(problem), target.use_tf32) {
+            (1, true) => (4, 64),
+            (1, false) | (2, true) => (3, 64),
+            (2, false) => (2, 64),
+            (3 | 4, true) => (2, 32),
+            _ => return None,
+        };
+        let groups = groups(problem, most, sizes, target);
+        let mut tilings = (2..=4).rev().map(|stages| Self { groups, tile_keys, stages, query_stages: 1 });
+        tilings.find(|tiling| tiling.shared_bytes(problem, target) <= target.shared_bytes)
+    }
+
+    fn shared_bytes(self, problem: &Problem, target: Target) -> u32 {
+        let (rows, keys) = (64 * self.groups, self.stages * self.tile_keys);
+        // Halves pass through a panel on their way out. Floats have turned values, and rests unless they are rounded.
+        let (results, copies) = match (problem.dtype.is_half(), target.use_tf32) {
+            (true, _) => (rows, 2),
+            (false, true) => (0, 3),
+            (false, false) => (0, 5),
+        };
+        ((self.query_stages * rows + copies * keys) * panels(problem) + results) * PANEL_BYTES + 4 * keys + 512
     }
 
     pub fn lower(self, lowering: &mut Lowering, group: &Group, problem: &Problem) {
         let Self { groups, tile_keys, stages, query_stages } = self;
-        let (rows, row_bytes) = (64 * groups, 2 * problem.head_size.next_multiple_of(PANEL));
-        let tiles = (query_stages * rows + 2 * stages * tile_keys) * row_bytes + rows * 2 * PANEL;
-        let shared_bytes = tiles + 4 * stages * tile_keys + 512;
-        let members =
-            [("groups", groups), ("tile_keys", tile_keys), ("stages", stages), ("query_stages", query_stages)];
-        let declaration = problem.declare(lowering.graph, "GroupAttention", &members, shared_bytes);
+        let (rows, shared_bytes) = (64 * groups, self.shared_bytes(problem, lowering.target));
+        let (element_bytes, tf32) = (problem.dtype.bytes(1), problem.dtype == DType::F32 && lowering.target.use_tf32);
+        let members = [
+            ("tf32", tf32.into()),
+            ("groups", groups),
+            ("tile_keys", tile_keys),
+            ("stages", stages),
+            ("query_stages", query_stages),
+        ];
+        let (kernel, header) = match problem.dtype {
+            DType::F32 => ("FloatAttention", "attention_floats_hopper.cuh"),
+            _ => ("HalfAttention", "attention_hopper.cuh"),
+        };
+        let declaration = problem.declare(lowering.graph, kernel, &members);
 
         let mut writer = Writer::new(lowering, group);
-        writer.include("attention_hopper.cuh");
+        writer.include(header);
         writer.flops = problem.flops();
-        let mut arguments = Vec::new();
+        let mut maps = Vec::new();
         for ((view, shape), tile_rows) in shaped_operands(problem).into_iter().zip([rows, tile_keys, tile_keys]) {
-            let stride = |axis: usize| if shape[axis] == Dim::ONE { 16.into() } else { view.strides[axis] * 2 };
+            let stride =
+                |axis: usize| if shape[axis] == Dim::ONE { 16.into() } else { view.strides[axis] * element_bytes };
             let map = TensorMap {
                 pointer: writer.lowering.start(view),
                 dtype: problem.dtype,
-                tf32: false,
+                tf32,
                 sizes: vec![i64::from(problem.head_size).into(), shape[2], shape[1], shape[0]],
                 strides: vec![stride(2), stride(1), stride(0)],
-                tile: vec![PANEL, tile_rows, 1, 1],
-                swizzle_bytes: 2 * PANEL,
+                tile: vec![PANEL_BYTES / element_bytes as u32, tile_rows, 1, 1],
+                swizzle_bytes: PANEL_BYTES,
                 windows: Vec::new(),
             };
-            arguments.push(writer.tensor_map(map));
+            maps.push(writer.tensor_map(map));
         }
         let output = writer.pointer(problem.result);
-        arguments.extend([
+        let arguments = [
+            format!("{{{}}}", maps.join(", ")),
             problem.bias(&mut writer),
             problem.spans(&mut writer),
             heads(&mut writer, &output, &problem.output.strides),
-        ]);
-        arguments.push(problem.sizes(&mut writer));
+            problem.sizes(&mut writer),
+        ];
         let blocks = i64::from(writer.lowering.target.multiprocessors).into();
         let geometry = Geometry { shared_bytes, resident_blocks: 1, ..Geometry::new(blocks, 128 * (groups + 1)) };
-        let body = format!("{declaration}Kernel::run_block(\n    {});", arguments.join(",\n    "));
+        let body = format!(
+            "{declaration}static_assert(sizeof(Kernel) <= {shared_bytes});\nrun_attention<Kernel>(\n    {});",
+            arguments.join(",\n    ")
+        );
         writer.launch("attention_wgmma", geometry, &body);
     }
+}
+
+fn panels(problem: &Problem) -> u32 {
+    (problem.head_size * problem.dtype.bytes(1) as u32).div_ceil(PANEL_BYTES)
 }
 
 /// How many warpgroups of a block compute. More keep a multiprocessor busier, but waste more on a head's last queries.

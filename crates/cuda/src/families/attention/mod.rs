@@ -100,7 +100,7 @@ impl Problem {
     }
 
     /// Declares `Kernel`, the template `kernel` for this problem and these further members.
-    fn declare(&self, graph: &Graph, kernel: &str, members: &[(&str, u32)], shared_bytes: u32) -> String {
+    fn declare(&self, graph: &Graph, kernel: &str, members: &[(&str, u32)]) -> String {
         let AttentionOperands { bias, tiled_bias, spans, .. } = &self.operands;
         let bias_type = stored_type(self.bias_type(graph));
         let guard = match self.attention.guard {
@@ -120,8 +120,7 @@ impl Problem {
             shared.iter().chain(members).map(|(name, value)| format!("{name} = {value}")).collect();
         format!(
             "struct Shape {{ enum {{ {} }}; }};\n\
-             using Kernel = {kernel}<AttentionConfig<{}, {bias_type}, NanGuard::{guard}, Shape>>;\n\
-             static_assert(Kernel::shared_bytes <= {shared_bytes});\n",
+             using Kernel = {kernel}<AttentionConfig<{}, {bias_type}, NanGuard::{guard}, Shape>>;\n",
             members.join(", "),
             stored_type(self.dtype),
         )

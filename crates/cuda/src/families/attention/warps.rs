@@ -91,7 +91,8 @@ impl Tiling {
             ("warp_keys", warp_keys),
             ("key_blocks", key_blocks),
         ];
-        let declaration = problem.declare(lowering.graph, "WarpAttention", &members, shared_bytes);
+        let declaration = problem.declare(lowering.graph, "WarpAttention", &members)
+            + &format!("static_assert(Kernel::shared_bytes <= {shared_bytes});\n");
         let output_rows = problem.batches * problem.heads * problem.queries;
         let partials =
             (key_blocks > 1).then(|| lowering.scratch(output_rows * i64::from(key_blocks * partial_bytes(problem))));

@@ -26,6 +26,11 @@ pub(super) struct Tile {
 impl Tile {
     /// The tile that should finish first, if the number of columns allows any.
     pub fn choose(work: Workload, target: Target) -> Option<Self> {
+        let key = format!("{}x{}x{}=", work.m, work.n, work.panels);
+        if let Some(found) = std::env::var("SX_TILE").unwrap_or_default().split(';').find_map(|x| x.strip_prefix(&key)) {
+            let v: Vec<usize> = found.split(',').map(|x| x.parse().unwrap()).collect();
+            return Some(Self { group_rows: v[0], groups: v[1], take_turns: v[2] > 0, columns: v[3], tall: v[4], splits: v[5] });
+        }
         let mut tiles = Vec::new();
         for (group_rows, groups, take_turns) in [(64, 1, false), (64, 2, false), (128, 2, true), (64, 2, true)] {
             for columns in (16..=256).step_by(16) {
@@ -141,6 +146,9 @@ impl Tile {
     pub fn launch(self, mut writer: Writer, product: &Product, work: Workload) {
         let Self { group_rows, groups, take_turns, columns, tall, splits } = self;
         let (&Product { m, n, k, ref a, ref b, .. }, target) = (product, writer.lowering.target);
+        if std::env::var("SX_SHOW").is_ok() {
+            eprintln!("TILE {}x{}x{}={group_rows},{groups},{},{columns},{tall},{splits}", work.m, work.n, work.panels, u8::from(take_turns));
+        }
         let lanes = self.lanes(&writer, product, work);
         let (stages, shared_bytes) = self.memory(work, target);
         let is_passing = work.weight_bytes() >= STREAMED_BYTES / 2 && work.m <= ROW_CLASSES[0] as usize;
