@@ -179,7 +179,7 @@ struct AttentionFeed {
 };
 
 // Runs a block of `Kernel`, whose first warpgroup supplies what the others compute with.
-template <class Kernel, class BiasT, class T>
+template <class Kernel, class BiasT = typename Kernel::BiasT, class T = typename Kernel::Feed::T>
 __device__ __forceinline__ void run_attention(AttentionMaps maps, Biases<BiasT> bias, const int* spans, Heads<T> output,
                                               AttentionSizes sizes) {
   constexpr int groups = Kernel::Feed::rows / 64;
