@@ -146,7 +146,7 @@ impl Sizes {
 
     /// Gives each symbol in `dim` that has none yet a value to be tuned for, which `class` must choose under guards.
     pub fn tune(&self, dim: Dim, class: impl Fn(Dim) -> i64) {
-        for id in symbols(dim) {
+        for id in dim.symbols() {
             // `class` takes the lock too, so it can't be held across the call.
             let is_tuned = self.state.lock().usual.contains_key(&id);
             if !is_tuned {
@@ -160,7 +160,7 @@ impl Sizes {
     pub fn usual(&self, dim: Dim) -> Option<i64> {
         let state = self.state.lock();
         let mut values = state.hints.clone();
-        for id in symbols(dim) {
+        for id in dim.symbols() {
             values[id as usize] = *state.usual.get(&id)?;
         }
         Some(dim.eval(&values))
@@ -204,15 +204,6 @@ impl Sizes {
             state.guards.push(guard);
         }
     }
-}
-
-fn symbols(dim: Dim) -> Vec<u32> {
-    let within = |atom: Atom| match atom {
-        Atom::Symbol(id) => vec![id],
-        Atom::Quotient(a, b) => [symbols(a), symbols(b)].concat(),
-        Atom::Index { .. } => Vec::new(),
-    };
-    dim.terms().into_iter().flat_map(|term| term.atoms).flat_map(within).collect()
 }
 
 fn provably_less(a: Dim, b: Dim) -> bool {

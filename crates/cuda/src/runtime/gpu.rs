@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 use sardonyx_driver::{self as driver, Context, Kernel, Properties, Stream};
 use sardonyx_ir::{Constant, Error, Result};
 
+use super::lane::Lane;
 use super::pool::{Block, Lifetime, Pool};
-use super::run::Lane;
 use super::{LaunchProfile, failed};
 use crate::program::Target;
 
@@ -40,6 +40,7 @@ pub(super) struct Shared {
     /// Whether every buffer gets an allocation of its own, so that a memory checker sees its bounds.
     pub isolated: bool,
     pub has_memory_limit: bool,
+    saves_memory: AtomicBool,
 }
 
 impl Drop for Shared {
@@ -77,6 +78,7 @@ impl Gpu {
             context,
             pool: Pool::new(context, options.memory_limit),
             has_memory_limit: options.memory_limit.is_some(),
+            saves_memory: AtomicBool::new(false),
             idle_lanes: Mutex::default(),
             kernels: Mutex::default(),
             weights: Mutex::default(),
@@ -100,6 +102,15 @@ impl Gpu {
     /// The most device memory that weights, arenas and tensors have taken at once.
     pub fn peak_bytes(&self) -> usize {
         self.0.pool.peak_bytes()
+    }
+
+    /// From now on, sets no memory aside for sizes that have not come yet.
+    pub fn save_memory(&self) {
+        self.0.saves_memory.store(true, Ordering::Relaxed);
+    }
+
+    pub(super) fn saves_memory(&self) -> bool {
+        self.0.saves_memory.load(Ordering::Relaxed)
     }
 
     /// Makes every run start after the work that is already queued on a caller's stream.

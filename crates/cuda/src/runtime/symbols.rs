@@ -1,6 +1,6 @@
 //! Which of a run's sizes each launch depends on.
 
-use sardonyx_ir::{Atom, Dim};
+use sardonyx_ir::Dim;
 
 use crate::program::{Argument, Work};
 
@@ -17,12 +17,7 @@ pub(super) fn changed(before: &[i64], after: &[i64]) -> Symbols {
 }
 
 fn of_dims(dims: impl IntoIterator<Item = Dim>) -> Symbols {
-    let atoms = dims.into_iter().flat_map(Dim::terms).flat_map(|term| term.atoms);
-    atoms.fold(0, |set, atom| match atom {
-        Atom::Symbol(symbol) => set | bit(symbol as usize),
-        Atom::Quotient(a, b) => set | of_dims([a, b]),
-        Atom::Index { .. } => set,
-    })
+    dims.into_iter().flat_map(Dim::symbols).fold(0, |set, symbol| set | bit(symbol as usize))
 }
 
 pub(super) fn of_work(work: &Work) -> Symbols {

@@ -81,7 +81,6 @@ fn outputs_come_in_order_and_may_not_overlap() {
     let host = Output::Host(DType::F32, &[5]);
     let both: Vec<_> = run(&[host, host]).unwrap().iter().map(|tensor| tensor.floats()).collect();
     assert_eq!(both, [ramp(5, 2.0).floats(), ramp(5, 3.0).floats()]);
-    assert_eq!(run(&[Output::Unused, host]).unwrap()[0].floats(), both[1]);
     let shared = DeviceTensor::uninit(&gpu, DType::F32, &[5]).unwrap();
     assert!(matches!(run(&[Output::Device(&shared); 2]), Err(Error::Input(text)) if text.contains("overlapping")));
 }

@@ -125,6 +125,16 @@ impl Dim {
         self.varying().iter().all(|term| term.atoms.iter().all(|atom| atom.is_uniform()))
     }
 
+    /// The numbers of the symbols that it names, with repeats.
+    pub fn symbols(self) -> Vec<u32> {
+        let within = |&atom: &Atom| match atom {
+            Atom::Symbol(id) => vec![id],
+            Atom::Quotient(a, b) => [a.symbols(), b.symbols()].concat(),
+            Atom::Index { .. } => Vec::new(),
+        };
+        self.terms().iter().flat_map(|term| &term.atoms).flat_map(within).collect()
+    }
+
     /// The value when symbol `i` is `symbols[i]` and every index is 0.
     pub fn eval(self, symbols: &[i64]) -> i64 {
         let atom = |atom: &Atom| match *atom {

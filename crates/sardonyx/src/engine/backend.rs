@@ -42,6 +42,11 @@ impl Backend {
         })
     }
 
+    /// As [`Gpu::save_memory`].
+    pub fn save_memory(&self) {
+        self.gpu.iter().for_each(|(gpu, _)| gpu.save_memory());
+    }
+
     pub fn compiles_kernels(&self) -> bool {
         self.gpu.is_some()
     }

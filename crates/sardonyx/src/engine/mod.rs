@@ -141,6 +141,10 @@ impl Engine {
         if let Some(start) = self.cache.recall(&signature) {
             return Ok(start);
         }
+        let is_in_place = updates_in_place(inputs, outputs);
+        if is_in_place {
+            self.backend.save_memory();
+        }
         let wanted = outputs.iter().map(|output| !matches!(output, Destination::Skip)).collect();
         let (entry, symbols) = self.model.enter(&layouts(inputs), wanted)?;
         mark("enter");
@@ -150,7 +154,7 @@ impl Engine {
         if start.choice.as_ref().is_some_and(|choice| matches!(choice.plan.end, End::Return(_)))
             && self.backend.compiles_kernels()
             && let Some(varying) = self.cache.widen(start.link(), &start.symbols)
-            && !updates_in_place(inputs, outputs)
+            && !is_in_place
         {
             self.compile_around(start.link(), &start.symbols, &varying);
         }
