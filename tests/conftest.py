@@ -9,10 +9,10 @@ import numpy as np
 import pytest
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
-pytest.register_assert_rewrite("harness")
+pytest.register_assert_rewrite("harness", "edge_cases")
 
 import sardonyx  # noqa: E402
-from harness import CUDA, Backend  # noqa: E402
+from harness import CUDA, MINILM, Backend, download  # noqa: E402
 
 BACKENDS = ("cpu", "emulator", "gpu")
 
@@ -61,7 +61,11 @@ def minilm(pytestconfig: pytest.Config) -> Path:
     """The folder of the published all-MiniLM-L6-v2."""
     if folder := pytestconfig.getoption("minilm"):
         return folder
-    from huggingface_hub import hf_hub_download
+    download(MINILM, "onnx/model.onnx")
+    return download(MINILM, "tokenizer.json").parent
 
-    hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    return Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")).parent
+
+@pytest.fixture
+def pooled_buffers(monkeypatch: pytest.MonkeyPatch) -> None:
+    """Isolated buffers, which the other tests on the emulator use, are allocated anew for each run."""
+    monkeypatch.delenv("SARDONYX_ISOLATE_BUFFERS", raising=False)

@@ -1,11 +1,23 @@
 """Tiny decoders with seeded weights, laid out as ONNX Runtime GenAI's model builder exports them."""
 
+import json
 from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
+import pytest
 
 from harness import F16, F32, model, normal, spell
+
+LETTERS = [chr(code) for code in range(ord("!"), ord("!") + 80)]
+TEMPLATE = """{% for message in messages %}
+    {% if message.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}
+{{ bos_token }}{{ message.role[0].upper() }}{{ message['content'].strip() }}{% endfor %}
+{% if add_generation_prompt %}A{% endif %}"""
+KINDS: dict[str, dict] = {"float16": {}, "int4": {"bits": 4}, "hybrid": {"layers": "ra", "heads": 8, "size": 16}}
+each_kind = pytest.mark.parametrize("kind", KINDS)
 
 
 @dataclass
@@ -145,3 +157,33 @@ class Decoder:
 def present(past: str) -> str:
     """The output that becomes this input of the next step."""
     return "present." + past.split(".", 1)[1]
+
+
+def empty_states(decoder: Decoder, batch: int, length: int) -> dict[str, np.ndarray]:
+    return {
+        name: np.zeros(tuple(map(int, shape)), decoder.dtype) for name, shape in decoder.states(batch, length).items()
+    }
+
+
+def write_folder(folder: Path, decoder: Decoder, shares_caches: bool = True, end: Any = ()) -> onnx.ModelProto:
+    """Writes a folder like those of the model builder, whose tokens are the LETTERS."""
+    graph = decoder.build()
+    onnx.save(onnx.load_from_string(graph.SerializeToString()), folder / "model.onnx", save_as_external_data=True)
+    about = {"context_length": decoder.context, "vocab_size": decoder.vocabulary, "eos_token_id": end}
+    about["decoder"] = {"filename": "model.onnx", "head_size": decoder.size}
+    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
+    vocabulary = {"type": "BPE", "vocab": {letter: number for number, letter in enumerate(LETTERS)}, "merges": []}
+    files = {
+        "genai_config": {"model": about, "search": {"past_present_share_buffer": shares_caches}},
+        "tokenizer": {
+            "version": "1.0",
+            "added_tokens": [],
+            "pre_tokenizer": byte_level,
+            "decoder": byte_level,
+            "model": vocabulary,
+        },
+        "tokenizer_config": {"bos_token": {"content": "#"}, "chat_template": TEMPLATE},
+    }
+    for name, content in files.items():
+        (folder / f"{name}.json").write_text(json.dumps(content))
+    return graph

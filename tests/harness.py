@@ -1,10 +1,11 @@
-"""What every test shares: the back ends, the command, a short way to write models, and the comparison of arrays."""
+"""What every test shares: the back ends and their oracle, the command, a short way to write models, and comparisons."""
 
 import ctypes
 import re
 import subprocess
 import sys
 import tempfile
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -12,12 +13,14 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import sardonyx
 
 ROOT = Path(__file__).parent.parent
 DIGITS = ROOT / "examples" / "digits"
+MINILM = "Xenova/all-MiniLM-L6-v2"
 CUDA, CPU = "CUDAExecutionProvider", "CPUExecutionProvider"
 F32, F16, BF16 = np.dtype(np.float32), np.dtype(np.float16), np.dtype(ml_dtypes.bfloat16)
 COMMAND = [sys.executable, "-m", "sardonyx"]
@@ -46,6 +49,22 @@ class Backend:
     def value(self, array: np.ndarray) -> sardonyx.OrtValue:
         """A copy of the array in this back end's memory."""
         return sardonyx.OrtValue.ortvalue_from_numpy(array.copy(), self.device)
+
+
+def oracle(model: onnx.ModelProto | Path, optimized: bool = True) -> onnxruntime.InferenceSession:
+    """The model in ONNX Runtime on the CPU."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 3
+    if not optimized:
+        options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
+    return onnxruntime.InferenceSession(model if isinstance(model, Path) else model.SerializeToString(), options, [CPU])
+
+
+def download(repository: str, file: str) -> Path:
+    """A file from Hugging Face. The client is imported late, since a host without a network may lack it."""
+    from huggingface_hub import hf_hub_download
+
+    return Path(hf_hub_download(repository, file))
 
 
 def bind(
@@ -127,6 +146,11 @@ def assert_close(got: np.ndarray, want: np.ndarray, rtol: float = 0, atol: float
         np.testing.assert_array_equal(got.astype(np.int8), want.astype(np.int8))
     else:
         np.testing.assert_array_equal(got, want)
+
+
+def assert_all(got: Sequence[np.ndarray], *want: np.ndarray, rtol: float = 0, atol: float = 0) -> None:
+    for one, expected in zip(got, want, strict=True):
+        assert_close(one, expected, rtol, atol)
 
 
 def assert_rounds_to(got: np.ndarray, exact: np.ndarray, dtype: np.dtype, magnitude: float = 1) -> None:

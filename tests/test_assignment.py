@@ -1,5 +1,7 @@
 """Assignments to slices, which PyTorch exports as a ScatterND over a grid of ranges."""
 
+from typing import Any
+
 import numpy as np
 import onnx
 import pytest
@@ -21,7 +23,7 @@ SLICES = [
 def exported(slices: tuple[slice, ...], reduction: str = "none") -> onnx.ModelProto:
     """`x[slices] = v`, with indices that are worked out from the sizes of `x`."""
     nodes, depth = ["sizes = Shape(x)", f"grid = Shape<end={len(slices)}>(v)"], len(slices)
-    weights = {"zero": np.int64(0), "one": np.int64(1), "last": np.array([-1]), "first": np.array([0])}
+    weights: dict[str, Any] = {"zero": np.int64(0), "one": np.int64(1), "last": np.array([-1]), "first": np.array([0])}
     for axis, part in enumerate(slices):
         bounds = {"start": part.start or 0, "stop": END if part.stop is None else part.stop, "step": part.step or 1}
         weights |= {f"{name}{axis}": np.array([bound]) for name, bound in bounds.items()}

@@ -2,10 +2,9 @@
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
-from harness import CPU, F32, Backend, assert_close, model, normal, spell
+from harness import F32, Backend, assert_close, model, normal, oracle, spell
 
 BATCH, HEADS, SIZE, QUERIES, PAST = 2, 2, 8, 5, 3
 WIDTH = HEADS * SIZE
@@ -69,7 +68,7 @@ def test_agrees_with_onnxruntime(backend: Backend, random: np.random.Generator, 
     operator, attributes, given, outputs = CASES[case]
     inputs = [normal(random, F32, *x) if isinstance(x, tuple) else x for x in given]
     graph = one_node(operator, attributes, inputs, outputs)
-    expected = onnxruntime.InferenceSession(graph.SerializeToString(), providers=[CPU]).run(None, feeds(inputs))
+    expected = oracle(graph).run(None, feeds(inputs))
     for got, want in zip(backend.open(graph).run(None, feeds(inputs)), expected, strict=True):
         assert_close(got, want, atol=2e-5)
 

@@ -1,46 +1,17 @@
 """The edge cases under cases/."""
 
-import json
 from pathlib import Path
 
-import numpy as np
-import onnx
 import pytest
 
 import sardonyx
-from harness import Backend, assert_close
-
-CASES = Path(__file__).parent / "cases"
-
-
-def each_case(kind: str) -> pytest.MarkDecorator:
-    folders = sorted(model.parent for model in (CASES / kind).glob("*/model.onnx"))
-    assert folders
-    return pytest.mark.parametrize("case", folders, ids=lambda folder: folder.name)
-
-
-def read_tensors(folder: Path, kind: str) -> list[tuple[str, np.ndarray]]:
-    count = len(list(folder.glob(f"{kind}_*.pb")))
-    tensors = [onnx.load_tensor(folder / f"{kind}_{index}.pb") for index in range(count)]
-    return [(tensor.name, onnx.numpy_helper.to_array(tensor)) for tensor in tensors]
+from edge_cases import assert_answers, assert_names_the_cause, each_case
+from harness import Backend
 
 
 @each_case("valid")
 def test_valid(backend: Backend, case: Path) -> None:
-    settings = json.loads((case / "data.json").read_text())
-    session = backend.open(case / "model.onnx")
-    data_sets = [case / f"test_data_set_{index}" for index in range(len(list(case.glob("test_data_set_*"))))]
-    assert data_sets
-    # Compared only after the last run: a later run must not overwrite an earlier run's results.
-    runs = [session.run(None, dict(read_tensors(data, "input"))) for data in data_sets]
-    for data, results in zip(data_sets, runs, strict=True):
-        for got, (_, want) in zip(results, read_tensors(data, "output"), strict=True):
-            assert_close(got, want, settings["rtol"], settings["atol"])
-
-
-def assert_names_the_cause(case: Path, message: str) -> None:
-    message = message.replace(str(case), "").lower()
-    assert any(word in message for word in json.loads((case / "expect.json").read_text())["mentions_any"]), message
+    assert_answers(case, backend.open(case / "model.onnx"))
 
 
 @each_case("broken")

@@ -12,8 +12,8 @@ import onnx
 import pytest
 import safetensors.numpy
 
+from edge_cases import assert_names_the_cause, each_case
 from harness import BF16, COMMAND, DIGITS, F32, Backend, assert_close, command, model, spell
-from test_cases import assert_names_the_cause, each_case
 
 EXAMPLE = [str(DIGITS / "model.onnx"), "--input", f"pixels={DIGITS / '42.json'}"]
 X = np.arange(24, dtype=F32).reshape(2, 3, 4) / 7

@@ -5,23 +5,14 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import sardonyx
-from decoders import Decoder, present
-from harness import BF16, F16, F32, Backend, assert_close, bind, kernels, model, normal, spell, take_counters
+from decoders import KINDS, Decoder, each_kind, empty_states, present
+from harness import BF16, F16, F32, Backend, assert_close, bind, kernels, model, normal, oracle, spell, take_counters
 
 Feeds = dict[str, np.ndarray]
 Random = np.random.Generator
-KINDS: dict[str, dict] = {"float16": {}, "int4": {"bits": 4}, "hybrid": {"layers": "ra", "heads": 8, "size": 16}}
-each_kind = pytest.mark.parametrize("kind", KINDS)
-
-
-def expected(graph: onnx.ModelProto, feeds: Feeds) -> list[np.ndarray]:
-    options = onnxruntime.SessionOptions()
-    options.intra_op_num_threads, options.log_severity_level = 1, 3
-    return list(onnxruntime.InferenceSession(graph.SerializeToString(), options).run(None, feeds))
 
 
 def assert_near(got: np.ndarray, want: np.ndarray, roundings: float) -> None:
@@ -49,18 +40,12 @@ def compare(backend: Backend, operator: str, outputs: int, feeds: Feeds, weights
         {name: x.astype(F32) if "float" in x.dtype.name else x for name, x in xs.items()} for xs in (feeds, weights)
     ]
     got = backend.open(single(operator, outputs, feeds, weights)).run(None, feeds)
-    return list(zip(got, expected(single(operator, outputs, *wide), wide[0]), strict=True))
+    return list(zip(got, oracle(single(operator, outputs, *wide)).run(None, wide[0]), strict=True))
 
 
 def tokens(decoder: Decoder, batch: int, new: int, past: int) -> Feeds:
     ids = decoder.random.integers(0, decoder.vocabulary, (batch, new))
     return {"input_ids": ids, "attention_mask": np.ones((batch, past + new), np.int64)}
-
-
-def empty_states(decoder: Decoder, batch: int, length: int) -> Feeds:
-    return {
-        name: np.zeros(tuple(map(int, shape)), decoder.dtype) for name, shape in decoder.states(batch, length).items()
-    }
 
 
 @each_kind
@@ -76,7 +61,7 @@ def test_a_growing_cache_fed_back(backend: Backend, random: Random, kind: str, b
         got = session.run(None, feeds)
         if backend.name == "emulator" and past > 5:
             assert take_counters("compilations") == {}
-        for ours, theirs in zip(got, expected(graph, feeds), strict=True):
+        for ours, theirs in zip(got, oracle(graph).run(None, feeds), strict=True):
             assert_near(ours, theirs, 12)
         states, past = dict(zip(states, got[1:], strict=True)), past + new
 
@@ -110,7 +95,7 @@ def test_a_cache_updated_in_place(backend: Backend, random: Random, kind: str) -
         elif backend.name == "emulator":
             # No graphs are made for sizes that may never come, since they take device memory.
             assert take_counters("graphs_built").get("graphs_built", 0) <= 4
-        want, *results = expected(graph, feeds | theirs)
+        want, *results = oracle(graph).run(None, feeds | theirs)
         assert_near(logits.numpy(), want, 16)
         theirs, past = dict(zip(theirs, results, strict=True)), past + new
     for name, value in states.items():
@@ -131,7 +116,7 @@ def test_a_tied_embedding_is_stored_once(backend: Backend, random: Random, bits:
 def test_a_hybrid_prompt_in_chunks(backend: Backend, random: Random) -> None:
     decoder = Decoder(random, layers="r", heads=2, size=64)
     graph, feeds = decoder.build(), tokens(decoder, 1, 40, 0) | empty_states(decoder, 1, 0)
-    for ours, theirs in zip(backend.open(graph).run(None, feeds), expected(graph, feeds), strict=True):
+    for ours, theirs in zip(backend.open(graph).run(None, feeds), oracle(graph).run(None, feeds), strict=True):
         assert_near(ours, theirs, 12)
 
 
@@ -289,7 +274,9 @@ def test_a_gated_pair_of_products(backend: Backend, random: Random, rows: int, k
     nodes = "g = {} u = {} s = Sigmoid(g) a = Mul(g, s) y = Mul(a, u)".format(*products)
     x = normal(random, F16, 1, rows, k)
     wide = {name: w.astype(F32) if w.dtype == F16 else w for name, w in weights.items()}
-    (want,) = expected(model(f"(float[1,?,{k}] x) => (float[] y)", nodes, opset=23, **wide), {"x": x.astype(F32)})
+    (want,) = oracle(model(f"(float[1,?,{k}] x) => (float[] y)", nodes, opset=23, **wide)).run(
+        None, {"x": x.astype(F32)}
+    )
     (got,) = backend.open(model(f"(float16[1,?,{k}] x) => (float16[] y)", nodes, opset=23, **weights)).run(
         None, {"x": x}
     )
@@ -309,7 +296,7 @@ def test_a_norm_before_a_product_of_one_row(backend: Backend, random: Random, no
 
     weights = {name: normal(random, F16, 2120) for name in ("gain", "shift")} | {"w": normal(random, F16, 2120, 40)}
     x, session = normal(random, F16, 1, 1, 2120) + F16.type(30), backend.open(graph(F16))
-    assert_near(session.run(None, {"x": x})[0], expected(graph(F32), {"x": x.astype(F32)})[0], 3)
+    assert_near(session.run(None, {"x": x})[0], oracle(graph(F32)).run(None, {"x": x.astype(F32)})[0], 3)
     if backend.name == "emulator":
         take_counters()
         session.run(None, {"x": x})
@@ -373,4 +360,4 @@ def test_tensor_scatter_in_place(backend: Backend, random: Random, mode: str, st
     graph = single(f'TensorScatter<mode="{mode}">(cache, new, at)', 1, feeds, {})
     session, values = backend.open(graph), {name: backend.value(x) for name, x in feeds.items()}
     session.run_with_iobinding(bind(session, values, {"y0": values["cache"]}))
-    assert_close(values["cache"].numpy(), expected(graph, feeds)[0])
+    assert_close(values["cache"].numpy(), oracle(graph).run(None, feeds)[0])

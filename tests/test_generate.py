@@ -1,49 +1,17 @@
 """The generator and its command, on tiny decoders in folders like those of ONNX Runtime GenAI's model builder."""
 
-import json
 import subprocess
-import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-import onnx
 import pytest
 
 import sardonyx
-from decoders import Decoder
-from harness import F32, Backend, model, normal, take_counters
-from test_decoder import KINDS, Random, each_kind, empty_states, expected
+from decoders import KINDS, LETTERS, Decoder, each_kind, empty_states, write_folder
+from harness import COMMAND, F32, Backend, model, normal, oracle, take_counters
 
-LETTERS = [chr(code) for code in range(ord("!"), ord("!") + 80)]
-TEMPLATE = """{% for message in messages %}
-    {% if message.role == 'tool' %}{{ raise_exception('no tools here') }}{% endif %}
-{{ bos_token }}{{ message.role[0].upper() }}{{ message['content'].strip() }}{% endfor %}
-{% if add_generation_prompt %}A{% endif %}"""
-
-
-def write(folder: Path, decoder: Decoder, shares_caches: bool = True, end: Any = ()) -> onnx.ModelProto:
-    graph = decoder.build()
-    onnx.save(onnx.load_from_string(graph.SerializeToString()), folder / "model.onnx", save_as_external_data=True)
-    about = {"context_length": decoder.context, "vocab_size": decoder.vocabulary, "eos_token_id": end}
-    about["decoder"] = {"filename": "model.onnx", "head_size": decoder.size}
-    byte_level = {"type": "ByteLevel", "add_prefix_space": False, "trim_offsets": True, "use_regex": True}
-    vocabulary = {"type": "BPE", "vocab": {letter: number for number, letter in enumerate(LETTERS)}, "merges": []}
-    files = {
-        "genai_config": {"model": about, "search": {"past_present_share_buffer": shares_caches}},
-        "tokenizer": {
-            "version": "1.0",
-            "added_tokens": [],
-            "pre_tokenizer": byte_level,
-            "decoder": byte_level,
-            "model": vocabulary,
-        },
-        "tokenizer_config": {"bos_token": {"content": "#"}, "chat_template": TEMPLATE},
-    }
-    for name, content in files.items():
-        (folder / f"{name}.json").write_text(json.dumps(content))
-    return graph
+Random = np.random.Generator
 
 
 def ids(tokens: sardonyx.Generation) -> list[int]:
@@ -56,7 +24,7 @@ def test_greedy_tokens_are_the_likeliest(
     backend: Backend, random: Random, tmp_path: Path, kind: str, shares_caches: bool
 ) -> None:
     decoder = Decoder(random, **KINDS[kind])
-    graph, generator = write(tmp_path, decoder, shares_caches), sardonyx.Generator(tmp_path, [backend.provider])
+    graph, generator = write_folder(tmp_path, decoder, shares_caches), sardonyx.Generator(tmp_path, [backend.provider])
     generation = generator.generate("Hello!", max_tokens=8)
     tokens = [next(generation) for _ in range(4)]
     if backend.name == "emulator" and shares_caches:
@@ -70,7 +38,7 @@ def test_greedy_tokens_are_the_likeliest(
 
     text = np.array([generator.encode("Hello!") + [token.id for token in tokens]])
     feeds = {"input_ids": text, "attention_mask": np.ones_like(text)} | empty_states(decoder, 1, 0)
-    logits = expected(graph, feeds)[0][0, 5:-1].astype(F32)
+    logits = oracle(graph).run(None, feeds)[0][0, 5:-1].astype(F32)
     # Rounding may break a near tie either way.
     np.testing.assert_allclose(logits[range(8), text[0, 6:]], logits.max(axis=1), atol=0.02)
 
@@ -78,10 +46,10 @@ def test_greedy_tokens_are_the_likeliest(
 @pytest.mark.on("cpu", "gpu")
 def test_a_prompt_of_several_chunks(backend: Backend, random: Random, tmp_path: Path) -> None:
     decoder = Decoder(random, context=700, **KINDS["hybrid"])
-    graph, prompt = write(tmp_path, decoder), random.integers(0, 80, (1, 600))
+    graph, prompt = write_folder(tmp_path, decoder), random.integers(0, 80, (1, 600))
     [token] = ids(sardonyx.Generator(tmp_path, [backend.provider]).generate(prompt[0].tolist(), max_tokens=1))
-    logits = expected(
-        graph, {"input_ids": prompt, "attention_mask": np.ones_like(prompt)} | empty_states(decoder, 1, 0)
+    logits = oracle(graph).run(
+        None, {"input_ids": prompt, "attention_mask": np.ones_like(prompt)} | empty_states(decoder, 1, 0)
     )
     assert logits[0][0, -1, token] >= logits[0][0, -1].max() - 0.02
 
@@ -134,7 +102,7 @@ def test_odd_logits_still_give_a_token(backend: Backend, odd: float) -> None:
 
 @pytest.mark.on("cpu", "gpu")
 def test_seeds_stops_and_limits(backend: Backend, random: Random, tmp_path: Path) -> None:
-    write(tmp_path, Decoder(random, context=24))
+    write_folder(tmp_path, Decoder(random, context=24))
     generator = sardonyx.Generator(tmp_path, [backend.provider])
     first, again, other = (ids(generator.generate("AB", temperature=1, top_p=0.95, seed=seed)) for seed in (1, 1, 2))
     assert first == again != other and len(first) == 22
@@ -155,28 +123,18 @@ def test_seeds_stops_and_limits(backend: Backend, random: Random, tmp_path: Path
 
 @pytest.mark.on("cpu", "gpu")
 def test_the_command_answers_through_the_template(backend: Backend, random: Random, tmp_path: Path) -> None:
-    write(tmp_path, Decoder(random))
+    write_folder(tmp_path, Decoder(random))
     generator = sardonyx.Generator(tmp_path, [backend.provider])
     messages = [{"role": "system", "content": " Be "}, {"role": "user", "content": "1"}]
     assert generator.encode(messages) == generator.encode("#SBe#U1A")
-    command = [
-        sys.executable,
-        "-m",
-        "sardonyx",
-        "generate",
-        str(tmp_path),
-        "--device",
-        backend.device,
-        "--max-tokens",
-        "6",
-    ]
-    done = subprocess.run([*command, "--system", "Be", "--prompt", "1"], capture_output=True, text=True, check=True)
+    arguments = ["generate", str(tmp_path), "--device", backend.device, "--max-tokens=6", "--system=Be", "--prompt=1"]
+    done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, check=True)
     assert done.stdout == generator.generate(messages, max_tokens=6).text() + "\n" and "tokens/s" in done.stderr
 
 
 @pytest.mark.on("cpu")
 def test_the_models_own_stop_token(random: Random, tmp_path: Path) -> None:
-    write(tmp_path, Decoder(random), end=list(range(80)))
+    write_folder(tmp_path, Decoder(random), end=list(range(80)))
     assert sardonyx.Generator(tmp_path).generate("A").text() == ""
 
 
@@ -197,7 +155,7 @@ def test_the_models_own_stop_token(random: Random, tmp_path: Path) -> None:
     ],
 )
 def test_a_bad_folder_is_explained(random: Random, tmp_path: Path, file: str, old: str, new: str, message: str) -> None:
-    write(tmp_path, Decoder(random))
+    write_folder(tmp_path, Decoder(random))
     (tmp_path / file).write_text((tmp_path / file).read_text().replace(old, new))
     with pytest.raises(sardonyx.Error, match=message):
         sardonyx.Generator(tmp_path).encode([{"role": "user", "content": "A"}])

@@ -6,11 +6,10 @@ from types import SimpleNamespace
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 from onnxruntime import quantization
 
-from harness import CPU, F32, Backend, assert_close, model, normal, spell, take_counters
+from harness import F32, Backend, assert_close, model, normal, oracle, spell, take_counters
 
 U8, I8 = np.dtype(np.uint8), np.dtype(np.int8)
 
@@ -21,9 +20,7 @@ def byte_values(random: np.random.Generator, dtype: np.dtype, *shape: int) -> np
 
 def reference(made: onnx.ModelProto, x: np.ndarray) -> np.ndarray:
     """Unoptimized, since onnxruntime's own int8 kernels saturate on some processors."""
-    options = onnxruntime.SessionOptions()
-    options.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
-    return np.asarray(onnxruntime.InferenceSession(made.SerializeToString(), options, [CPU]).run(None, {"x": x})[0])
+    return np.asarray(oracle(made, optimized=False).run(None, {"x": x})[0])
 
 
 @pytest.mark.grid
@@ -198,15 +195,3 @@ def test_what_the_quantizer_writes(backend: Backend, random: np.random.Generator
     want = reference(onnx.load(path), x)
     # A value beside a tie may round the other way, which moves the result by a few of its 255 steps.
     assert_close(backend.open(path).run(None, {"x": x})[0], want, atol=float(np.ptp(want)) / 100)
-
-
-@pytest.mark.on("cpu")
-def test_the_published_quantized_minilm(backend: Backend, random: np.random.Generator) -> None:
-    from huggingface_hub import hf_hub_download
-
-    path = Path(hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model_quantized.onnx"))
-    ids = random.integers(1000, 20000, (2, 24))
-    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-    sessions = backend.open(path), onnxruntime.InferenceSession(path, providers=[CPU])
-    got, want = (session.run(None, feeds)[0].mean(axis=1) for session in sessions)
-    assert np.all((got * want).sum(axis=1) > 0.99 * np.linalg.norm(got, axis=1) * np.linalg.norm(want, axis=1))

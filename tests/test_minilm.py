@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import onnxruntime
+import pytest
 from tokenizers import Tokenizer
 
-from harness import CPU, Backend, assert_close
+from harness import MINILM, Backend, assert_close, download, oracle
 
 SENTENCES = [
     "A cat sleeps on the warm windowsill.",
@@ -37,7 +37,7 @@ def encode(tokenizer: Any, sentences: list[str]) -> dict[str, np.ndarray]:
 def test_matches_onnxruntime(backend: Backend, minilm: Path) -> None:
     path = minilm / "onnx/model.onnx"
     tokenizer = load_tokenizer(minilm / "tokenizer.json")
-    session, reference = backend.open(path), onnxruntime.InferenceSession(path, providers=[CPU])
+    session, reference = backend.open(path), oracle(path)
     batches = [[0, 1, 2], [3], [0, 1, 2], [2, 0, 1], [5], [4, 5], [6], [7], list(range(8)), list(range(7)) * 5]
     # The emulator takes seconds for each sentence.
     for batch in batches[:1] if backend.name == "emulator" else batches:
@@ -48,3 +48,13 @@ def test_matches_onnxruntime(backend: Backend, minilm: Path) -> None:
             sums = (got * feeds["attention_mask"][..., None]).sum(axis=1)
             cat, kitten, rates = sums / np.linalg.norm(sums, axis=1, keepdims=True)
             assert cat @ kitten > cat @ rates + 0.3
+
+
+@pytest.mark.on("cpu")
+def test_the_quantized_form(backend: Backend, random: np.random.Generator) -> None:
+    path = download(MINILM, "onnx/model_quantized.onnx")
+    ids = random.integers(1000, 20000, (2, 24))
+    feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
+    sessions = backend.open(path), oracle(path)
+    got, want = (session.run(None, feeds)[0].mean(axis=1) for session in sessions)
+    assert np.all((got * want).sum(axis=1) > 0.99 * np.linalg.norm(got, axis=1) * np.linalg.norm(want, axis=1))

@@ -8,11 +8,10 @@ from typing import Any
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import sardonyx
-from harness import F32, Backend, assert_close, model, normal, spell
+from harness import F32, Backend, assert_close, model, normal, oracle, spell
 
 RANDOM = np.random.default_rng(0)
 SIZES = (3, 8, 5, 1)
@@ -110,7 +109,7 @@ CASES = [
     case("uint8 x[n,9]", "y = MatMulInteger(x, k, z, v)", k=codes(np.uint8, 9, 4), z=U, v=codes(np.uint8, 4)),
     case("uint8 x[1,4,n+2,5]", "y = QLinearConv<group=2, pads=[1,1,0,0]>(x, s, z, k, t, v, o, z, b)", s=S, z=U, k=codes(np.int8, 6, 2, 3, 3), t=abs(w(6)) / 20, v=np.zeros(6, np.int8), o=np.float32(0.7), b=np.int32(codes(np.int8, 6))),
     case("float x[n,9]", f"y = {MS}DynamicQuantizeMatMul(x, k, s, z, b)", k=codes(np.int8, 9, 4), s=S, z=I8, b=w(4)),
-    case("float x[2,n,9]", f"y = {MS}MatMulBnb4<K=9, N=7, block_size=16, quant_type=0>(x, k, s)", k=np.arange(3, 227, 7, np.uint8), s=w(4)),
+    case("float x[2,n,9]", f"y = {MS}MatMulBnb4<K=9, N=7, block_size=16, quant_type=0>(x, k, s)", k=np.arange(3, 227, 7, dtype=np.uint8), s=w(4)),
     case("float x[n,64]", f"y = {MS}MatMulBnb4<K=64, N=8, block_size=64, quant_type=1>(x, k, s)", k=np.arange(256).astype(np.uint8), s=w(8)),
     case("uint8 x[2,n,9]", f"y = {MS}MatMulIntegerToFloat(x, k, s, t, z)", k=codes(np.int8, 9, 4), s=S, t=abs(w(4)), z=U, atol=1e-3),
     case("uint8 x[n,9]", f"y = {MS}QGemm<transB=1, alpha=0.5>(x, s, z, k, s, v, b)", k=codes(np.int8, 4, 9), s=S, z=U, v=I8, b=np.array([1, -200, 3, 4000], np.int32)),
@@ -184,7 +183,7 @@ def test_agrees_with_onnxruntime(
     weights: dict[str, Any],
 ) -> None:
     built = build(inputs, nodes, opset, weights)
-    ours, theirs = backend.open(built), onnxruntime.InferenceSession(built.SerializeToString())
+    ours, theirs = backend.open(built), oracle(built)
     for n in SIZES:
         values = feed(inputs, n, random)
         for got, want in zip(ours.run(None, values), theirs.run(None, values), strict=True):
@@ -267,8 +266,8 @@ def test_a_fused_operator_agrees_with_its_formula(backend: Backend, random: np.r
     inputs, weights = "float x[2,n,3,4]", {"k": w(4), "b": w(4), "m": w(4, 4), "f": w(4, 3, 2, 4)}
     values = feed(inputs, 5, random)
     (got,) = backend.open(build(inputs, (f"y = {MS}{fused}",), 22, weights)).run(None, values)
-    formula = build(inputs, (SPELLED_OUT[fused],), 22, weights).SerializeToString()
-    assert_close(got, onnxruntime.InferenceSession(formula).run(None, values)[0], rtol=1e-5, atol=2e-5)
+    formula = build(inputs, (SPELLED_OUT[fused],), 22, weights)
+    assert_close(got, oracle(formula).run(None, values)[0], rtol=1e-5, atol=2e-5)
 
 
 def test_a_recurrent_layer_takes_a_long_sequence(backend: Backend) -> None:
@@ -306,6 +305,6 @@ def test_many_sequences_in_tf32(
     weights = {"k": w(2, gates * hidden, 3), "r": normal(random, F32, 2, gates * hidden, hidden, scale=hidden**-0.5)}
     node = f'y, y1 = {operator}<hidden_size={hidden}, direction="bidirectional">(x, k, r)'
     built, feeds = build("float x[n,b,3]", (node,), 22, weights), {"x": normal(random, F32, 4, batch, 3)}
-    theirs = onnxruntime.InferenceSession(built.SerializeToString()).run(None, feeds)
+    theirs = oracle(built).run(None, feeds)
     for got, want in zip(backend.open(built, use_tf32=1).run(None, feeds), theirs, strict=True):
         assert_close(got, want, atol=5e-3)

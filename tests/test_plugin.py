@@ -12,8 +12,8 @@ import onnxruntime
 import pytest
 
 import sardonyx.ep
-from harness import CPU, DIGITS, F32, Backend, assert_close, model, normal, take_counters
-from test_cases import CASES, read_tensors
+from edge_cases import CASES, assert_answers
+from harness import CPU, DIGITS, F32, Backend, assert_close, model, normal, oracle, take_counters
 
 pytestmark = pytest.mark.on("emulator", "gpu")
 
@@ -63,7 +63,7 @@ def test_a_model_that_must_be_split(
 ) -> None:
     session = with_plugin(SPLIT, whole=False, profile=tmp_path / "profile")
     assert 'declines "outsider" (Binarizer)' in capfd.readouterr().err
-    reference = onnxruntime.InferenceSession(SPLIT.SerializeToString(), providers=[CPU])
+    reference = oracle(SPLIT)
     for rows in (3, 3, 3, 40, 0):
         feeds = {"x": normal(random, F32, rows, 4)}
         for got, want in zip(session.run(None, feeds), reference.run(None, feeds), strict=True):
@@ -89,11 +89,7 @@ def test_a_model_that_must_be_split(
 )
 def test_case(case: str) -> None:
     folder = CASES / "valid" / case
-    session, settings = with_plugin(folder / "model.onnx", whole=True), json.loads((folder / "data.json").read_text())
-    for data in folder.glob("test_data_set_*"):
-        results = session.run(None, dict(read_tensors(data, "input")))
-        for got, (_, want) in zip(results, read_tensors(data, "output"), strict=True):
-            assert_close(got, want, settings["rtol"], settings["atol"])
+    assert_answers(folder, with_plugin(folder / "model.onnx", whole=True))
 
 
 def bound_on_the_gpu(session: Any, x: np.ndarray) -> tuple[Any, Any]:
@@ -117,8 +113,7 @@ def test_iobinding(random: np.random.Generator) -> None:
 
 
 @pytest.mark.on("emulator")
-def test_a_bound_run_copies_and_allocates_nothing(random: np.random.Generator, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.delenv("SARDONYX_ISOLATE_BUFFERS", raising=False)
+def test_a_bound_run_copies_and_allocates_nothing(random: np.random.Generator, pooled_buffers: None) -> None:
     session = with_plugin(CHAIN, whole=True)
     binding, _ = bound_on_the_gpu(session, normal(random, F32, 8, 8))
     for _ in range(4):
@@ -128,8 +123,7 @@ def test_a_bound_run_copies_and_allocates_nothing(random: np.random.Generator, m
 
 
 @pytest.mark.on("emulator")
-def test_a_run_from_and_to_the_host_waits_once(random: np.random.Generator, monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.delenv("SARDONYX_ISOLATE_BUFFERS", raising=False)
+def test_a_run_from_and_to_the_host_waits_once(random: np.random.Generator, pooled_buffers: None) -> None:
     session = with_plugin(CHAIN, whole=True)
     for _ in range(4):
         x = normal(random, F32, 8, 8)
@@ -186,5 +180,5 @@ def test_errors_reach_the_caller() -> None:
 def test_minilm(minilm: Path, random: np.random.Generator) -> None:
     path, ids = minilm / "onnx/model.onnx", random.integers(1000, 20000, (3, 37))
     feeds = {"input_ids": ids, "attention_mask": np.ones_like(ids), "token_type_ids": np.zeros_like(ids)}
-    (want,) = onnxruntime.InferenceSession(path, providers=[CPU]).run(None, feeds)
+    (want,) = oracle(path).run(None, feeds)
     assert_close(with_plugin(path, whole=True).run(None, feeds)[0], want, atol=1e-4)

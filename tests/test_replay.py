@@ -10,7 +10,7 @@ import onnx
 import pytest
 
 import sardonyx
-from harness import F32, Backend, assert_close, bind, model, normal, take_counters
+from harness import F32, Backend, assert_close, bind, model, normal, oracle, take_counters
 
 WIDTH = 64
 WEIGHTS = np.random.default_rng(0).standard_normal((2, WIDTH, WIDTH)).astype(F32) / 8
@@ -103,12 +103,6 @@ def test_threads_get_the_same_bits_as_one_thread(backend: Backend, random: np.ra
         assert_close(y, alone.run(None, feeds)[0])
 
 
-@pytest.fixture
-def pooled_buffers(monkeypatch: pytest.MonkeyPatch) -> None:
-    """Isolated buffers, which the other tests on the emulator use, are allocated anew for each run."""
-    monkeypatch.delenv("SARDONYX_ISOLATE_BUFFERS", raising=False)
-
-
 WORK = ("graph_launches", "kernel_launches", "library_calls", "graphs_built", "allocations", "compilations")
 
 
@@ -180,3 +174,22 @@ def test_an_index_out_of_range_fails_only_its_own_run(backend: Backend) -> None:
         with pytest.raises(sardonyx.Error, match="range"):
             session.run(None, {"i": np.array([0, 1 << 40])})
         assert_close(session.run(None, {"i": np.array([3, -4])})[0], table[[3, 0]])
+
+
+@pytest.mark.on("emulator")
+def test_short_lengths_share_their_kernels(backend: Backend, random: np.random.Generator) -> None:
+    made = model(
+        "(float[1, 16, n] x) => (float[1, 16, ?] y)",
+        "s = Softmax(x) t = CumSum(s, last) c = Conv<pads = [2, 2], dilations = [2]>(t, w)",
+        "y = ConvTranspose<strides = [2], pads = [1, 0]>(c, w)",
+        opset=22,
+        w=normal(random, F32, 16, 16, 3),
+        last=np.array(-1),
+    )
+    session, reference = backend.open(made), oracle(made)
+    session.run(None, {"x": normal(random, F32, 1, 16, 32)})
+    take_counters()
+    for length in 7, 30, 129, 260:
+        feeds = {"x": normal(random, F32, 1, 16, length)}
+        assert_close(session.run(None, feeds)[0], reference.run(None, feeds)[0], rtol=1e-4, atol=1e-4)
+    assert not take_counters("compilations")

@@ -3,10 +3,9 @@
 from typing import Any
 
 import numpy as np
-import onnxruntime
 import pytest
 
-from harness import F16, F32, Backend, assert_close, assert_rounds_to, model, normal, spell
+from harness import F16, F32, Backend, assert_close, assert_rounds_to, model, normal, oracle, spell
 
 Shape = tuple[int, ...]
 
@@ -112,8 +111,8 @@ def test_a_large_resize(
 ) -> None:
     x, nodes = normal(random, dtype, *shape), f'y = Resize<mode="{mode}">(x, , scales)'
     scales = np.array([1, 1, scale, scale], F32)
-    reference = model(f"(float{list(shape)} x) => (y)", nodes, scales=scales).SerializeToString()
-    (want,) = onnxruntime.InferenceSession(reference).run(None, {"x": x.astype(F32)})
+    reference = model(f"(float{list(shape)} x) => (y)", nodes, scales=scales)
+    (want,) = oracle(reference).run(None, {"x": x.astype(F32)})
     (y,) = run(backend, nodes, x, scales=scales)
     # ONNX Runtime works its positions out in float32.
     assert_close(y, want.astype(dtype), rtol=1e-3 if dtype == F16 else 0, atol=1e-4)
@@ -140,7 +139,7 @@ def test_suppression_among_many_boxes(backend: Backend, random: np.random.Genera
     nodes = "y = NonMaxSuppression(boxes, scores, most, overlap, least)"
     built = model("(float[2, n, 4] boxes, float[2, 3, n] scores) => (y)", nodes, **settings)
     feeds = {"boxes": normal(random, F32, 2, 333, 4), "scores": normal(random, F32, 2, 3, 333)}
-    (want,) = onnxruntime.InferenceSession(built.SerializeToString()).run(None, feeds)
+    (want,) = oracle(built).run(None, feeds)
     assert_close(backend.open(built).run(None, feeds)[0], want)
 
 
@@ -180,7 +179,7 @@ def test_many_aligned_regions(backend: Backend, random: np.random.Generator) -> 
     built = model(
         "(float[2, 30, 20, 20] x) => (y)", nodes, opset=20, regions=regions.astype(F32), images=np.arange(200) % 2
     )
-    (want,) = onnxruntime.InferenceSession(built.SerializeToString()).run(None, {"x": x})
+    (want,) = oracle(built).run(None, {"x": x})
     assert_close(backend.open(built).run(None, {"x": x})[0], want, atol=2e-5)
 
 
@@ -207,7 +206,7 @@ def test_large_kernels_that_reuse_their_loads(backend: Backend, random: np.rando
     x = normal(random, F32, 2, 13, 201, 204)
     nodes = "y = Tile(x, times) z = LRN<size=5, alpha=0.5>(x) v = MaxPool<kernel_shape=[5, 5], pads=[2, 2, 2, 2]>(x)"
     built = model(f"(float{list(x.shape)} x) => (y, z, v)", nodes, opset=20, times=[5, 1, 1, 1])
-    wanted = onnxruntime.InferenceSession(built.SerializeToString()).run(None, {"x": x})
+    wanted = oracle(built).run(None, {"x": x})
     for got, want in zip(backend.open(built).run(None, {"x": x}), wanted, strict=True):
         assert_close(got, want, rtol=1e-5)
 
@@ -218,5 +217,5 @@ def test_n_grams_of_a_large_unsorted_pool(backend: Backend, random: np.random.Ge
         ngram_counts=[0, 33], ngram_indexes={random.permutation(733).tolist()},
         pool_int64s={words.tolist() + pairs.ravel().tolist()}>(x)"""
     built, x = model("(int32[3, 200] x) => (y)", nodes), random.integers(-1, 42, (3, 200), np.int32)
-    (want,) = onnxruntime.InferenceSession(built.SerializeToString()).run(None, {"x": x})
+    (want,) = oracle(built).run(None, {"x": x})
     assert_close(backend.open(built).run(None, {"x": x})[0], want)

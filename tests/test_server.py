@@ -14,12 +14,7 @@ import pytest
 import sardonyx
 from harness import F32, Backend, assert_close, model, normal
 
-pytestmark = pytest.mark.on("emulator", "gpu")
-
-
-@pytest.fixture(autouse=True)
-def pooled_buffers(monkeypatch: pytest.MonkeyPatch) -> None:
-    monkeypatch.delenv("SARDONYX_ISOLATE_BUFFERS", raising=False)
+pytestmark = [pytest.mark.on("emulator", "gpu"), pytest.mark.usefixtures("pooled_buffers")]
 
 
 def running_sums(scale: float = 1) -> onnx.ModelProto:

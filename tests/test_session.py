@@ -16,12 +16,11 @@ from typing import Any
 import ml_dtypes
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
 import sardonyx
 import sardonyx.backend
-from harness import CPU, DIGITS, F32, Backend, assert_close, model, normal, spell
+from harness import CPU, DIGITS, F32, Backend, assert_close, model, normal, oracle, spell
 
 DOUBLE = model("(float[rows, 3] x) => (float[rows, 3] y)", "y = Add(x, x)")
 X = np.arange(12, dtype=F32).reshape(4, 3)
@@ -56,7 +55,7 @@ def test_describes_a_model_as_onnxruntime_does(backend: Backend) -> None:
     described.producer_name, described.domain, described.model_version = "a producer", "a.domain", 7
     described.doc_string, described.graph.doc_string = "on the model", "on the graph"
     onnx.helper.set_model_props(described, {"labels": "cat, dog"})
-    ours, theirs = backend.open(described), onnxruntime.InferenceSession(described.SerializeToString(), providers=[CPU])
+    ours, theirs = backend.open(described), oracle(described)
     for ports in ("get_inputs", "get_outputs", "get_overridable_initializers"):
         got, want = ([(p.name, p.type, p.shape) for p in getattr(session, ports)()] for session in (ours, theirs))
         assert got == want

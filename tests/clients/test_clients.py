@@ -8,9 +8,8 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet
 import pytest
-from huggingface_hub import hf_hub_download
 
-from harness import ROOT, Backend, assert_close
+from harness import MINILM, ROOT, Backend, assert_close, download
 
 pytestmark = pytest.mark.on("cpu", "gpu")
 
@@ -27,11 +26,11 @@ def with_engine(engine: str, program: str, folder: Path) -> np.ndarray:
 
 def fastembed(minilm: Path, provider: str) -> str:
     for name in ("config.json", "tokenizer_config.json", "special_tokens_map.json"):
-        hf_hub_download("Xenova/all-MiniLM-L6-v2", name)
+        download(MINILM, name)
     return f"""
 from fastembed import TextEmbedding
 from fastembed.common.model_description import ModelSource, PoolingType
-TextEmbedding.add_custom_model("minilm", PoolingType.MEAN, True, ModelSource(hf="Xenova/all-MiniLM-L6-v2"), 384)
+TextEmbedding.add_custom_model("minilm", PoolingType.MEAN, True, ModelSource(hf={MINILM!r}), 384)
 embedder = TextEmbedding("minilm", cache_dir=".", specific_model_path={str(minilm)!r}, providers=[{provider!r}])
 result, session = numpy.array(list(embedder.embed({TEXTS!r}))), embedder.model.model
 """
@@ -45,7 +44,7 @@ def test_fastembed_embeds_text(backend: Backend, minilm: Path, tmp_path: Path) -
 
 def test_piper_speaks_a_sentence(backend: Backend, tmp_path: Path) -> None:
     name = "en/en_US/ljspeech/medium/en_US-ljspeech-medium.onnx"
-    voice, _ = (hf_hub_download("rhasspy/piper-voices", file) for file in (name, f"{name}.json"))
+    voice, _ = (str(download("rhasspy/piper-voices", file)) for file in (name, f"{name}.json"))
 
     def speak(engine: str, cuda: bool) -> np.ndarray:
         program = f"""
