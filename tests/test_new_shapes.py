@@ -1,4 +1,4 @@
-"""A stream of new shapes, whose first runs amend a graph on the device and whose later ones have graphs of their own."""
+"""A stream of new shapes: a first run amends a graph on the device, and later ones have graphs of their own."""
 
 import numpy as np
 import pytest
