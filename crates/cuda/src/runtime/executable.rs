@@ -3,10 +3,10 @@
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use sardonyx_driver::{Kernel, Source};
+use sardonyx_driver::Kernel;
 use sardonyx_ir::{Constant, Result};
 
-use super::kernels::sources;
+use super::kernels::new_sources;
 use super::layout::{ALIGNMENT, Uses};
 use super::link::Link;
 use super::pool::{Block, Lifetime};
@@ -19,7 +19,7 @@ pub struct Executable {
     pub(super) gpu: Gpu,
     pub(super) loaded: Arc<Loaded>,
     /// Kept loaded for the programs that are expected to follow.
-    _foreseen: Arc<[Arc<Kernel>]>,
+    _foreseen: Vec<Arc<Kernel>>,
 }
 
 /// Gives the programs that may follow those being compiled.
@@ -53,10 +53,10 @@ impl Gpu {
         Ok(self.compile_all(vec![program], &Vec::new)?.remove(0))
     }
 
-    /// As [`Self::compile`], with the kernels of all programs compiled side by side, each once. Meanwhile `foresee`
-    /// gives programs that may follow, whose kernels are compiled too.
+    /// As [`Self::compile`], with the kernels of all programs compiled side by side, each once. If that takes NVRTC,
+    /// `foresee` is asked for programs that may follow, whose kernels are compiled too.
     pub fn compile_all(&self, programs: Vec<Program>, foresee: Foresee) -> Result<Vec<Executable>> {
-        let sources = sources(&programs, &[]);
+        let sources = new_sources(&programs, &[]);
         tracing::debug!(programs = programs.len(), kernels = sources.len(), "loading programs");
         let upload = || {
             let _entered = self.0.context.enter().map_err(failed)?;
@@ -71,11 +71,8 @@ impl Gpu {
             }
             self.0.context.enter().and_then(|_entered| self.0.context.load_blas())
         };
-        let (compiled, (weights, (blas, foreseen))) = join(
-            || self.kernels(&sources),
-            || join(upload, || join(load_blas, || self.foreseen_kernels(&foresee(), &sources))),
-        );
-        let (weights, compiled) = (weights?, blas.and(compiled).map_err(failed)?);
+        let (compiled, (weights, blas)) = join(|| self.kernels(&sources, foresee), || join(upload, load_blas));
+        let (weights, (compiled, foreseen)) = (weights?, blas.and(compiled).map_err(failed)?);
         let kernels_of = |program: &Program| {
             let kernel = |launch: &Launch| launch.work.as_kernel().map(|kernel| compiled[&*kernel.source].clone());
             program.launches.iter().map(|launch| kernel(launch).transpose().map_err(failed)).collect()
@@ -88,11 +85,6 @@ impl Gpu {
             Executable { gpu: self.clone(), loaded, _foreseen: foreseen.clone() }
         };
         Ok(programs.into_iter().zip(weights).zip(kernels).map(finish).collect())
-    }
-
-    /// A failure is left for the program that turns out to need the kernel.
-    fn foreseen_kernels(&self, programs: &[Program], known: &[Source]) -> Arc<[Arc<Kernel>]> {
-        self.kernels(&sources(programs, known)).unwrap_or_default().into_values().flatten().collect()
     }
 
     fn weights(&self, program: &Program) -> Result<Vec<Option<Weight>>> {

@@ -3,9 +3,9 @@
 use std::sync::{Arc, LazyLock, Weak};
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use sardonyx_driver::{self as driver, Cubin, Kernel, KernelCache, Module, Source};
+use sardonyx_driver::{self as driver, Compiler, Cubin, Kernel, KernelCache, Module, Source};
 
-use super::{Gpu, in_parallel};
+use super::{Foresee, Gpu, in_parallel, join};
 use crate::program::Program;
 
 static CACHE: LazyLock<KernelCache> = LazyLock::new(KernelCache::from_environment);
@@ -17,7 +17,7 @@ const AMEND: Source = Source { entry: "amend", text: "#include \"amend.cuh\"\n" 
 pub(super) type Kernels<'a> = FxHashMap<&'a str, driver::Result<Arc<Kernel>>>;
 
 /// One source for each kernel of the programs that is not among the `known`.
-pub(super) fn sources<'a>(programs: &'a [Program], known: &[Source<'a>]) -> Vec<Source<'a>> {
+pub(super) fn new_sources<'a>(programs: &'a [Program], known: &[Source<'a>]) -> Vec<Source<'a>> {
     let mut seen: FxHashSet<_> = known.iter().map(|source| source.text).collect();
     let new = programs.iter().flat_map(Program::kernels).filter(|kernel| seen.insert(&kernel.source));
     new.map(|kernel| Source { entry: &kernel.name, text: &kernel.source }).collect()
@@ -28,12 +28,17 @@ impl Gpu {
         if let Some(kernel) = self.0.amend.get() {
             return Ok(kernel.clone());
         }
-        let kernel = self.kernels(&[AMEND])?[AMEND.text].clone()?;
+        let kernel = self.kernels(&[AMEND], &Vec::new)?.0[AMEND.text].clone()?;
         Ok(self.0.amend.get_or_init(|| kernel).clone())
     }
 
-    /// Compiles on all processors. A kernel that fails leaves the others whole.
-    pub(super) fn kernels<'a>(&self, sources: &[Source<'a>]) -> driver::Result<Kernels<'a>> {
+    /// The kernels of these sources. If any has to be compiled, those of the programs that `foresee` gives probably have
+    /// to be too, so they are compiled meanwhile, and come second.
+    pub(super) fn kernels<'a>(
+        &self,
+        sources: &[Source<'a>],
+        foresee: Foresee,
+    ) -> driver::Result<(Kernels<'a>, Vec<Arc<Kernel>>)> {
         let (mut kernels, mut missing) = (Kernels::default(), Vec::new());
         for &source in sources {
             match self.0.kernels.lock().get(source.text).and_then(Weak::upgrade) {
@@ -42,7 +47,7 @@ impl Gpu {
             }
         }
         if missing.is_empty() {
-            return Ok(kernels);
+            return Ok((kernels, Vec::new()));
         }
         let compiler = CACHE.compiler(crate::HEADERS, self.properties().capability)?;
         let cached = compiler.take_cached(&mut missing);
@@ -50,9 +55,25 @@ impl Gpu {
         for cubin in &cached {
             kernels.extend(self.load(cubin)?);
         }
+        if missing.is_empty() {
+            return Ok((kernels, Vec::new()));
+        }
+        // A failure is left for the program that turns out to need the kernel.
+        let further = || {
+            let programs = foresee();
+            let (kernels, _) = self.kernels(&new_sources(&programs, sources), &Vec::new).unwrap_or_default();
+            kernels.into_values().flatten().collect()
+        };
+        let (compiled, foreseen) = join(|| self.compile_kernels(&compiler, &missing), further);
+        kernels.extend(compiled);
+        Ok((kernels, foreseen))
+    }
+
+    /// Compiles on all processors. A kernel that fails leaves the others whole.
+    fn compile_kernels<'a>(&self, compiler: &Compiler, sources: &[Source<'a>]) -> Kernels<'a> {
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
         let compile = |batch: &[Source<'a>]| self.load(&compiler.compile(batch)?);
-        let batches = driver::batches(&missing, threads);
+        let (batches, mut kernels) = (driver::batches(sources, threads), Kernels::default());
         for (batch, outcome) in batches.iter().zip(in_parallel(&batches, threads, |batch| compile(batch))) {
             match outcome {
                 Ok(loaded) => kernels.extend(loaded),
@@ -67,8 +88,8 @@ impl Gpu {
                 Err(error) => kernels.extend(batch.iter().map(|source| (source.text, Err(error.clone())))),
             }
         }
-        tracing::debug!(programs = batches.len(), "loaded kernels");
-        Ok(kernels)
+        tracing::debug!(programs = batches.len(), "compiled kernels");
+        kernels
     }
 
     fn load<'a>(&self, cubin: &Cubin<'a>) -> driver::Result<Kernels<'a>> {
