@@ -60,13 +60,14 @@ impl Generator {
     pub fn open(folder: impl AsRef<Path>, options: &Options) -> Result<Self> {
         let folder = folder.as_ref();
         let config = Config::read(folder)?;
-        let tokenizer = tokenizers::from_bytes(&read(&folder.join("tokenizer.json"))?)
-            .map_err(|error| Error::Model(format!("tokenizer.json cannot be used: {error}")))?;
-        Ok(Self {
-            template: Template::read(folder)?,
-            decoder: Arc::new(Decoder::open(folder, config, options)?),
-            tokenizer,
-        })
+        let template = Template::read(folder)?;
+        // A large vocabulary takes as long to read as CUDA does to start.
+        let read_tokenizer = || {
+            tokenizers::from_bytes(&read(&folder.join("tokenizer.json"))?)
+                .map_err(|error| Error::Model(format!("tokenizer.json cannot be used: {error}")))
+        };
+        let (decoder, tokenizer) = sardonyx_cuda::join(|| Decoder::open(folder, config, options), read_tokenizer);
+        Ok(Self { tokenizer: tokenizer?, decoder: Arc::new(decoder?), template })
     }
 
     /// The session that runs the model.
