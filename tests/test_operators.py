@@ -77,6 +77,8 @@ CASES = [
     case("float x[1,2,n+4,9]", "y, y1 = MaxPool<kernel_shape=[3,2], strides=[2,3], pads=[1,0,1,1], ceil_mode=1, storage_order=1>(x)"),
     case("float x[1,2,n+6,9]", "y = MaxPool<kernel_shape=[7,7], pads=[3,3,3,3]>(x)"),
     case("float x[2,2,n+4]", 'y = AveragePool<kernel_shape=[4], strides=[3], auto_pad="SAME_LOWER">(x)'),
+    case("float x[1,2,n+6,9]", "y = AveragePool<kernel_shape=[5,4], strides=[2,3], pads=[2,1,1,2], ceil_mode=1>(x)"),
+    case("float x[1,2,n+6,9]", "y = LpPool<kernel_shape=[5,4], pads=[2,1,1,2], p=3>(x)"),
     case("float x[1,4,n,3]", "y = ConvTranspose<group=2, strides=[3,2], dilations=[2,1], pads=[1,0,0,1], output_padding=[2,1]>(x, k, b)", k=w(4, 3, 3, 2), b=w(6)),
     case("float x[1,7,n,2]", "y = LRN<size=5, alpha=0.5>(x)"),
     case("float x[2,3,n,4]", 'y = Resize<mode="nearest">(x, "", s)', s=floats(1, 1, 2, 3)),

@@ -49,9 +49,9 @@ pub(crate) fn rows(mut writer: Writer, rows: Dim, columns: Dim, inner: Dim) {
     let per_cluster = threads * cluster / sharing;
     // Threads past the last row repeat it, and so take part in every barrier.
     let body = format!(
-        "release_dependents();\nconst Index t = blockIdx.x % {cluster} * {threads} + threadIdx.x, i1 = t / {apart} % {sharing};\n\
-         const Index i0 = op::min<Index>(Index(blockIdx.x / {cluster}) * {per_cluster} + t / {} * {apart} + t % {apart}, \
-         {last_row});\n{}",
+        "release_dependents();\nconst Index t = blockIdx.x % {cluster} * {threads} + threadIdx.x, \
+         i1 = t / {apart} % {sharing};\nconst Index i0 = op::min<Index>(Index(blockIdx.x / {cluster}) * {per_cluster} \
+         + t / {} * {apart} + t % {apart}, {last_row});\n{}",
         sharing * apart,
         block.finish_with("wait_for_inputs();\n")
     );

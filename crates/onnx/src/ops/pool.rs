@@ -33,37 +33,36 @@ fn windows<'g>(node: &Node<'g>, x: Expr<'g>) -> Result<(Windows, usize)> {
 /// The averages, in at least float32.
 pub(super) fn average_pool<'g>(node: &Node<'g>, x: Expr<'g>) -> Result<Expr<'g>> {
     let ((windows, rank), padding_counts) = (windows(node, x)?, node.attribute("count_include_pad", false)?);
-    let sum = |taps: Expr<'g>| combine_taps(Binary::Add, &[taps], rank, &|taps| taps[0].widen());
-    let total = sum(windows.over(x, 0.0));
+    let total = windows.pool(Binary::Add, x, &Expr::widen);
     let is_unpadded = windows.slides.iter().all(|slide| (slide.before, slide.after) == (Dim::ZERO, Dim::ZERO));
     if (padding_counts || is_unpadded) && !windows.overhangs {
         return Ok(total / Dim::product(&kernel_shape(node, rank)?));
     }
-    let ones = node.builder.full(total.dtype(), &[&[Dim::ONE; 2], &x.shape()[2..]].concat(), 1.0);
-    Ok(total / sum(windows.over_padded(windows.pad(ones, padding_counts.into()), 0.0)))
+    Ok(total / windows.taps_inside(total, &x.shape()[2..], padding_counts))
 }
 
 fn lp_pool<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let (x, p) = (node.float_input(0)?, node.positive("p", Some(2))? as f64);
-    let (windows, rank) = windows(node, x)?;
-    let sum = combine_taps(Binary::Add, &[windows.over(x, 0.0)], rank, &|taps| taps[0].widen().abs().pow(p));
-    Ok(sum.pow(1.0 / p).cast(x.dtype()))
+    Ok(root(windows(node, x)?.0.pool(Binary::Add, x, &|tap| tap.widen().abs().pow(p)), p).cast(x.dtype()))
+}
+
+fn root(x: Expr, p: f64) -> Expr {
+    if p == 2.0 { x.sqrt() } else { x.pow(1.0 / p) }
 }
 
 fn global_lp_pool<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let ((x, axes), p) = (image(node)?, node.positive("p", Some(2))? as f64);
-    Ok(x.widen().abs().pow(p).sum(&axes).pow(1.0 / p).cast(x.dtype()))
+    Ok(root(x.widen().abs().pow(p).sum(&axes), p).cast(x.dtype()))
 }
 
 fn max_pool<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let (x, column_major) = (node.input(0)?, node.attribute("storage_order", false)?);
     let (windows, rank) = windows(node, x)?;
-    let values = windows.over(x, f64::NEG_INFINITY);
-    let y = combine_taps(Binary::Max, &[values], rank, &|taps| taps[0]);
+    let y = windows.pool(Binary::Max, x, &|tap| tap);
     if !node.wants(1) {
         return Ok(vec![y]);
     }
-    let (count, numbers) = (x.count(), node.builder.iota(x.count()));
+    let (values, count, numbers) = (windows.over(x, f64::NEG_INFINITY), x.count(), node.builder.iota(x.count()));
     let best = regroup(y, y.rank()..y.rank(), &vec![Dim::ONE; rank]).broadcast_to(&values.shape());
     let operands = [values, best, windows.over(numbers.reshape(&x.shape()), f64::INFINITY)];
     let first =

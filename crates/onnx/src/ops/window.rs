@@ -1,5 +1,7 @@
 //! Sliding windows: the geometry and the views that convolutions and pools share.
 
+use std::ops::Range;
+
 use sardonyx_ir::index::Affine;
 use sardonyx_ir::{Binary, Dim, Expr, Result, Slide, ensure};
 
@@ -9,6 +11,9 @@ use crate::node::Node;
 
 /// The most taps that become terms of one elementwise formula. More are a reduction.
 const MOST_UNROLLED_TAPS: i64 = 32;
+
+/// A pool with more taps than this goes over one axis at a time.
+const MOST_JOINT_TAPS: i64 = 16;
 
 /// The attribute `auto_pad`.
 #[derive(Clone, Copy, PartialEq)]
@@ -95,22 +100,44 @@ impl Windows {
         Ok(Self { slides, counts, overhangs })
     }
 
-    /// `x` with its padding.
-    pub fn pad<'g>(&self, x: Expr<'g>, fill: f64) -> Expr<'g> {
-        self.slides.iter().zip(2..).fold(x, |x, (slide, axis)| x.pad(axis, slide.before, slide.after, fill))
-    }
-
-    /// The view `[batch, channels, windows.., taps..]` of a padded input. Taps beyond the padding are `fill`.
-    pub fn over_padded<'g>(&self, x: Expr<'g>, fill: f64) -> Expr<'g> {
-        let extend = |x: Expr<'g>, (slide, axis): (&Slide, usize)| x.pad(axis, 0, slide.stride - 1, fill);
-        let x = if self.overhangs { self.slides.iter().zip(2..).fold(x, extend) } else { x };
-        let axes = self.slides.iter().zip(&self.counts).zip(2..);
-        axes.fold(x, |x, ((slide, &count), axis)| x.sliding(axis, count, slide.stride, slide.taps, slide.dilation))
-    }
-
     /// The view `[batch, channels, windows.., taps..]` of `x` padded with `fill`.
     pub fn over<'g>(&self, x: Expr<'g>, fill: f64) -> Expr<'g> {
-        self.over_padded(self.pad(x, fill), fill)
+        self.view(x, 0..self.slides.len(), [fill; 2])
+    }
+
+    /// The same for some of the spatial axes, with one fill for the padding and one for the taps beyond it.
+    fn view<'g>(&self, x: Expr<'g>, axes: Range<usize>, [padding, beyond]: [f64; 2]) -> Expr<'g> {
+        let pad = |x: Expr<'g>, i: usize| {
+            let Slide { before, after, stride, .. } = self.slides[i];
+            let padded = x.pad(i + 2, before, after, padding);
+            if self.overhangs { padded.pad(i + 2, 0, stride - 1, beyond) } else { padded }
+        };
+        let slide = |x: Expr<'g>, i: usize| {
+            let Slide { stride, taps, dilation, .. } = self.slides[i];
+            x.sliding(i + 2, self.counts[i], stride, taps, dilation)
+        };
+        axes.clone().fold(axes.fold(x, pad), slide)
+    }
+
+    /// Combines `term` of each window's taps, which must leave the identity of `op` as it is.
+    pub fn pool<'g>(&self, op: Binary, x: Expr<'g>, term: &dyn Fn(Expr<'g>) -> Expr<'g>) -> Expr<'g> {
+        let (rank, taps) = (self.slides.len(), self.slides.iter().fold(Dim::ONE, |taps, slide| taps * slide.taps));
+        let step = if x.builder.sizes().at_most(taps, MOST_JOINT_TAPS) { rank } else { 1 };
+        (0..rank).step_by(step).fold(x, |x, first| {
+            let view = self.view(x, first..first + step, [op.identity(); 2]);
+            combine_taps(op, &[view], step, &|taps| if first == 0 { term(taps[0]) } else { taps[0] })
+        })
+    }
+
+    /// For each window over `image`, how many of its taps lie inside that, or inside its padding too, in the type of `like`.
+    pub fn taps_inside<'g>(&self, like: Expr<'g>, image: &[Dim], padding_counts: bool) -> Expr<'g> {
+        let along = |i: usize| {
+            let mut shape = vec![Dim::ONE; image.len() + 2];
+            shape[i + 2] = image[i];
+            let taps = self.view(like.builder.full(like.dtype(), &shape, 1.0), i..i + 1, [padding_counts.into(), 0.0]);
+            combine_taps(Binary::Add, &[taps], 1, &|taps| taps[0])
+        };
+        fold(Binary::Mul, &(0..image.len()).map(along).collect::<Vec<_>>())
     }
 }
 
