@@ -15,6 +15,9 @@ const BUSY_THREADS: usize = 512;
 const RUNS: [usize; 4] = [4, 5, 6, 7];
 const MOST_PIXELS: usize = 14;
 
+/// The most taps of a line whose pixels a thread holds at a time.
+const MOST_HELD: usize = 8;
+
 pub(super) fn launch(mut writer: Writer, anchor: Value, windows: &Windows, weights: &Strided) {
     let (graph, node) = (writer.graph, &writer.graph[anchor]);
     let shape = &graph[node.inputs[1]].shape;
@@ -23,19 +26,30 @@ pub(super) fn launch(mut writer: Writer, anchor: Value, windows: &Windows, weigh
     let is_depthwise = depth == 1 && filters == groups;
     let together = if is_depthwise { filters } else { filters / groups };
     let mut lanes: usize = 1 << together.trailing_zeros().min(2);
-    while is_depthwise && !windows.is_aligned(graph, lanes) {
-        lanes /= 2;
+    let mut inputs = if is_depthwise { lanes } else { 1 << depth.trailing_zeros().min(2) };
+    while !windows.is_aligned(graph, inputs) {
+        inputs /= 2;
+    }
+    if is_depthwise {
+        lanes = inputs;
+    } else if std::env::var("OLD_DIRECT").is_ok() {
+        inputs = 1;
     }
     let threads = windows.usual_count(graph) * (filters / lanes);
     let is_large = threads >= RUNS[0] * BUSY_THREADS * writer.lowering.target.multiprocessors as usize;
-    let run = if is_large { run(windows) } else { 1 };
+    let taps = graph.sizes.fix(windows.slides[windows.slides.len() - 1].taps) as usize;
+    let held = taps.div_ceil(taps.div_ceil(MOST_HELD));
+    // A long sum keeps a multiprocessor busy with fewer threads.
+    let is_large =
+        is_large || taps > MOST_HELD && threads >= BUSY_THREADS * writer.lowering.target.multiprocessors as usize;
+    let run = if is_large { run(windows, held) } else { 1 };
 
     writer.include("conv_direct.cuh");
     writer.flops = node.count() * Dim::product(&shape[1..]) * 2;
     let (line, count) = (windows.counts[windows.counts.len() - 1], windows.count());
     let body = format!(
         "const auto epilogue = {};\n{}\
-         using Conv = DirectConv<{}, {filters}, {groups}, {depth}, {}, {lanes}, {run}, Geometry>;\n\
+         using Conv = DirectConv<{}, {filters}, {groups}, {depth}, {}, {lanes}, {inputs}, {run}, {held}, Geometry>;\n\
          Conv{{windows, {}}}.run({}, {}, {}, epilogue);",
         writer.epilogue(anchor, lanes),
         windows.declaration(&mut writer),
@@ -51,9 +65,9 @@ pub(super) fn launch(mut writer: Writer, anchor: Value, windows: &Windows, weigh
 }
 
 /// The number of windows that divides a line with the least waste.
-fn run(windows: &Windows) -> usize {
+fn run(windows: &Windows, held: usize) -> usize {
     let (slide, line) = (windows.slides[windows.slides.len() - 1], windows.counts[windows.counts.len() - 1]);
-    let pixels = |run: usize| slide.reach(run.into()).as_constant().unwrap_or(i64::MAX) as usize;
+    let pixels = |run: usize| (run - 1) * slide.stride as usize + held;
     let runs = RUNS.into_iter().filter(|&run| slide.dilation == 1 && pixels(run) <= MOST_PIXELS);
     runs.min_by_key(|&run| line.as_constant().map_or(0, |line| (line as usize).next_multiple_of(run))).unwrap_or(1)
 }
