@@ -120,6 +120,7 @@ CASES = [
     case("uint8 x[2,n,3,4]", f"y = {MS}QLinearGlobalAveragePool<channels_last=1>(x, s, z, t, u)", **QUANTIZED),
     case("uint8 x[n,9]", f"y = {MS}QLinearLeakyRelu<alpha=0.3>(x, s, z, t, u)", **QUANTIZED),
     case("uint8 x[n,9]", f"y = {MS}QLinearSoftmax<opset=13>(x, s, z, t, u)", s=S, z=U, t=np.float32(1 / 256), u=np.uint8(0)),
+    case("uint8 x[n,3], uint8 v[3]", "c = Greater(x, v)", f"y = {MS}QLinearWhere(c, x, s, z, v, t, u, t, z)", **QUANTIZED),
     case("float x[2,n,8], float v[2,n,8]", f'y, "", "", y1 = {MS}SkipLayerNormalization(x, v, g, b, c)', g=w(8), b=w(8), c=w(8)),
     case("float x[2,n,8], float v[1,n,8]", f"y = {MS}SkipSimplifiedLayerNormalization(x, v, g, c)", g=w(8), c=w(8)),
     case("int32 x[2,n], int32 v[2,n]", f"y, y1 = {MS}EmbedLayerNormalization(x, v, k, p, t, g, b)", k=w(4, 8), p=w(9, 8), t=w(4, 8), g=w(8), b=w(8)),
