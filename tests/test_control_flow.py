@@ -1,4 +1,4 @@
-"""If, Loop, Scan, functions, sequences and optionals."""
+"""If, Loop, Scan, functions and optionals."""
 
 from typing import Any
 
@@ -208,70 +208,6 @@ def test_state_is_updated_in_place_by_a_loop(backend: Backend) -> None:
     for _ in range(3):
         session.run_with_iobinding(binding)
     assert_all([a.numpy(), b.numpy()], np.full(4, 34, F32), np.full(4, 55, F32))
-
-
-def test_a_loop_builds_a_sequence(backend: Backend) -> None:
-    session = backend.open(
-        model(
-            "(int64 n, float[k] x) => (seq(float[k]) list, float[?] joined)",
-            "none = SequenceEmpty()",
-            """list = Loop(n, , none) <body = trip (int64 i, bool c, seq(float[k]) s) => (bool c, seq(float[k]) t) {
-                factor = Cast<to=1>(i)
-                scaled = Mul(x, factor)
-                t = SequenceInsert(s, scaled, front)
-            }>""",
-            "joined = ConcatFromSequence<axis=0>(list)",
-            front=np.array(0),
-        )
-    )
-    want = [counting(3) * factor for factor in (3, 2, 1, 0)]
-    tensors, joined = session.run(None, {"n": np.array(4), "x": counting(3)})
-    assert_all([*tensors, joined], *want, np.concatenate(want))
-
-
-def appending(more: str = "") -> onnx.ModelProto:
-    """Each trip appends two tensors, of which the first has another length each time, and gives a scan output."""
-    return model(
-        "(int64 n, float[k] x, seq(float[]) given) => (seq(float[]) list, int64[?] numbers)",
-        f"""list, numbers = Loop(n, , given) <body = trip (int64 i, bool c, seq(float[]) s)
-            => (bool c, seq(float[]) v, int64 number) {{
-                wrapped = Mod(i, three)
-                end = Unsqueeze(wrapped, zero)
-                start = Slice(x, zero, end)
-                t = SequenceInsert(s, start)
-                factor = Cast<to=1>(i)
-                u = SequenceInsert(t, factor)
-                v = Identity(u)
-                {more or "number = Identity(i)"}
-            }}>""",
-        zero=np.array([0]),
-        three=np.array(3),
-    )
-
-
-@pytest.mark.parametrize("reads", [False, True])
-@pytest.mark.parametrize("trips", [0, 1, 2, 30])
-def test_a_loop_appends_to_a_sequence(backend: Backend, trips: int, reads: bool) -> None:
-    session, given = backend.open(appending("number = SequenceLength(t)" * reads)), counting(2, 2)
-    tensors, numbers = session.run(None, {"n": np.array(trips), "x": counting(4) + 1, "given": [given]})
-    added = [x for trip in range(trips) for x in (counting(trip % 3) + 1, np.array(trip, F32))]
-    assert_all(tensors, given, *added)
-    assert_close(numbers, 2 * np.arange(trips) + 2 if reads else np.arange(trips))
-
-
-@pytest.mark.on("cpu")
-def test_ten_thousand_appends(backend: Backend) -> None:
-    tensors, _ = backend.open(appending()).run(None, {"n": np.array(10_000), "x": counting(4), "given": []})
-    assert_close(np.array(tensors[1::2]), counting(10_000))
-
-
-@pytest.mark.parametrize("position", [2, -3])
-def test_a_position_outside_a_sequence_is_refused(backend: Backend, position: int) -> None:
-    session = backend.open(model("(seq(float[?]) s, int64 i) => (float[?] y)", "y = SequenceAt(s, i)"))
-    tensors = [counting(2), counting(3)]
-    assert_all(session.run(None, {"s": tensors, "i": np.array(-1)}), counting(3))
-    with pytest.raises(sardonyx.InvalidArgument, match="out of range"):
-        session.run(None, {"s": tensors, "i": np.array(position)})
 
 
 def test_an_optional_input_may_be_left_out(backend: Backend) -> None:
