@@ -35,7 +35,7 @@ impl Session {
 
     #[doc(hidden)]
     pub fn from_model(model: Model, options: &Options) -> Result<Self> {
-        Self::load(|| Ok(model), options)
+        Ok(Self::new(prepare(model, options)?, options.choose_gpu()?, options))
     }
 
     /// CUDA starts while the model is read and checked.
@@ -43,14 +43,17 @@ impl Session {
         sardonyx_cuda::driver::stamp::on();
         tracing::debug!("loading a model");
         let (model, device) = sardonyx_cuda::join(|| prepare(read()?, options), || options.choose_gpu());
-        let (model, (gpu, warning)) = (model?, device?);
+        Ok(Self::new(model?, device?, options))
+    }
+
+    fn new(model: Model, (gpu, warning): (Option<Gpu>, Option<String>), options: &Options) -> Self {
         if let Some(warning) = &warning {
             tracing::warn!("{warning}");
         }
         let number = |ports: &[Port]| ports.iter().map(|port| port.name.clone()).zip(0..).collect();
         let (input_names, output_names) = (number(&model.inputs), number(&model.outputs));
         let engine = Engine::new(model, gpu.clone(), options.use_tf32);
-        Ok(Self { engine, gpu, warning, input_names, output_names, recorder: Recorder::default() })
+        Self { engine, gpu, warning, input_names, output_names, recorder: Recorder::default() }
     }
 
     /// The model's inputs. One with a default may be left out of a run.
