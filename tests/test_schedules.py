@@ -83,13 +83,17 @@ def test_a_sum_over_a_long_first_axis(
         ((70_001, 17), 0, np.int32, False),
         ((3, 20_001), 1, np.float64, True),
         ((3, 20_004), 1, np.float32, False),
+        ((9, 203), 1, np.float32, False),
+        ((300_000,), 0, np.int32, False),
     ],
 )
 def test_running_sums(
     backend: Backend, random: np.random.Generator, shape: Shape, axis: int, dtype: Any, varies: bool
 ) -> None:
     x = random.integers(-9, 9, shape).astype(dtype)
-    assert_close(run(backend, "y = CumSum(x, axis)", x, varies, axis=axis)[0], x.cumsum(axis, dtype))
+    y, z = run(backend, "y = CumSum(x, axis) z = CumSum<reverse=1, exclusive=1>(x, axis)", x, varies, "y, z", axis=axis)
+    assert_close(y, x.cumsum(axis, dtype))
+    assert_close(z, x.sum(axis, dtype, keepdims=True) - y)
 
 
 @pytest.mark.parametrize("axis", [0, 1])

@@ -126,7 +126,7 @@ impl Run<'_> {
                 movement::compact(&operands[0].to_tensor()?, &self.sizes(mask), shape[1])?.into()
             }
             Op::Reduce(op) => rows::reduce(*op, operand(0), columns())?,
-            Op::Scan { op, axis } => rows::scan(*op, operand(0), shape[*axis], shape[axis + 1..].iter().product())?,
+            Op::Scan(scan) => rows::scan(*scan, operand(0), &shape[scan.axis..])?,
             Op::Sort { descending } => rows::sort(operand(0).rounded(), columns(), *descending)?,
             Op::Suppress => crate::suppression::suppress(&operands, shape)?.into(),
             Op::Cell(cell) => run_cell(cell, operands, shape)?,

@@ -1,6 +1,6 @@
 //! Reductions and sorts along the last axis, and running totals.
 
-use sardonyx_ir::{Binary, DType, Result};
+use sardonyx_ir::{Binary, DType, Result, Scan};
 
 use crate::arithmetic::{Number, order_flip, reduce_rows};
 use crate::block::{Block, with_values, working_type};
@@ -26,22 +26,30 @@ pub(crate) fn reduce(op: Binary, source: Source, columns: usize) -> Result<Sourc
     if pieces > 1 { reduce(op, partial, pieces)? } else { partial }.cast(dtype)
 }
 
-/// The running sum or product along the middle axis of `[.., length, inner]`. Floats are accumulated in float64.
-pub(crate) fn scan(op: Binary, source: Source, length: usize, inner: usize) -> Result<Source> {
-    fn accumulate<T: Number>(op: Binary, dtype: DType, values: &mut [T], length: usize, inner: usize) {
+/// Running sums or products along the first of `axes`, which are the source's last. Floats are accumulated in float64.
+pub(crate) fn scan(scan: Scan, source: Source, axes: &[usize]) -> Result<Source> {
+    fn accumulate<T: Number>(scan: Scan, dtype: DType, values: &mut [T], axes: &[usize], identity: T) {
+        let (length, inner) = (axes[0], axes[1..].iter().product::<usize>());
+        let orient = |plane: &mut [T]| scan.is_backward.then(|| plane.reverse());
         for plane in values.chunks_mut(length * inner) {
+            orient(plane);
+            if scan.is_exclusive {
+                plane.rotate_right(inner);
+                plane[..inner].fill(identity);
+            }
             for step in 1..length {
                 let (before, own) = plane[(step - 1) * inner..][..2 * inner].split_at_mut(inner);
-                T::binary(op, dtype, own, before);
+                T::binary(scan.op, dtype, own, before);
             }
+            orient(plane);
         }
     }
-    let dtype = source.dtype;
+    let (dtype, identity) = (source.dtype, scan.op.identity());
     let mut totals = source.cast(if dtype.is_float() { DType::F64 } else { DType::I64 })?.to_buffer()?;
     if dtype.is_float() {
-        accumulate::<f64>(op, dtype, totals.elements(), length, inner);
+        accumulate(scan, dtype, totals.elements(), axes, identity);
     } else {
-        accumulate::<i64>(op, dtype, totals.elements(), length, inner);
+        accumulate(scan, dtype, totals.elements(), axes, identity as i64);
     }
     Source::from(totals.finish()?).cast(dtype)
 }

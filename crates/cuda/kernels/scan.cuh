@@ -126,7 +126,7 @@ INLINE T earlier_tiles_at_once(Slot<T>* slots, Position stride, Position tile, T
 // Scans the middle axis of `[lines / inner, length, inner]`. `Sharing` threads take a tile of a line, each `Items`
 // elements in accesses `Lanes` wide. They are neighbours, or else in `Runs` runs that alternate with those of the warp's
 // other threads. `slots` is null if a line is one tile, and else cleared for `[tiles, lines]`.
-template <int Threads, int Sharing, int Apart, int Items, int Lanes, int Runs, int Look, class Position, class T, class Stored,
+template <int Threads, int Sharing, int Apart, int Items, int Lanes, int Runs, int Look, bool Backward, bool Exclusive, class Position, class T, class Stored,
           class Combine>
 INLINE void scan_tiles(const Stored* from, Stored* to, u64* slots, Position lines, Position length, Position inner,
                        T identity, Combine combine) {
@@ -138,14 +138,16 @@ INLINE void scan_tiles(const Stored* from, Stored* to, u64* slots, Position line
   const Position part = threadIdx.x / Apart % Sharing;
   const Position step = (tile * Sharing + part) * Items - part % 32 * (Items - run);
   const auto place = [](int item) { return item / run * 32 * run + item % run; };
-  const Position start = (line / inner * length + step) * inner + line % inner;
+  const Position start = (line / inner * length + (Backward ? length - Lanes - step : step)) * inner + line % inner;
+  const auto address = [&](int item) { return Backward ? start - place(item) * inner : start + place(item) * inner; };
+  const auto lane = [](int item) { return Backward ? Lanes - 1 - item % Lanes : item % Lanes; };
   const Position count = line < lines && step < length ? length - step : 0;
   wait_for_inputs();
 
   Vector<Stored, Lanes> items[Items / Lanes] = {};
 #pragma unroll
   for (int i = 0; i < Items; i += Lanes) {
-    if (place(i) < count) items[i / Lanes] = load<Lanes>(from + start + place(i) * inner);
+    if (place(i) < count) items[i / Lanes] = load<Lanes>(from + address(i));
   }
   T running[Items], total = identity;
 #pragma unroll
@@ -153,13 +155,15 @@ INLINE void scan_tiles(const Stored* from, Stored* to, u64* slots, Position line
     T own = identity;
 #pragma unroll
     for (int i = first; i < first + run; ++i) {
-      running[i] = own = combine(own, place(i) < count ? T(items[i / Lanes].at[i % Lanes]) : identity);
+      const T next = combine(own, place(i) < count ? T(items[i / Lanes].at[lane(i)]) : identity);
+      running[i] = Exclusive ? own : next;
+      own = next;
     }
     if constexpr (Runs > 1) {
       const T before = combine(total, exclusive_prefix<32>(own, identity, combine));
 #pragma unroll
       for (int i = first; i < first + run; ++i) running[i] = combine(before, running[i]);
-      own = from_lane(running[first + run - 1], 31);
+      own = from_lane(combine(before, own), 31);
     }
     total = own;
   }
@@ -179,7 +183,7 @@ INLINE void scan_tiles(const Stored* from, Stored* to, u64* slots, Position line
 #pragma unroll
   for (int i = 0; i < Items; i += Lanes) {
 #pragma unroll
-    for (int lane = 0; lane < Lanes; ++lane) items[0].at[lane] = Stored(combine(before, running[i + lane]));
-    if (place(i) < count) store(to + start + place(i) * inner, items[0]);
+    for (int j = i; j < i + Lanes; ++j) items[0].at[lane(j)] = Stored(combine(before, running[j]));
+    if (place(i) < count) store(to + address(i), items[0]);
   }
 }

@@ -201,7 +201,7 @@ impl Builder {
             (Op::Scatter { .. }, &[data, indices, _]) if indices.node().is_empty() => Some(data),
             (Op::Reduce(op), &[x]) if x.node().is_empty() => Some(self.full(dtype, shape, op.identity())),
             (Op::Reduce(_), &[x]) if x.node().columns() == Dim::ONE => Some(x),
-            (Op::Scan { axis, .. }, &[x]) if shape[*axis] == Dim::ONE => Some(x),
+            (Op::Scan(scan), &[x]) if shape[scan.axis] == Dim::ONE && !scan.is_exclusive => Some(x),
             (Op::Conv(_) | Op::Extreme(_), &[x, ..]) if x.node().is_empty() => Some(self.full(dtype, shape, 0.0)),
             (Op::MatMul, &[a, _]) if a.node().is_empty() => Some(self.full(dtype, shape, 0.0)),
             (Op::Attention(attention), _) if inputs.iter().any(|x| x.node().is_empty()) => {

@@ -173,7 +173,8 @@ impl<'g> Expr<'g> {
 
     /// The inclusive running sum or product along `axis`.
     pub fn scan(self, op: Binary, axis: usize) -> Self {
-        self.builder.add(Op::Scan { op, axis }, &[self], self.dtype(), &self.shape())
+        let scan = crate::Scan { op, axis, is_backward: false, is_exclusive: false };
+        self.builder.add(Op::Scan(scan), &[self], self.dtype(), &self.shape())
     }
 
     /// The int64 positions that put `axis` in order.

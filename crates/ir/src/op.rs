@@ -53,11 +53,7 @@ pub enum Op {
 
     /// Combines the last axis into one element with `Add`, `Mul`, `Min` or `Max`, in any order.
     Reduce(Binary),
-    /// The inclusive running `Add` or `Mul` along `axis`. Floats are accumulated in at least float32.
-    Scan {
-        op: Binary,
-        axis: usize,
-    },
+    Scan(Scan),
     /// The int64 positions that put the last axis in order. The sort is stable and NaN is the greatest value.
     Sort {
         descending: bool,
@@ -126,6 +122,17 @@ impl Op {
         matches!(self, Self::MatMul | Self::Softmax | Self::Extreme(_) | Self::Attention(_) | Self::Conv(_))
             || matches!(self, Self::Append { .. } | Self::Step(_) | Self::Projection(_) | Self::Choose)
     }
+}
+
+/// The running `Add` or `Mul` along an axis. Floats are accumulated in at least float32.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Scan {
+    pub op: Binary,
+    pub axis: usize,
+    /// Whether it starts at the axis's end.
+    pub is_backward: bool,
+    /// Whether each result leaves its own element out.
+    pub is_exclusive: bool,
 }
 
 /// A function of one element that keeps its type. All but the first four are for floats only.

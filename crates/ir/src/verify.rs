@@ -49,7 +49,7 @@ pub(crate) fn verify(node: &Node, inputs: &[&Node], sizes: &Sizes) -> Result<()>
 
     match (&node.op, inputs) {
         (Op::Unary(op), [x]) => defined(op.accepts(x.dtype)),
-        (Op::Binary(op) | Op::Reduce(op) | Op::Scan { op, .. }, [x, ..]) => {
+        (Op::Binary(op) | Op::Reduce(op) | Op::Scan(crate::Scan { op, .. }), [x, ..]) => {
             one_type(inputs).and(defined(op.accepts(x.dtype)))
         }
         (Op::Select, [condition, choices @ ..]) => {

@@ -33,7 +33,7 @@ pub(crate) fn opaque(graph: &Graph, value: Value) -> Option<Opaque> {
         Op::Projection(op) => Some(decoder::projection::opaque(graph, value, op)),
         Op::Recurrence(_) => Some(decoder::recurrence::opaque(graph, value)),
         Op::Scatter { axis, .. } => Some(scatter::opaque(graph, value, axis)),
-        Op::Scan { .. } | Op::Sort { .. } | Op::Compact { .. } | Op::Moments | Op::Suppress => {
+        Op::Scan(_) | Op::Sort { .. } | Op::Compact { .. } | Op::Moments | Op::Suppress => {
             Some(Opaque { reads: node.inputs.clone(), ..Opaque::default() })
         }
         _ => None,
@@ -55,7 +55,7 @@ pub(crate) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) -> Re
         Op::Choose => decoder::choice::lower(lowering, group, anchor),
         Op::Projection(op) => decoder::projection::lower(lowering, group, anchor, *op),
         Op::Recurrence(op) => decoder::recurrence::lower(lowering, group, anchor, *op),
-        Op::Scan { op, axis } if node.dtype.bits() >= 8 => scan::lower(lowering, group, anchor, *op, *axis),
+        Op::Scan(op) if node.dtype.bits() >= 8 => scan::lower(lowering, group, anchor, *op),
         Op::Sort { descending } => sort::lower(lowering, group, anchor, *descending),
         Op::Scatter { axis, combine } if node.dtype.bits() >= 8 => {
             scatter::lower(lowering, group, anchor, *axis, *combine)

@@ -2,7 +2,7 @@
 //! *line*, and a long line is cut into tiles.
 
 use sardonyx_compiler::{Group, VECTOR_BYTES};
-use sardonyx_ir::{Binary, Dim, Value};
+use sardonyx_ir::{Dim, Scan, Value};
 
 use super::clear::cleared_words;
 use crate::codegen::{Geometry, Writer, combiner, computed_type, literal};
@@ -24,7 +24,8 @@ pub(crate) fn knob(name: &str, usual: usize) -> usize {
     std::env::var(name).map_or(usual, |value| value.parse().unwrap_or(usual))
 }
 
-pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: Binary, axis: usize) {
+pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, scan: Scan) {
+    let Scan { op, axis, is_backward, is_exclusive } = scan;
     let (node, sizes) = (&lowering.graph[anchor], &lowering.graph.sizes);
     let (length, inner) = (node.shape[axis], Dim::product(&node.shape[axis + 1..]));
     let (lines, bytes) = (Dim::product(&node.shape[..axis]) * inner, node.dtype.bytes(1));
@@ -59,7 +60,7 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: B
     let slots = slots.map_or_else(|| "nullptr".into(), |slots| writer.memory("u64", slots));
     let [count, length, inner] = [lines, length, inner].map(|size| writer.long(size));
     let body = format!(
-        "scan_tiles<{threads}, {sharing}, {apart}, {items}, {lanes}, {runs}, {look}, {position}, {}>({from}, {to}, {slots}, {count}, \
+        "scan_tiles<{threads}, {sharing}, {apart}, {items}, {lanes}, {runs}, {look}, {is_backward}, {is_exclusive}, {position}, {}>({from}, {to}, {slots}, {count}, \
          {length}, {inner}, {}, {});",
         computed_type(node.dtype),
         literal(node.dtype, op.identity()),

@@ -1,9 +1,9 @@
 //! Reductions, running totals and softmax along axes.
 
-use sardonyx_ir::{Binary, DType, Expr, Result};
+use sardonyx_ir::{Binary, DType, Expr, Op, Result, Scan};
 
 use super::Table;
-use super::axes::{flip, positions, without};
+use super::axes::{positions, without};
 use super::elementwise::as_float;
 use super::ranking::position_of;
 use super::shape::as_matrix;
@@ -82,12 +82,8 @@ fn hardmax(x: Expr, axis: usize) -> Expr {
 }
 
 fn cumulative<'g>(node: &Node<'g>, op: Binary) -> Result<Expr<'g>> {
-    let (mut x, reverse) = (node.input(0)?, node.attribute("reverse", false)?);
+    let x = node.input(0)?;
     let axis = node.axis(node.int(node.input(1)?)?, x.rank())?;
-    let orient = |x: Expr<'g>| if reverse { flip(x, axis) } else { x };
-    x = orient(x);
-    if node.attribute("exclusive", false)? {
-        x = x.pad(axis, 1, 0, op.identity()).slice(axis, 0, x.dim(axis));
-    }
-    Ok(orient(x.scan(op, axis)))
+    let (is_backward, is_exclusive) = (node.attribute("reverse", false)?, node.attribute("exclusive", false)?);
+    Ok(node.builder.add(Op::Scan(Scan { op, axis, is_backward, is_exclusive }), &[x], x.dtype(), &x.shape()))
 }

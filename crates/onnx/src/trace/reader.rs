@@ -236,7 +236,7 @@ fn is_static(node: &Node) -> bool {
             Op::Constant(_) | Op::Iota | Op::Reshape | Op::Concat { .. } | Op::Gather { .. } | Op::Scatter { .. } => {
                 true
             }
-            Op::Reduce(_) | Op::Scan { .. } | Op::Sort { .. } | Op::MatMul | Op::Softmax | Op::Extreme(_) => true,
+            Op::Reduce(_) | Op::Scan(_) | Op::Sort { .. } | Op::MatMul | Op::Softmax | Op::Extreme(_) => true,
             op => op.is_elementwise(),
         }
 }
