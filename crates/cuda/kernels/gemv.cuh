@@ -41,16 +41,7 @@ __device__ __forceinline__ void gemv_rows(const T* x, const T* matrix, i64 strid
     }
   }
 
-  sum[0] = lane_sum<Lanes>(sum[0]);
-  if constexpr (Lanes > 32) {
-    __shared__ float warp_sums[Threads / 32];
-    if (lane % 32 == 0) warp_sums[threadIdx.x / 32] = sum[0];
-    __syncthreads();
-    if (lane == 0) {
-#pragma unroll
-      for (int i = 1; i < Lanes / 32; ++i) sum[0] += warp_sums[threadIdx.x / 32 + i];
-    }
-  }
+  sum[0] = reduce_row<Threads, Lanes, 1>(sum[0], [](float a, float b) { return a + b; });
   if (lane == 0) pending.end(sum);
 }
 

@@ -46,100 +46,148 @@ pub(in crate::families) fn opaque(graph: &Graph, value: Value) -> Opaque {
     Opaque { reads, computes: vec![query, new[0], new[1]], takes_epilogue: false }
 }
 
-pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, step: Step) {
-    let (graph, target) = (lowering.graph, lowering.target);
-    let (node, sizes) = (&graph[anchor], &graph.sizes);
-    let StepOperands { query, new, past, places, tables } = StepOperands::of(&node.inputs);
-    let (&[batch, heads, _, size], &[_, key_heads, past_rows, _]) =
-        (&graph[query].shape[..], &graph[past[0]].shape[..])
-    else {
-        unreachable!("the operands of a step have four axes")
-    };
+/// The memory of the output and of the two caches, unless `anchor` is not the result that launches the kernel.
+fn results(lowering: &mut Lowering, group: &Group, anchor: Value, step: Step) -> Option<[Pointer; 3]> {
+    let graph = lowering.graph;
+    let StepOperands { query, new, past, .. } = StepOperands::of(&graph[anchor].inputs);
     let cache_bytes = graph[new[0]].bytes() * step.capacity;
     let kinds = [
         (StepResult::Attended, graph[query].bytes()),
         (StepResult::Keys, cache_bytes),
         (StepResult::Values, cache_bytes),
     ];
-    let kinds = kinds.map(|(result, bytes)| (Op::Step(step.giving(result)), bytes));
-    let Some([(_, output), keys, values]) = super::results(lowering, anchor, kinds) else { return };
-    for (past, (present, _)) in past.into_iter().zip([keys, values]) {
-        if let Some(present) = present.filter(|_| step.capacity == past_rows && !super::is_read_by(graph, group, past))
-        {
+    let results =
+        super::results(lowering, anchor, kinds.map(|(result, bytes)| (Op::Step(step.giving(result)), bytes)))?;
+    for (past, &(present, _)) in past.into_iter().zip(&results[1..]) {
+        let may_be_overwritten = step.capacity == graph[past].shape[2] && !super::is_read_by(graph, group, past);
+        if let Some(present) = present.filter(|_| may_be_overwritten) {
             lowering.allow_in_place(present, past);
         }
     }
+    Some(results.map(|(_, memory)| memory))
+}
 
-    let (size, sharing) = (sizes.fix(size) as usize, (sizes.fix(heads) / sizes.fix(key_heads)) as usize);
-    let (table_rows, pairs) =
-        tables.map_or((Dim::ONE, 0), |[cos, _]| (graph[cos].shape[0], sizes.fix(graph[cos].shape[1])));
-    let teams = batch * key_heads * sharing.div_ceil(TEAM);
-    let Layout { blocks, warps, tiles } = Layout::choose(sizes, teams, size, step.capacity, target);
-    let is_clustered = blocks > 1 && target.is_hopper();
-    let is_early = past.iter().chain(tables.iter().flatten()).all(|&given| graph.is_given(given));
-    let width = size.next_multiple_of(64);
-    let partial_bytes = sharing.min(TEAM).next_multiple_of(blocks) * warps * (width + 4) * 4;
-    let scratch = (blocks > 1 && !is_clustered).then(|| lowering.scratch(teams * blocks * partial_bytes));
-    let shared_bytes = 10 * (2 * width + 64) + if scratch.is_none() { partial_bytes + 16 } else { 0 };
-    let (scale, cap) =
-        if step.cap() > 0.0 { (step.scale() / step.cap(), step.cap() * LOG2_E) } else { (step.scale() * LOG2_E, 0.0) };
-    let element = stored_type(node.dtype);
-    let declare = |writer: &mut Writer| {
-        writer.include(if is_clustered { "step_hopper.cuh" } else { "step.cuh" });
+/// A step as its kernel takes it.
+struct Problem {
+    step: Step,
+    operands: StepOperands<Value>,
+    dtype: DType,
+    size: usize,
+    key_heads: usize,
+    /// How many heads share a key head.
+    sharing: usize,
+    teams: Dim,
+    layout: Layout,
+    merging: Merging,
+}
+
+/// Where a team's partial results meet, as the kernel's header names it.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Merging {
+    WithinBlock,
+    ThroughCluster,
+    /// In a second kernel.
+    ThroughMemory,
+}
+
+impl Problem {
+    fn of(graph: &Graph, anchor: Value, step: Step, target: Target) -> Self {
+        let operands = StepOperands::of(&graph[anchor].inputs);
+        let (query, cache) = (&graph[operands.query].shape, &graph[operands.past[0]].shape);
+        let [heads, size, key_heads] = [query[1], query[3], cache[1]].map(|size| graph.sizes.fix(size) as usize);
+        let sharing = heads / key_heads;
+        let teams = query[0] * cache[1] * sharing.div_ceil(TEAM);
+        let layout = Layout::choose(&graph.sizes, teams, size, step.capacity, target);
+        let merging = match layout.blocks {
+            1 => Merging::WithinBlock,
+            _ if target.is_hopper() => Merging::ThroughCluster,
+            _ => Merging::ThroughMemory,
+        };
+        Self { step, operands, dtype: graph[anchor].dtype, size, key_heads, sharing, teams, layout, merging }
+    }
+
+    /// Of one block.
+    fn partial_bytes(&self) -> usize {
+        let Layout { blocks, warps, .. } = self.layout;
+        self.sharing.min(TEAM).next_multiple_of(blocks) * warps * (self.size.next_multiple_of(64) + 4) * 4
+    }
+
+    fn shared_bytes(&self) -> usize {
+        let partials = if self.merging == Merging::ThroughMemory { 0 } else { self.partial_bytes() + 16 };
+        10 * (2 * self.size.next_multiple_of(64) + 64) + partials
+    }
+
+    /// C++ that defines `kernel`.
+    fn declare(&self, writer: &mut Writer) -> String {
+        let Self { step, size, key_heads, sharing, layout: Layout { blocks, warps, tiles }, .. } = *self;
+        let (graph, StepOperands { past, tables, .. }) = (writer.graph, self.operands);
+        let (table_rows, pairs) =
+            tables.map_or((Dim::ONE, 0), |[cos, _]| (graph[cos].shape[0], graph.sizes.fix(graph[cos].shape[1])));
+        let is_early = past.iter().chain(tables.iter().flatten()).all(|&given| graph.is_given(given));
+        let (scale, cap) = if step.cap() > 0.0 {
+            (step.scale() / step.cap(), step.cap() * LOG2_E)
+        } else {
+            (step.scale() * LOG2_E, 0.0)
+        };
+        writer.include(if self.merging == Merging::ThroughCluster { "step_hopper.cuh" } else { "step.cuh" });
         format!(
-            "using Kernel = Step<{element}, {size}, {sharing}, {pairs}, {}, {blocks}, {warps}, {tiles}, {is_early}>;\n\
-             static_assert(sizeof(Kernel::Shared) <= {shared_bytes} && sizeof(Kernel::Partials) == {partial_bytes});\n\
-             const Kernel kernel{{{}, {}, {}, {}, {}, {}, {}}};\n",
+            "using Kernel = Step<{}, {size}, {sharing}, {pairs}, {}, {blocks}, {warps}, {tiles}, {is_early}>;\n\
+             static_assert(sizeof(Kernel::Shared) <= {} && sizeof(Kernel::Partials) == {});\n\
+             const Kernel kernel{{{key_heads}, {}, {}, {}, {}, {}, {}}};\n",
+            stored_type(self.dtype),
             step.interleaved,
-            sizes.fix(key_heads),
+            self.shared_bytes(),
+            self.partial_bytes(),
             writer.int(step.capacity),
-            writer.int(past_rows),
+            writer.int(graph[past[0]].shape[2]),
             writer.int(table_rows),
             step.window.unwrap_or(i64::MAX).min(i32::MAX.into()),
             literal(DType::F32, scale),
             literal(DType::F32, cap),
         )
-    };
+    }
+}
 
-    let geometry = Geometry::new(teams * blocks, 32 * warps as u32);
+pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, step: Step) {
+    let Some([output, keys, values]) = results(lowering, group, anchor, step) else { return };
+    let problem = Problem::of(lowering.graph, anchor, step, lowering.target);
+    let Problem { size, teams, layout: Layout { blocks, warps, .. }, merging, .. } = problem;
+    let (StepOperands { query, new, past, places, tables }, element) = (problem.operands, stored_type(problem.dtype));
+    let scratch =
+        (merging == Merging::ThroughMemory).then(|| lowering.scratch(teams * blocks * problem.partial_bytes()));
+    let origin = &lowering.graph[anchor].origin;
+
     let mut writer = Writer::new(lowering, group);
-    let mut body = declare(&mut writer);
+    let mut body = problem.declare(&mut writer);
     for (name, operand) in [("query", query), ("key", new[0]), ("value", new[1])] {
         body += &format!("const auto {name} = {};\n", writer.reader(operand, 8));
     }
     body += &format!(
         "kernel.run(query, key, value, {{{}}}, {{{}}}, {{{}}}, {}, {}, {});",
         past.map(|past| writer.pointer(past)).join(", "),
-        [keys, values].map(|(_, present)| writer.memory(&element, present)).join(", "),
+        [keys, values].map(|present| writer.memory(&element, present)).join(", "),
         tables.map_or("nullptr, nullptr".into(), |tables| tables.map(|table| writer.pointer(table)).join(", ")),
         writer.pointer(places),
         match scratch {
-            None if is_clustered => format!("ThroughCluster<Kernel>{{{}}}", writer.memory(&element, output)),
-            None => format!("WithinBlock<Kernel>{{{}}}", writer.memory(&element, output)),
+            None => format!("{merging:?}<Kernel>{{{}}}", writer.memory(&element, output)),
             Some(scratch) => through_memory(&mut writer, scratch),
         },
-        writer.fault(format!(
-            "{}: the new token lies outside the cache or the rotary tables; they may be full",
-            node.origin
-        )),
+        writer.fault(format!("{origin}: the new token lies outside the cache or the rotary tables; they may be full")),
     );
-    let cluster = if is_clustered { blocks as u32 } else { 1 };
-    writer.launch(
-        "step",
-        Geometry {
-            shared_bytes: shared_bytes as u32,
-            cluster,
-            resident_blocks: if blocks == 1 && size <= 64 { 16 / warps as u32 } else { 1 },
-            ..geometry
-        },
-        &body,
-    );
-    if let Some(scratch) = scratch {
-        let mut writer = Writer::new(lowering, group);
-        let body = declare(&mut writer)
-            + &format!("{}.merge(kernel, {});", through_memory(&mut writer, scratch), writer.memory(&element, output));
-        writer.launch("step_merge", geometry, &body);
-    }
+    let geometry = Geometry::new(teams * blocks, 32 * warps as u32);
+    let attending = Geometry {
+        shared_bytes: problem.shared_bytes() as u32,
+        cluster: if merging == Merging::ThroughCluster { blocks as u32 } else { 1 },
+        resident_blocks: if blocks == 1 && size <= 64 { 16 / warps as u32 } else { 1 },
+        ..geometry
+    };
+    writer.launch("step", attending, &body);
+
+    let Some(scratch) = scratch else { return };
+    let mut writer = Writer::new(lowering, group);
+    let body = problem.declare(&mut writer)
+        + &format!("{}.merge(kernel, {});", through_memory(&mut writer, scratch), writer.memory(&element, output));
+    writer.launch("step_merge", geometry, &body);
 }
 
 fn through_memory(writer: &mut Writer, scratch: Pointer) -> String {

@@ -13,6 +13,7 @@ const MOST_STAGES: usize = 16;
 /// Weights of this size don't stay in the cache.
 const STREAMED_BYTES: usize = 16 << 20;
 
+/// As `HopperProduct` names and explains them.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Tile {
     group_rows: usize,

@@ -20,6 +20,7 @@ const SHAPES: [(usize, usize); 10] =
 /// The tokens that a block with several tiles finishes at a time.
 const ROUND: usize = 64;
 
+/// As `HopperProjection` names them. A persistent block goes on to further tiles.
 #[derive(Debug, Clone, Copy)]
 struct Tile {
     groups: usize,
