@@ -1,13 +1,10 @@
 """Times the CPU back end beside ONNX Runtime's, each with its default threads and in a process of its own."""
 
-import argparse
 import importlib
-import multiprocessing
-import tempfile
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
 import race
+from script import apart, command_line
 from workloads import F16, WORKLOADS, Feeds, pixels, text
 
 # For each row: a workload that writes its model, and its inputs.
@@ -26,16 +23,10 @@ def measure(module: str, model: Path, feeds: Feeds) -> tuple[float, list[race.Sa
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir()) / "suite-models")
-    folder = parser.parse_args().models
-    folder.mkdir(exist_ok=True)
+    folder = command_line(__doc__).parse_args().models
     for name, (workload, feeds) in ROWS.items():
-        model, results = WORKLOADS[workload].write(folder, feeds), []
-        for module in ("sardonyx", "onnxruntime"):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as apart:
-                results.append(apart.submit(measure, module, model, feeds).result())
-        (ours, seen), (theirs, reference) = results
+        model = WORKLOADS[workload].write(folder, feeds)
+        (ours, seen), (theirs, reference) = (apart(measure, api, model, feeds) for api in ("sardonyx", "onnxruntime"))
         error = max(map(race.distance, seen, reference))
         print(f"{name:14} {ours:7.1f} ms  ORT {theirs:7.1f} ms  {ours / theirs:.2f}x its time  error {error:.1e}")
 

@@ -15,15 +15,11 @@ plain     the same through `run`, with the caches in NumPy
 `error` is the relative distance of the logits from the first engine's. Nothing else should be using the GPU.
 """
 
-import argparse
 import functools
 import itertools
 import json
-import multiprocessing
 import re
-import tempfile
 from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import Any
 
@@ -33,6 +29,7 @@ from onnx import numpy_helper
 
 import race
 import sardonyx
+from script import apart, command_line
 from soak import device_bytes
 from workloads import F16, KV_CAPACITY, WORKLOADS, Feeds
 
@@ -201,16 +198,9 @@ def time_generator(model: Path, vocabulary: int, step_ms: float) -> None:
     print(f"{name}/memory MiB={used >> 20} of_weights_and_cache={used / needed:.3f}", flush=True)
 
 
-def apart(work: Callable[..., Any], *arguments: Any) -> Any:
-    with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as process:
-        return process.submit(work, *arguments).result()
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = command_line(__doc__, "names such as llama-1b-f16/batch8")
     parser.add_argument("--engines", default="sardonyx", help="sardonyx, ort or ort-tuned")
-    parser.add_argument("--only", default="", help="a regular expression over names such as llama-1b-f16/batch8")
-    parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir()) / "suite-models")
     args = parser.parse_args()
     first: dict[str, race.Sample]
     for name in MODELS:

@@ -4,11 +4,9 @@ Prints the ratio's median, 90th percentile and maximum for each model. A first r
 so each shape's ratio is the median of several processes. Nothing else should be using the GPU.
 """
 
-import argparse
 import multiprocessing
 import re
 import statistics
-import tempfile
 import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -19,6 +17,7 @@ import onnx
 
 import race
 import sardonyx
+from script import command_line
 from soak import memory
 from workloads import F16, F32, WORKLOADS, Feeds, normal, phonemes, text
 
@@ -79,11 +78,7 @@ def watch_memory(model: Path) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", default="", help="a regular expression over the models' names")
-    parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir()) / "suite-models")
-    args = parser.parse_args()
-    args.models.mkdir(exist_ok=True)
+    args = command_line(__doc__, "the models' names").parse_args()
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as apart:
         for name in filter(re.compile(args.only).search, STREAMS):
             model = write(name, args.models)

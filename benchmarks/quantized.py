@@ -6,7 +6,6 @@ Exits 1 if a form takes more than twice its twin's time. `error` is the relative
 and `rounding` that of ONNX Runtime's own answers with and without its graph optimizations.
 """
 
-import argparse
 import logging
 import re
 import sys
@@ -22,6 +21,7 @@ from onnx import TensorProto, numpy_helper
 from onnxruntime import quantization
 
 import race
+from script import command_line
 from workloads import WORKLOADS, Feeds
 
 MOST_RATIO = 2
@@ -99,10 +99,7 @@ def errors(model: Path, feeds: Feeds) -> str:
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", default="", help="a regular expression over MODEL/FORM")
-    parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir()) / "suite-models")
-    args = parser.parse_args()
+    args = command_line(__doc__, "MODEL/FORM").parse_args()
     logging.disable(logging.WARNING)
     ratios = []
     for name, sizes in SIZES.items():

@@ -4,11 +4,9 @@ Prints the process's memory and the device's as it goes, which should level off,
 an answer ever differs from the first one for the same input. Nothing else should be using the GPU.
 """
 
-import argparse
 import ctypes
 import resource
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -16,6 +14,7 @@ from pathlib import Path
 import numpy as np
 
 import sardonyx
+from script import command_line
 from workloads import WORKLOADS, Feeds, text
 
 SHAPES = 400
@@ -62,11 +61,9 @@ def runs_per_second(session: sardonyx.InferenceSession, feeds: Feeds, threads: i
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = command_line(__doc__)
     parser.add_argument("--runs", type=int, default=200_000)
-    parser.add_argument("--models", type=Path, default=Path(tempfile.gettempdir()) / "suite-models")
     args = parser.parse_args()
-    args.models.mkdir(exist_ok=True)
     feeds = text(1, 128, True)
     model = WORKLOADS["minilm-f32/1x128"].write(args.models, feeds)
     session = sardonyx.InferenceSession(str(model), providers=[("CUDAExecutionProvider", {"use_tf32": 1})])
