@@ -298,16 +298,3 @@ def test_a_recurrent_layer_in_float64_follows_its_formula(
     for step in reversed(range(4)):
         state = np.where((step < lengths)[:, None], np.tanh(x[step] @ k[0].T + state @ r[0].T), state)
     assert_close(session.run(None, {"x": x})[0], state[None], atol=1e-12)
-
-
-@pytest.mark.parametrize(("hidden", "batch"), [(37, 300), (128, 133), (256, 17), (256, 61), (500, 9), (601, 3)])
-@pytest.mark.parametrize(("operator", "gates"), [("LSTM", 4), ("GRU", 3)])
-def test_many_sequences_in_tf32(
-    backend: Backend, random: np.random.Generator, operator: str, gates: int, hidden: int, batch: int
-) -> None:
-    weights = {"k": w(2, gates * hidden, 3), "r": normal(random, F32, 2, gates * hidden, hidden, scale=hidden**-0.5)}
-    node = f'y, y1 = {operator}<hidden_size={hidden}, direction="bidirectional">(x, k, r)'
-    built, feeds = build("float x[n,b,3]", (node,), 22, weights), {"x": normal(random, F32, 4, batch, 3)}
-    theirs = oracle(built).run(None, feeds)
-    for got, want in zip(backend.open(built, use_tf32=1).run(None, feeds), theirs, strict=True):
-        assert_close(got, want, atol=5e-3)

@@ -14,6 +14,8 @@ pub struct Cell {
     pub formula: Arc<Graph>,
     /// For each layer, whether it starts from the last step.
     pub backwards: Vec<bool>,
+    /// Whether the layers stand for ones of a half type, whose products lose nothing by rounding to TF32.
+    pub is_half: bool,
 }
 
 impl Cell {
@@ -39,6 +41,7 @@ impl Builder {
         weights: Expr<'g>,
         operands: &[Expr<'g>],
         backwards: &[bool],
+        is_half: bool,
         formula: CellFormula,
     ) -> Result<Expr<'g>> {
         let (states, products) = (self.sizes().fix(initial.dim(0)) as usize, self.sizes().fix(weights.dim(1)) as usize);
@@ -50,7 +53,7 @@ impl Builder {
         let inputs: Vec<Expr> = (0..states + products + operands.len()).map(input).collect();
         let next = formula(&inputs[..states], &inputs[states..states + products], &inputs[states + products..]);
         inner.check()?;
-        let cell = Cell { formula: Arc::new(inner.graph(&next)), backwards: backwards.to_vec() };
+        let cell = Cell { formula: Arc::new(inner.graph(&next)), backwards: backwards.to_vec(), is_half };
         let weights = weights.pad(3, 0, hidden.next_multiple_of(Cell::ROW_MULTIPLE) - hidden, 0.0);
         let shape = [&[Dim::from(states)], &operands[0].shape()[..]].concat();
         Ok(self.add(Op::Cell(cell), &[&[initial, weights], operands].concat(), initial.dtype(), &shape))

@@ -68,6 +68,7 @@ struct Formula<'a> {
     backwards: &'a [bool],
     /// Whether sequences may end early.
     has_lengths: bool,
+    is_half: bool,
 }
 
 impl Formula<'_> {
@@ -115,9 +116,14 @@ impl Formula<'_> {
     /// What [`sardonyx_ir::Builder::recur`] gives. A step with two products in a row is taken in two halves.
     fn run<'g>(&self, initial: Expr<'g>, weights: Expr<'g>, operands: &[Expr<'g>]) -> Result<Expr<'g>> {
         let recur = |initial: Expr<'g>, operands: &[Expr<'g>]| {
-            initial.builder.recur(initial, weights, operands, self.backwards, &|states, products, operands| {
-                self.step(states, products, operands)
-            })
+            initial.builder.recur(
+                initial,
+                weights,
+                operands,
+                self.backwards,
+                self.is_half,
+                &|states, products, operands| self.step(states, products, operands),
+            )
         };
         if self.kind != (Kind::Gru { linear_before_reset: false }) {
             return recur(initial, operands);
@@ -166,7 +172,8 @@ fn layer<'g>(node: &Node<'g>, kind: Kind, weights: Weights<'_, 'g>) -> Result<Ve
     // From here on values are `[steps, batch, directions, ..]`. A direction that runs backwards keeps its initial state
     // until it reaches the end of a sequence.
     let projection = merge(node.shaped("W", weights(node, 1)?, &[directions, width, features])?, 0..2).transposed();
-    let projected = merge(x.widen(), 0..2).matmul(projection).reshape(&[steps, batch, directions, width]);
+    let projected =
+        merge(x, 0..2).matmul(projection.cast(x.dtype())).widen().reshape(&[steps, batch, directions, width]);
     let running = lengths.map(|lengths| positions(projected, 0).less(lengths));
     let operands = step_operands(node, kind, projected, running, size)?;
 
@@ -174,7 +181,14 @@ fn layer<'g>(node: &Node<'g>, kind: Kind, weights: Weights<'_, 'g>) -> Result<Ve
     let together = if activations.ends_with(&activations[..defaults.len()]) { backwards.len() } else { 1 };
     let run = |first: usize| {
         let (activations, backwards) = (&activations[first * defaults.len()..], &backwards[first..first + together]);
-        let formula = Formula { kind, activations, clip, backwards, has_lengths: lengths.is_some() };
+        let formula = Formula {
+            kind,
+            activations,
+            clip,
+            backwards,
+            has_lengths: lengths.is_some(),
+            is_half: x.dtype().is_half(),
+        };
         let operands: Vec<Expr> = operands.iter().map(|operand| operand.slice(2, first, together)).collect();
         formula.run(initial.slice(1, first, together), recurrent.slice(0, first, together), &operands)
     };

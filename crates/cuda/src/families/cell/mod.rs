@@ -8,6 +8,7 @@ use sardonyx_ir::{Cell, DType, Dim, Graph, Op, Result, Unary, Value, bail};
 
 use crate::codegen::{Writer, computed_type, function, literal, stored_type};
 use crate::lower::Lowering;
+use crate::program::Target;
 
 pub(super) fn opaque(graph: &Graph, value: Value) -> Opaque {
     let (dense, strided) = graph[value].inputs.split_at(2);
@@ -16,7 +17,8 @@ pub(super) fn opaque(graph: &Graph, value: Value) -> Opaque {
 }
 
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, cell: &Cell) -> Result<()> {
-    let (layers, target) = (&Layers::of(lowering.graph, anchor, cell)?, lowering.target);
+    let layers = &Layers::of(lowering.graph, anchor, cell, lowering.target)?;
+    let target = lowering.target;
     match tiles::Tile::choose(layers, target) {
         Some(tile) => tile.launch(lowering, group, layers),
         None => teams::Schedule::choose(layers, target).launch(lowering, group, layers),
@@ -36,17 +38,19 @@ struct Layers<'g> {
     steps: Dim,
     batch: Dim,
     backwards: u32,
+    use_tf32: bool,
     formula: String,
 }
 
 impl<'g> Layers<'g> {
-    fn of(graph: &'g Graph, value: Value, cell: &Cell) -> Result<Self> {
+    fn of(graph: &'g Graph, value: Value, cell: &Cell, target: Target) -> Result<Self> {
         let (node, layers) = (&graph[value], cell.backwards.len());
         let sizes = [node.shape[0], graph[node.inputs[1]].shape[1], node.shape[4]];
         let [states, products, hidden] = sizes.map(|size| graph.sizes.fix(size) as usize);
         let backwards = cell.backwards.iter().rfold(0, |bits, &is_backwards| 2 * bits + u32::from(is_backwards));
         let (dtype, steps, batch, formula) = (node.dtype, node.shape[1], node.shape[2], statements(&cell.formula)?);
-        Ok(Self { graph, value, dtype, states, products, hidden, layers, steps, batch, backwards, formula })
+        let use_tf32 = target.use_tf32 || cell.is_half;
+        Ok(Self { graph, value, dtype, states, products, hidden, layers, steps, batch, backwards, use_tf32, formula })
     }
 
     /// C++ that defines the type `Layers`, and `layers` of that type.

@@ -108,7 +108,7 @@ impl Schedule {
         let sequences = (0..LEAST_SPLIT.ilog2()).map(|power| 1 << power).find(is_enough).unwrap_or(LEAST_SPLIT);
         let fills_tiles = (TILE - 1..=TILE).contains(&products) && sequences >= LEAST_SPLIT / 2;
         let holds_tiles = tiled.held == tiled.terms && tiled.threads.is_multiple_of(TILE * tiled.split);
-        let is_tiled = target.use_tf32 && dtype == DType::F32 && fills_tiles && holds_tiles;
+        let is_tiled = all.use_tf32 && dtype == DType::F32 && fills_tiles && holds_tiles;
         let (mut team, sequences) = if is_tiled { (tiled, LEAST_SPLIT) } else { (plain, sequences) };
         // A grid's steps take longer than a cluster's, but more teams run at once.
         team.is_grid |= team.blocks == MOST_CLUSTERED && !fits(&team, sequences);

@@ -56,25 +56,25 @@ impl Tile {
         {
             return None;
         }
-        let has_warpgroups = knob("CELL_TILES").map_or(target.is_hopper() && target.use_tf32, |kind| kind == 2);
+        let has_warpgroups = knob("CELL_TILES").map_or(target.is_hopper() && all.use_tf32, |kind| kind == 2);
         let of = |rows, units| Self { rows, units, columns: units * all.products, has_warpgroups };
         if let (Some(rows), Some(units)) = (knob("CELL_ROWS"), knob("CELL_UNITS")) {
             return Some(of(rows, units));
         }
         let batch = all.batch.as_constant().unwrap_or_else(|| sizes.class(all.batch, &BATCH_CLASSES)) as usize;
         let tiles = [16, 32, 64, 128].into_iter().flat_map(|rows| [4, 8, 16, 32, 64].map(|units| of(rows, units)));
-        tiles.filter(|tile| tile.is_possible(target)).min_by_key(|tile| tile.nanoseconds(all, batch, target))
+        tiles.filter(|tile| tile.is_possible(all)).min_by_key(|tile| tile.nanoseconds(all, batch, target))
     }
 
-    fn is_possible(self, target: Target) -> bool {
+    fn is_possible(self, all: &Layers) -> bool {
         let fits = if self.has_warpgroups { self.rows >= GROUP_ROWS && self.units >= 8 } else { self.columns <= 128 };
-        fits && self.columns.is_multiple_of(16) && (target.use_tf32 || self.rows * self.columns <= 64 * 128)
+        fits && self.columns.is_multiple_of(16) && (all.use_tf32 || self.rows * self.columns <= 64 * 128)
     }
 
     fn nanoseconds(self, all: &Layers, batch: usize, target: Target) -> usize {
         let tiles = all.layers * batch.div_ceil(self.rows) * all.hidden.div_ceil(self.units);
         let (rim, area) = (self.rows + self.columns, self.rows * self.columns);
-        let panel = 2 * rim + area / if target.use_tf32 { 32 } else { 8 };
+        let panel = 2 * rim + area / if all.use_tf32 { 32 } else { 8 };
         tiles.div_ceil(target.multiprocessors as usize) * (2000 + area / 4 + all.panels() * panel)
     }
 
@@ -129,7 +129,7 @@ impl Tile {
         let room = (target.shared_bytes as usize - SPARE_BYTES) / stage_bytes;
         let stages = room.min(all.panels().div_ceil(deep) + 1).min(MOST_STAGES);
         let product =
-            format!("MmaProduct<f32, {}, {rows}, {columns}, {down}, {across}, {deep}, {stages}, 1>", !target.use_tf32);
+            format!("MmaProduct<f32, {}, {rows}, {columns}, {down}, {across}, {deep}, {stages}, 1>", !all.use_tf32);
         Steps {
             kind: format!("MmaSteps<{product}, {rows}, {units}>"),
             value: format!("{{{{int(layers.batch), {columns}, {}}}}}", all.pitch()),
