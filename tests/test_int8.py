@@ -195,3 +195,16 @@ def test_what_the_quantizer_writes(backend: Backend, random: np.random.Generator
     want = reference(onnx.load(path), x)
     # A value beside a tie may round the other way, which moves the result by a few of its 255 steps.
     assert_close(backend.open(path).run(None, {"x": x})[0], want, atol=float(np.ptp(want)) / 100)
+
+
+@pytest.mark.parametrize(
+    ("operator", "shape", "filters"), [("MatMul", (3, 3001), (3001, 8)), ("Conv", (1, 301, 4, 4), (8, 301, 3, 3))]
+)
+def test_sums_past_the_digits_of_float32_are_exact(
+    backend: Backend, random: np.random.Generator, operator: str, shape: tuple[int, ...], filters: tuple[int, ...]
+) -> None:
+    x, w = random.integers(200, 256, shape, U8), random.integers(100, 128, filters, I8)
+    made = model(f"(uint8{list(shape)} x) => (int32[] y)", f"y = {operator}Integer(x, w)", opset=21, w=w)
+    want = reference(made, x)
+    assert want.min() > 2**25
+    assert_close(backend.open(made).run(None, {"x": x})[0], want)

@@ -43,23 +43,26 @@ impl Results {
     }
 }
 
-/// For each value that no input affects, the bytes of the constants that it is made from.
+/// For each value that no input affects and that is affordable to compute, the bytes of the constants that it is made
+/// from. A broadcast that is too large by itself, such as a weight's scale, may still be an operand of one that is not.
 pub(crate) fn constant_bytes(graph: &Graph) -> Vec<Option<i64>> {
+    let is_affordable = |node: &Node, bytes: i64| {
+        node.count().as_constant().is_some_and(|count| count <= bytes.saturating_mul(4).max(FREE_WORK))
+    };
     let mut sources: Vec<Option<i64>> = Vec::with_capacity(graph.nodes.len());
     for node in &graph.nodes {
-        let from_inputs =
-            || node.inputs.iter().try_fold(0i64, |sum, input| Some(sum.saturating_add(sources[input.0]?)));
-        let bytes = match (&node.op, node.count().as_constant()) {
-            (Op::Input(_) | Op::Sizes(_), _) | (_, None) => None,
-            (Op::Constant(tensor), _) => Some(tensor.bytes().len() as i64),
-            (Op::Reindex(map), _) if map.iter().any(|axis| axis.offset.as_constant().is_none()) => None,
-            (Op::Compact { .. }, _) => None,
-            (_, Some(count)) => from_inputs().filter(|&bytes| count <= bytes.saturating_mul(4).max(FREE_WORK)),
-        };
-        sources
-            .push(bytes.map(|bytes| if node.op.is_view() { bytes.min(graph.sizes.hint(node.bytes())) } else { bytes }));
+        let from_inputs = node.inputs.iter().try_fold(0i64, |sum, input| Some(sum.saturating_add(sources[input.0]?)));
+        let involved = || node.inputs.iter().map(|&input| &graph[input]).chain([node]);
+        sources.push(match &node.op {
+            _ if node.count().as_constant().is_none() => None,
+            Op::Input(_) | Op::Sizes(_) | Op::Compact { .. } => None,
+            Op::Constant(tensor) => Some(tensor.bytes().len() as i64),
+            Op::Reindex(map) if map.iter().any(|axis| axis.offset.as_constant().is_none()) => None,
+            op if op.is_view() => from_inputs.map(|bytes| bytes.min(graph.sizes.hint(node.bytes()))),
+            _ => from_inputs.filter(|&bytes| involved().all(|node| is_affordable(node, bytes))),
+        });
     }
-    sources
+    graph.nodes.iter().zip(sources).map(|(node, bytes)| bytes.filter(|&bytes| is_affordable(node, bytes))).collect()
 }
 
 /// Whether no input affects `x`, and [`Folder::settle`] can afford it.

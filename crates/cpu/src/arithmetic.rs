@@ -2,7 +2,7 @@
 
 use sardonyx_ir::{Binary, DType, Unary};
 
-use crate::vectorized::{self, with_vectors};
+use crate::vectorized::{self, each, each_pair};
 
 /// A type that arithmetic is done in. The builder has checked that each operation is defined on `dtype`.
 pub(crate) trait Number: bytemuck::Pod {
@@ -10,17 +10,6 @@ pub(crate) trait Number: bytemuck::Pod {
 
     /// Leaves the results in `a`. A comparison gives 0 or 1, and integers are not yet wrapped around.
     fn binary(op: Binary, dtype: DType, a: &mut [Self], b: &[Self]);
-}
-
-fn each<T: Copy>(values: &mut [T], function: impl Fn(T) -> T) {
-    values.iter_mut().for_each(|x| *x = function(*x));
-}
-
-fn each_pair<T: Copy>(a: &mut [T], b: &[T], function: impl Fn(T, T) -> T) {
-    with_vectors(
-        #[inline(always)]
-        || a.iter_mut().zip(b).for_each(|(a, &b)| *a = function(*a, b)),
-    );
 }
 
 /// Replaces `values` by the combination of each row of `columns` of them. Halves of a row are combined pairwise, which
@@ -50,10 +39,10 @@ macro_rules! float {
                     Unary::Neg => return each(values, |x| -x),
                     Unary::Abs => return each(values, Self::abs),
                     Unary::Sqrt => return each(values, Self::sqrt),
+                    Unary::Floor => return each(values, Self::floor),
+                    Unary::Ceil => return each(values, Self::ceil),
+                    Unary::Round => return each(values, Self::round_ties_even),
                     Unary::Not | Unary::CountOnes => return,
-                    Unary::Floor => Self::floor,
-                    Unary::Ceil => Self::ceil,
-                    Unary::Round => Self::round_ties_even,
                     Unary::Exp => Self::exp,
                     Unary::Expm1 => Self::exp_m1,
                     Unary::Log => Self::ln,

@@ -152,18 +152,14 @@ impl Array {
         if dtype.bits() < 8 {
             return self.read_at(&self.layout.places(start, count));
         }
-        if let (DType::F32, Ok(data)) = (dtype, bytemuck::try_cast_slice::<u8, f32>(self.data.bytes())) {
-            let mut values = Vec::with_capacity(count);
-            self.layout.runs(start, count, &mut |first, run| match run.stride {
-                0 => values.resize(values.len() + run.size, data[first as usize]),
-                1 => values.extend_from_slice(&data[first as usize..][..run.size]),
-                stride => values.extend((0..run.size as isize).map(|i| data[(first + i * stride) as usize])),
-            });
-            return Block::Single(values);
-        }
         if inner.stride == 1 && start % inner.size + count <= inner.size {
             let first = dtype.bytes(self.layout.locate(start) as usize);
             return Block::decode(dtype, &self.data.bytes()[first..][..dtype.bytes(count)]);
+        }
+        if dtype == DType::F32 {
+            let mut values = vec![0.0; count];
+            self.copy(start, bytemuck::cast_slice_mut(&mut values));
+            return Block::Single(values);
         }
         let mut bytes = vec![0; dtype.bytes(count)];
         self.copy(start, &mut bytes);

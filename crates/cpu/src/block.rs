@@ -4,6 +4,8 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use sardonyx_ir::DType;
 
+use crate::vectorized::{each, each_pair, to_i32};
+
 /// Some elements of a tensor. Floats of 16 and 32 bits are `Single`. Bool and every integer type are `Integer`, by
 /// value, except that a uint64 is held by its bits, as the floats of 8 and 4 bits are.
 #[derive(Clone)]
@@ -30,16 +32,18 @@ pub(crate) fn working_type(dtype: DType) -> DType {
     if dtype.is_float() || dtype == DType::U64 { dtype.widened() } else { DType::I64 }
 }
 
-fn read<const N: usize, T>(bytes: &[u8], convert: impl Fn([u8; N]) -> T) -> Vec<T> {
-    bytes.as_chunks().0.iter().map(|&element| convert(element)).collect()
+fn read<const N: usize, T: Copy + Default>(bytes: &[u8], convert: impl Fn([u8; N]) -> T) -> Vec<T> {
+    map(bytes.as_chunks().0, convert)
 }
 
 fn write<const N: usize, T: Copy>(values: &[T], bytes: &mut [u8], convert: impl Fn(T) -> [u8; N]) {
-    bytes.as_chunks_mut().0.iter_mut().zip(values).for_each(|(element, &value)| *element = convert(value));
+    each_pair(bytes.as_chunks_mut().0, values, |_, value| convert(value));
 }
 
-fn map<A: Copy, B>(values: &[A], convert: impl Fn(A) -> B) -> Vec<B> {
-    values.iter().map(|&value| convert(value)).collect()
+fn map<A: Copy, B: Copy + Default>(values: &[A], convert: impl Fn(A) -> B) -> Vec<B> {
+    let mut converted = vec![B::default(); values.len()];
+    each_pair(&mut converted, values, |_, value| convert(value));
+    converted
 }
 
 impl Block {
@@ -86,8 +90,8 @@ impl Block {
             let spare = if dtype == DType::Bool { 63 } else { 64 - dtype.bits() };
             match spare {
                 0 => {}
-                _ if dtype.is_signed() => values.iter_mut().for_each(|x| *x = *x << spare >> spare),
-                _ => values.iter_mut().for_each(|x| *x &= (u64::MAX >> spare) as i64),
+                _ if dtype.is_signed() => each(values, |x| x << spare >> spare),
+                _ => each(values, |x| x & (u64::MAX >> spare) as i64),
             }
         }
         self
@@ -98,11 +102,12 @@ impl Block {
         with_values!(self, values => bytemuck::cast_slice(values))
     }
 
-    /// The values of a block of integers or bools.
+    /// The values of a block of integers or bools, or of the 0s and 1s that comparing floats gives.
     pub fn into_integers(self) -> Vec<i64> {
         match self {
             Self::Integer(values) => values,
-            floats => map(&floats.into_doubles(DType::F64), |x| x as i64),
+            Self::Single(truths) => map(&truths, |x| i64::from(x != 0.0)),
+            Self::Double(truths) => map(&truths, |x| i64::from(x != 0.0)),
         }
     }
 
@@ -141,7 +146,7 @@ impl Block {
                     DType::I64 => Self::Integer(map(&values, |x| x as i64)),
                     DType::U64 => Self::Integer(map(&values, |x| x as u64 as i64)),
                     DType::U32 => Self::Integer(map(&values, |x| (x as u32).into())),
-                    _ => Self::Integer(map(&values, |x| (x as i32).into())).wrapped(to),
+                    _ => Self::Integer(map(&values, |x| to_i32(x).into())).wrapped(to),
                 }
             }
         }

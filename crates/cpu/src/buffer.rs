@@ -2,6 +2,7 @@
 
 use std::cell::RefCell;
 use std::mem::take;
+use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
 use rayon::prelude::*;
@@ -24,20 +25,26 @@ thread_local! {
     static SPARES: RefCell<Option<Vec<Words>>> = const { RefCell::new(None) };
 }
 
-/// What the latest run left for the next one.
-static LEFT_OVER: Mutex<Vec<Words>> = Mutex::new(Vec::new());
+/// The memory that the latest run left for the next one, of any plan. It is freed with the last plan that has used it.
+#[derive(Default)]
+pub(crate) struct LeftOver(Mutex<Vec<Words>>);
 
-/// Frees the memory that is kept between runs.
-pub(crate) fn free_spares() {
-    LEFT_OVER.lock().clear();
-}
+impl LeftOver {
+    pub fn shared() -> Arc<Self> {
+        static SHARED: Mutex<Weak<LeftOver>> = Mutex::new(Weak::new());
+        let mut shared = SHARED.lock();
+        let left_over = shared.upgrade().unwrap_or_default();
+        *shared = Arc::downgrade(&left_over);
+        left_over
+    }
 
-/// Does `work` with the memory of the buffers that it drops passed on to those that it fills later.
-pub(crate) fn recycling<T>(work: impl FnOnce() -> T) -> T {
-    let outer = SPARES.replace(Some(take(&mut *LEFT_OVER.lock())));
-    let result = work();
-    *LEFT_OVER.lock() = SPARES.replace(outer).unwrap_or_default();
-    result
+    /// Does `work` with the memory of the buffers that it drops passed on to those that it fills later.
+    pub fn recycling<T>(&self, work: impl FnOnce() -> T) -> T {
+        let outer = SPARES.replace(Some(take(&mut *self.0.lock())));
+        let result = work();
+        *self.0.lock() = SPARES.replace(outer).unwrap_or_default();
+        result
+    }
 }
 
 /// Fills the bytes of some elements, given the position of the first and their number.

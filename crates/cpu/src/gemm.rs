@@ -22,7 +22,12 @@ pub(crate) struct Matrix<'a, T> {
     pub strides: [isize; 2],
 }
 
-impl<T> Matrix<'_, T> {
+impl<'a, T> Matrix<'a, T> {
+    /// All of `values`, row-major.
+    pub fn dense(values: &'a [T], shape: [usize; 2]) -> Self {
+        Self { values, offset: 0, shape, strides: [shape[1] as isize, 1] }
+    }
+
     fn is_inside(&self) -> bool {
         let (lowest, span) = Layout::new(self.offset, &self.shape, &self.strides).span();
         !self.shape.contains(&0) && lowest >= 0 && lowest as usize + span <= self.values.len()

@@ -15,10 +15,12 @@ mod matmul;
 mod memory;
 mod movement;
 mod plan;
+mod projection;
 mod recurrence;
 mod rows;
 mod source;
 mod suppression;
+mod threads;
 mod vectorized;
 
 pub use plan::Plan;

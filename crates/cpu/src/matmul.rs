@@ -104,12 +104,12 @@ fn product_in_bands(a: Source, b: Operand) -> Result<Source> {
     let rows = a.count / terms;
     let band = rows.div_ceil(rows.div_ceil(BAND_ROWS[1]).next_multiple_of(current_num_threads()));
     let result = Buffer::filled(DType::F32, rows * columns, band * columns, terms, &|start, count, bytes| {
-        let (shape, strides) = ([count / columns, terms], [terms as isize, 1]);
+        let shape = [count / columns, terms];
         let mut values = zeros::<f32>(shape[0] * terms)?;
         for (part, at) in values.chunks_mut(BLOCK).zip((start / columns * terms..).step_by(BLOCK)) {
             part.copy_from_slice(a.read(at, part.len())?.values());
         }
-        multiply(Matrix { values: &values, offset: 0, shape, strides }, right, bytemuck::cast_slice_mut(bytes), 1)
+        multiply(Matrix::dense(&values, shape), right, bytemuck::cast_slice_mut(bytes), 1)
     })?;
     Ok(result.finish()?.into())
 }

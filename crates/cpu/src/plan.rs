@@ -1,27 +1,34 @@
 //! Runs the nodes of a graph in order, keeping each value only until its last use.
 
-use sardonyx_ir::index::Affine;
-use sardonyx_ir::{Dim, Error, Graph, Node, Op, Result, Tensor, bail, ensure};
+use std::sync::{Arc, OnceLock};
 
-use crate::buffer::{GRAIN, free_spares, recycling};
+use sardonyx_ir::index::Affine;
+use sardonyx_ir::{Dim, Error, Graph, Node, Op, Projection, Result, Tensor, bail, ensure};
+
+use crate::buffer::{GRAIN, LeftOver};
 use crate::cell::run_cell;
 use crate::movement::{self, Indexing};
 use crate::source::Source;
-use crate::{matmul, rows};
+use crate::{matmul, rows, threads};
 
 /// A graph that is ready to run on the CPU, for any values of its symbols that its guards allow.
-#[derive(Debug)]
 pub struct Plan {
     graph: Graph,
     /// How many times each value is an operand or an output.
     uses: Vec<usize>,
+    /// From its first large run on.
+    left_over: OnceLock<Arc<LeftOver>>,
 }
 
 impl Plan {
     /// Prepares `graph`. This may add guards to its sizes.
     pub fn new(graph: &Graph) -> Result<Self> {
         let _collecting = graph.sizes.formulas.collect();
-        let lacks_kernel = |node: &Node| node.op.is_structured() && node.op != Op::MatMul;
+        let lacks_kernel = |node: &Node| match node.op {
+            Op::MatMul => false,
+            Op::Projection(Projection::PLAIN) => node.inputs.len() < 4,
+            _ => node.op.is_structured(),
+        };
         let mut graph = graph.clone();
         while let Some(first) = graph.nodes.iter().find(|node| lacks_kernel(node)).cloned() {
             graph = graph.decompose(lacks_kernel)?;
@@ -32,7 +39,7 @@ impl Plan {
         for value in graph.nodes.iter().flat_map(|node| &node.inputs).chain(&graph.outputs) {
             uses[value.0] += 1;
         }
-        Ok(Self { graph, uses })
+        Ok(Self { graph, uses, left_over: OnceLock::new() })
     }
 
     /// Computes the outputs. `inputs` are in the order of their [`Op::Input`] numbers.
@@ -40,10 +47,10 @@ impl Plan {
         let is_large =
             |node: &Node| node.shape.iter().map(|size| size.eval(symbols) as f64).product::<f64>() > GRAIN as f64;
         if self.graph.nodes.iter().any(is_large) {
-            // From inside the pool, sharing a node's work out costs no sleep and no waking.
-            rayon::scope(|_| recycling(|| self.run_here(symbols, inputs)))
+            let left_over = self.left_over.get_or_init(LeftOver::shared);
+            threads::run(true, || left_over.recycling(|| self.run_here(symbols, inputs)))
         } else {
-            self.run_here(symbols, inputs)
+            threads::run(false, || self.run_here(symbols, inputs))
         }
     }
 
@@ -60,12 +67,6 @@ impl Plan {
         outputs
             .map(|&value| run.take(value.0)?.to_tensor()?.reinterpret(self.graph[value].dtype, &run.shapes[value.0]))
             .collect()
-    }
-}
-
-impl Drop for Plan {
-    fn drop(&mut self) {
-        free_spares();
     }
 }
 
@@ -131,6 +132,7 @@ impl Run<'_> {
             Op::Suppress => crate::suppression::suppress(&operands, shape)?.into(),
             Op::Cell(cell) => run_cell(cell, operands, shape)?,
             Op::MatMul => matmul::matmul(operand(0), shape_of(0), operand(1), shape_of(1))?,
+            Op::Projection(_) => crate::projection::project([0, 1, 2, 3].map(operand), [shape[0], columns()])?,
             Op::Recurrence(op) => crate::recurrence::recur(*op, operands.clone(), shape_of(5), dtype)?,
             op => bail!(Internal, "{}: the CPU has no kernel for {op:?}", node.origin),
         })

@@ -7,6 +7,7 @@ use crate::array::{Array, Layout};
 use crate::block::{Block, with_values};
 use crate::buffer::{BLOCK, Buffer};
 use crate::movement::Indexed;
+use crate::vectorized::with_vectors;
 
 /// The longest chain of operations that is computed at once: reading it recurses this deep.
 const DEEPEST: usize = 24;
@@ -176,7 +177,12 @@ fn combine(op: Binary, dtype: DType, mut a: Block, b: &Block) -> Block {
 }
 
 fn select<T: Copy>(conditions: &[i64], yes: &mut [T], no: &[T]) {
-    for ((yes, &no), &condition) in yes.iter_mut().zip(no).zip(conditions) {
-        *yes = if condition == 0 { no } else { *yes };
-    }
+    with_vectors(
+        #[inline(always)]
+        || {
+            for ((yes, &no), &condition) in yes.iter_mut().zip(no).zip(conditions) {
+                *yes = if condition == 0 { no } else { *yes };
+            }
+        },
+    );
 }

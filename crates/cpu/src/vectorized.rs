@@ -1,7 +1,7 @@
-//! The float32 functions that models spend their time in, written without branches so that their loops use vectors.
+//! Loops that use vectors, and the float32 functions that models spend their time in, written without branches for them.
 //!
-//! Each works in float64 to a relative error below 3e-9 and rounds once. None uses a fused multiply-add, so every
-//! processor gives the same bits.
+//! Each function works in float64 to a relative error below 3e-9 and rounds once. None uses a fused multiply-add,
+//! so every processor gives the same bits.
 
 use std::f64::consts::{LN_2, LOG2_E};
 
@@ -32,27 +32,55 @@ pub(crate) fn with_vectors(work: impl FnOnce()) {
     pulp::Arch::new().dispatch(work);
 }
 
+/// Replaces each value by a `function` of it.
+pub(crate) fn each<T: Copy>(values: &mut [T], function: impl Fn(T) -> T) {
+    with_vectors(
+        #[inline(always)]
+        || {
+            for x in values {
+                *x = function(*x);
+            }
+        },
+    );
+}
+
+/// Replaces each of `targets` by a `function` of it and the value at the same place.
+pub(crate) fn each_pair<A: Copy, B: Copy>(targets: &mut [A], values: &[B], function: impl Fn(A, B) -> A) {
+    with_vectors(
+        #[inline(always)]
+        || {
+            for (target, &value) in targets.iter_mut().zip(values) {
+                *target = function(*target, value);
+            }
+        },
+    );
+}
+
+/// `x as i32`, for which processors have no vector instruction.
+#[inline(always)]
+pub(crate) fn to_i32(x: f64) -> i32 {
+    let whole = if x.is_nan() { 0.0 } else { x.trunc().clamp(i32::MIN.into(), i32::MAX.into()) };
+    (whole + ROUNDER).to_bits() as i32
+}
+
 /// Applies `op` if it is one of these functions, and says whether it was.
 pub(crate) fn apply(op: Unary, values: &mut [f32]) -> bool {
     match op {
-        Unary::Exp => each(values, exp),
-        Unary::Expm1 => each(values, expm1),
-        Unary::Sigmoid => each(values, sigmoid),
-        Unary::Tanh => each(values, tanh),
-        Unary::Erf => each(values, erf),
+        Unary::Exp => in_doubles(values, exp),
+        Unary::Expm1 => in_doubles(values, expm1),
+        Unary::Sigmoid => in_doubles(values, sigmoid),
+        Unary::Tanh => in_doubles(values, tanh),
+        Unary::Erf => in_doubles(values, erf),
         _ => return false,
     }
     true
 }
 
-fn each(values: &mut [f32], function: impl Fn(f64) -> f64) {
-    with_vectors(
+fn in_doubles(values: &mut [f32], function: impl Fn(f64) -> f64) {
+    each(
+        values,
         #[inline(always)]
-        || {
-            for x in values {
-                *x = function(f64::from(*x)) as f32;
-            }
-        },
+        |x| function(f64::from(x)) as f32,
     );
 }
 
@@ -119,5 +147,13 @@ fn each_function_is_at_most_a_step_from_the_rounded_exact_value() {
             let is_near = y.to_bits().abs_diff(exact.to_bits()) <= steps || y.is_nan() && exact.is_nan();
             assert!(is_near, "{op:?}({x}) is {y}, not {exact}");
         }
+    }
+}
+
+#[test]
+fn the_conversion_to_int32_is_that_of_the_language() {
+    let ends = [f64::NAN, f64::INFINITY, f64::NEG_INFINITY, 2147483647.5, 2147483648.0, -2147483648.9, -0.9];
+    for x in (0..u32::MAX).step_by(9973).map(|bits| f32::from_bits(bits).into()).chain(ends) {
+        assert_eq!(to_i32(x), x as i32, "{x}");
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::{Dim, Expr, Op};
 
-/// `[rows, k]` times the transpose of [`Weights`], in a half type.
+/// `[rows, k]` times the transpose of [`Weights`], in a half type or, on the CPU, in float32 too.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Projection {
     /// If set, each run of the input is divided by its root mean square, and the whole is multiplied by the factors.
@@ -11,8 +11,10 @@ pub struct Projection {
     pub is_gated: bool,
 }
 
+/// The norm of a [`Projection`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct RunNorm {
+    /// Of each run that is normalized by itself.
     pub length: i64,
     /// Whether the mean is taken off first, and the factors have a second row that is added last.
     pub is_centred: bool,
@@ -25,7 +27,7 @@ pub struct RunNorm {
 pub struct Weights<T> {
     /// Of the product's type, or else unsigned integers.
     pub values: T,
-    /// For integers, the scales and then the uint16 zero points, both `[n, blocks]`.
+    /// For integers, the scales and then the zero points, both `[n, blocks]`. A GPU takes uint16 zero points.
     pub blocks: Option<[T; 2]>,
 }
 
@@ -49,6 +51,9 @@ impl<'g> Weights<Expr<'g>> {
 }
 
 impl Projection {
+    /// The product alone.
+    pub const PLAIN: Self = Self { norm: None, is_gated: false };
+
     /// The operands among a node's inputs.
     pub fn operands<T: Copy>(self, inputs: &[T]) -> ProjectionOperands<T> {
         let rest = &inputs[1 + usize::from(self.norm.is_some())..];
@@ -57,6 +62,7 @@ impl Projection {
         ProjectionOperands { input: inputs[0], factors: self.norm.map(|_| inputs[1]), matrices }
     }
 
+    /// Adds the operation.
     pub fn apply(self, operands: ProjectionOperands<Expr<'_>>) -> Expr<'_> {
         let ProjectionOperands { input, factors, matrices } = operands;
         let mut inputs: Vec<Expr> = [input].into_iter().chain(factors).collect();

@@ -46,7 +46,7 @@ fn projected<'g>(x: Expr<'g>, is_hopper: bool) -> Option<(Projection, Projection
     };
     let (op, mut operands) = match whole.node().op {
         Op::Projection(op @ Projection { is_gated: false, .. }) => (op, op.operands(&whole.operands())),
-        Op::MatMul if is_hopper => (Projection { norm: None, is_gated: false }, gateable(whole, columns)?),
+        Op::MatMul if is_hopper => (Projection::PLAIN, gateable(whole, columns)?),
         _ => return None,
     };
     let is_paired = x.builder.sizes().divisible(start, 2);

@@ -86,7 +86,8 @@ fn weights<'g>(matrix: Expr<'g>, rows: Dim, folder: &Folder) -> Result<Option<We
     if rows == Dim::ONE && is_stored(matrix, 16) {
         return Ok(Some(Weights { values: matrix, blocks: None }));
     }
-    let Some((values, scales, zeros)) = quantized(matrix) else { return Ok(None) };
+    let has_kernel = |values: Expr| values.dtype() == DType::U4 || matrix.dtype() == DType::F16;
+    let Some((values, scales, zeros)) = quantized(matrix).filter(|parts| has_kernel(parts.0)) else { return Ok(None) };
     let (builder, most) = (matrix.builder, f64::from((1 << values.dtype().bits()) - 1));
     let is_valid = |zero: f64| zero.fract() == 0.0 && (0.0..=most).contains(&zero);
     let zeros = match zeros.as_scalar() {
@@ -103,12 +104,12 @@ fn weights<'g>(matrix: Expr<'g>, rows: Dim, folder: &Folder) -> Result<Option<We
 }
 
 /// The integers, scales and zero points of what [`Weights::dequantized`] gives.
-fn quantized(matrix: Expr<'_>) -> Option<(Expr<'_>, Expr<'_>, Expr<'_>)> {
+pub(crate) fn quantized(matrix: Expr<'_>) -> Option<(Expr<'_>, Expr<'_>, Expr<'_>)> {
     let pattern = ((any("values").cast() - any("zeros")) * any("scales")).reshaped();
     let found = pattern.find(matrix)?;
     let (values, scales, zeros) = (found["values"], per_row(found["scales"])?, per_row(found["zeros"])?);
     let block = values.node().columns().as_constant()?;
-    let is_known = values.dtype() == DType::U4 || (values.dtype(), matrix.dtype()) == (DType::U8, DType::F16);
+    let is_known = matches!(values.dtype(), DType::U4 | DType::U8);
     if !is_known || values.rank() != 3 || values.dim(0) != matrix.dim(0) || block < 16 || block.count_ones() != 1 {
         return None;
     }
