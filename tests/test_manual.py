@@ -18,7 +18,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), *ROOT.glob("*/READ
 # What the Python examples of each page print. Those in Rust are doctests of the crate.
 PRINTED = {
     "README.md": r"\[4 2\]",
-    "from-onnxruntime.md": "^$",
+    "from-onnxruntime.md": r"sardonyx\..*InferenceSession",
     "generation.md": r"\d+\.\d+$",
     "plugin.md": r"\[4, 2\]",
     "python.md": r"\[8\]$",

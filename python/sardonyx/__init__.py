@@ -23,6 +23,7 @@ from ._options import (
     set_default_logger_severity,
     set_default_logger_verbosity,
 )
+from ._patch import patch_onnxruntime
 from ._providers import get_all_providers, get_available_providers, get_device
 from ._session import InferenceSession, ModelMetadata, NodeArg
 from ._value import OrtValue
@@ -53,6 +54,7 @@ __all__ = [
     "get_all_providers",
     "get_available_providers",
     "get_device",
+    "patch_onnxruntime",
     "preload_dlls",
     "set_default_logger_severity",
     "set_default_logger_verbosity",

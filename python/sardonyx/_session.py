@@ -87,6 +87,11 @@ class InferenceSession:
         if self._native.warning:
             warnings.warn(self._native.warning, RuntimeWarning, stacklevel=3)
 
+    @property
+    def _model_path(self) -> str | None:
+        """Private in ONNX Runtime too, but Optimum reads it."""
+        return str(self._model) if isinstance(self._model, Path) else None
+
     def __reduce__(self) -> tuple[Any, ...]:
         if "user_compute_stream" in self._choice.cuda:
             raise TypeError("a session with a user_compute_stream cannot be pickled: a stream belongs to one process")

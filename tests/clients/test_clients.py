@@ -16,9 +16,9 @@ pytestmark = pytest.mark.on("cpu", "gpu")
 TEXTS = ["A cat sleeps on the warm windowsill.", "Interest rates rose again this quarter.", "Hello", "Où est la gare ?"]
 
 
-def with_engine(engine: str, program: str, folder: Path) -> np.ndarray:
+def with_engine(engine: str, program: str, folder: Path, swap: str = "sardonyx.patch_onnxruntime()") -> np.ndarray:
     """The `result` of a program that runs with `engine` in ONNX Runtime's place."""
-    start = f"import sys, numpy, {engine}\nsys.modules['onnxruntime'] = {engine}\n"
+    start = "import sys, numpy, sardonyx\n" + (swap if engine == "sardonyx" else "")
     end = f"\nassert type(session).__module__.startswith('{engine}')\nnumpy.save('result.npy', result)"
     subprocess.run([sys.executable, "-c", start + program + end], cwd=folder, check=True)
     return np.load(folder / "result.npy")
@@ -53,7 +53,7 @@ voice = PiperVoice.load({voice!r}, use_cuda={cuda})
 (sentence,) = voice.synthesize("The river left its banks.", SynthesisConfig(noise_scale=0, noise_w_scale=0))
 result, session = sentence.audio_float_array, voice.session
 """
-        return with_engine(engine, program, tmp_path)
+        return with_engine(engine, program, tmp_path, swap="sys.modules['onnxruntime'] = sardonyx")
 
     got, want = speak("sardonyx", backend.name == "gpu"), speak("onnxruntime", False)
     assert got.shape == want.shape and len(want) > 22050
