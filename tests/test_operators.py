@@ -117,6 +117,8 @@ CASES = [
     case("uint8 x[n,9]", f"y = {MS}QGemm<transB=1, alpha=0.5>(x, s, z, k, s, v, b)", k=codes(np.int8, 4, 9), s=S, z=U, v=I8, b=np.array([1, -200, 3, 4000], np.int32)),
     case("uint8 x[n,3], uint8 v[3]", f"y = {MS}QLinearAdd(x, s, z, v, t, u, t, z)", **QUANTIZED),
     case("uint8 x[n,3], uint8 v[n,2]", f"y = {MS}QLinearConcat<axis=1>(t, u, x, s, z, v, t, u)", **QUANTIZED),
+    case("uint8 x[2,n+2,5,3]", f"y = {MS}NhwcMaxPool<kernel_shape=[3,2], strides=[2,1], pads=[1,0,1,1]>(x)"),
+    case("uint8 x[2,n+2,5,4]", f"y = {MS}QLinearConv<channels_last=1, pads=[1,1,1,1]>(x, s, z, k, r, v, t, u)", k=codes(np.int8, 6, 4, 3, 3), r=np.float32(0.002), v=np.int8(0), **QUANTIZED),
     case("uint8 x[2,n,3,4]", f"y = {MS}QLinearGlobalAveragePool<channels_last=1>(x, s, z, t, u)", **QUANTIZED),
     case("uint8 x[n,9]", f"y = {MS}QLinearLeakyRelu<alpha=0.3>(x, s, z, t, u)", **QUANTIZED),
     case("uint8 x[n,9]", f"y = {MS}QLinearSoftmax<opset=13>(x, s, z, t, u)", s=S, z=U, t=np.float32(1 / 256), u=np.uint8(0)),

@@ -11,13 +11,14 @@ use crate::node::Node;
 use crate::node::Operator::One;
 
 pub(super) const OPERATORS: Table = &[
-    ("", "ConvInteger", One(|node| integer_conv(node, [0, 2], [1, 3]))),
+    ("", "ConvInteger", One(|node| integer_conv(node, node.input(0)?, 1, [2, 3]))),
     ("", "MatMulInteger", One(matmul_integer)),
-    ("", "QLinearConv", One(quantized_conv)),
+    ("", "QLinearConv", One(|node| quantized_conv(node, node.input(0)?))),
     ("", "QLinearMatMul", One(quantized_matmul)),
     (MICROSOFT, "DynamicQuantizeMatMul", One(dynamic_matmul)),
     (MICROSOFT, "MatMulIntegerToFloat", One(matmul_to_float)),
     (MICROSOFT, "QGemm", One(quantized_gemm)),
+    (MICROSOFT, "QLinearConv", One(quantized_conv_in_either_layout)),
 ];
 
 /// `x - zero` as int32.
@@ -81,16 +82,25 @@ fn per_filter<'g>(node: &Node<'g>, values: Expr<'g>, x: Expr<'g>, axis: usize) -
     if values.count() == Dim::ONE { node.single(values) } else { node.along("a parameter of W", values, x, axis) }
 }
 
-/// The int32 convolution of the inputs with these numbers: each operand, then its zero point.
-fn integer_conv<'g>(node: &Node<'g>, [x, x_zero]: [usize; 2], [w, w_zero]: [usize; 2]) -> Result<Expr<'g>> {
+/// The int32 convolution of `x`, given the numbers of the inputs that hold the weights and the two zero points.
+fn integer_conv<'g>(node: &Node<'g>, x: Expr<'g>, w: usize, [x_zero, w_zero]: [usize; 2]) -> Result<Expr<'g>> {
     let weight = node.with_axes("W", node.input(w)?, 3)?;
     let x_zero = node.optional(x_zero).map(|zero| node.single(zero)).transpose()?;
     let w_zero = node.optional(w_zero).map(|zero| per_filter(node, zero, weight, 0)).transpose()?;
-    convolve(node, centred(node.input(x)?, x_zero), centred(weight, w_zero))
+    convolve(node, centred(x, x_zero), centred(weight, w_zero))
 }
 
-fn quantized_conv<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
-    let sums = add_bias(node, integer_conv(node, [0, 2], [3, 5])?, 8)?;
+fn quantized_conv<'g>(node: &Node<'g>, x: Expr<'g>) -> Result<Expr<'g>> {
+    let sums = add_bias(node, integer_conv(node, x, 3, [2, 5])?, 8)?;
     let y = rescaled(sums, node.single(node.input(1)?)?, per_filter(node, node.input(4)?, sums, 1)?);
     requantize(node, y, 6, node.input(7)?.dtype())
+}
+
+fn quantized_conv_in_either_layout<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    let x = node.with_axes("x", node.input(0)?, 3)?;
+    if node.attribute("channels_last", false)? {
+        Ok(quantized_conv(node, x.channels_first())?.channels_last())
+    } else {
+        quantized_conv(node, x)
+    }
 }

@@ -2,10 +2,10 @@
 
 use sardonyx_ir::{Binary, Dim, Expr, Result};
 
-use super::Table;
 use super::axes::{flat, regroup};
 use super::ranking::reaches;
 use super::window::{Windows, combine_taps, kernel_shape, slides};
+use super::{MICROSOFT, Table};
 use crate::node::Node;
 use crate::node::Operator::{Many, One};
 
@@ -17,6 +17,7 @@ pub(super) const OPERATORS: Table = &[
     ("", "LpPool", One(lp_pool)),
     ("", "MaxPool", Many(max_pool)),
     ("", "MaxUnpool", One(max_unpool)),
+    (MICROSOFT, "NhwcMaxPool", One(channels_last_max_pool)),
 ];
 
 /// The first input and its spatial axes.
@@ -74,6 +75,12 @@ fn max_pool<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
     let reversal: Vec<usize> = (0..2).chain((2..x.rank()).rev()).collect();
     let renumbered = numbers.reshape(&x.transpose(&reversal).shape()).transpose(&reversal);
     Ok(vec![y, flat(renumbered).take(0, first)])
+}
+
+fn channels_last_max_pool<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
+    let x = node.with_axes("x", node.input(0)?, 3)?.channels_first();
+    let (windows, rank) = windows(node, x)?;
+    Ok(combine_taps(Binary::Max, &[windows.over(x, f64::NEG_INFINITY)], rank, &|taps| taps[0]).channels_last())
 }
 
 fn max_unpool<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
