@@ -4,7 +4,8 @@ use std::time::{Duration, Instant};
 
 use serde_json::json;
 
-use super::inputs::{self, FilesOrMadeUp};
+use super::inputs;
+use super::made_up::FilesOrMadeUp;
 use super::{SessionArguments, device_name, say};
 use crate::{Binding, Device, Result, Session};
 

@@ -1,11 +1,11 @@
-//! The inputs of a subcommand: read from files, or made up from the model's own description.
+//! The inputs of a subcommand: read from files, and bound to a session.
 
 use std::path::Path;
 
 use sardonyx_ir::{bail, ensure};
 
 use super::files;
-use crate::{Binding, Data, Destination, DeviceTensor, Item, Port, Result, Session, Size, Tensor, Value};
+use crate::{Binding, Data, Destination, DeviceTensor, Item, Port, Result, Session, Tensor, Value};
 
 /// A tensor for each of a model's inputs, where there is one.
 pub(super) type Inputs = Vec<Option<Tensor>>;
@@ -57,74 +57,6 @@ fn read_argument(argument: &str, ports: &[Port]) -> Result<Vec<(usize, Tensor)>>
         (None, None) => bail!(Input, "{path} names no input, so write --input NAME={path}"),
     };
     tensors.into_iter().map(place).collect()
-}
-
-/// Inputs for the subcommands that can do without real ones.
-#[derive(clap::Args)]
-pub(super) struct FilesOrMadeUp {
-    #[command(flatten)]
-    files: Files,
-    /// The size of a named dimension, for the inputs that are made up. Sizes that are not given are 1.
-    #[arg(long, value_name = "NAME=SIZE", value_parser = parse_size)]
-    dim: Vec<(String, usize)>,
-}
-
-fn parse_size(text: &str) -> Result<(String, usize), &'static str> {
-    let parsed = text.rsplit_once('=').and_then(|(name, size)| Some((name.to_owned(), size.parse().ok()?)));
-    parsed.ok_or("use a name and a whole number, such as batch=8")
-}
-
-impl FilesOrMadeUp {
-    pub fn get(&self, ports: &[Port]) -> Result<Inputs> {
-        let mut known: Vec<_> = ports.iter().flat_map(|port| port.shape.iter().flatten()).filter_map(name).collect();
-        known.sort_unstable();
-        known.dedup();
-        for (name, _) in &self.dim {
-            ensure!(known.contains(&name.as_str()), Input, "no input has a dimension {name:?}; they have {known:?}");
-        }
-        let mut inputs = self.files.read(ports)?;
-        let mut sizes = Vec::new();
-        for (port, tensor) in ports.iter().zip(&inputs) {
-            let pairs = port.shape.iter().flatten().zip(tensor.iter().flat_map(Tensor::shape));
-            sizes.extend(pairs.filter_map(|(size, &given)| Some((name(size)?, given))));
-        }
-        sizes.extend(self.dim.iter().map(|(name, size)| (name.as_str(), *size)));
-        for (port, input) in ports.iter().zip(&mut inputs) {
-            if input.is_none() && port.default.is_none() && !port.optional {
-                *input = Some(make_up(port, &sizes)?);
-            }
-        }
-        Ok(inputs)
-    }
-}
-
-fn name(size: &Size) -> Option<&str> {
-    if let Size::Named(name) = size { Some(name) } else { None }
-}
-
-/// Floats are spread over [0, 1). Integers are 1, which is a valid token, mask and length for most models.
-fn make_up(port: &Port, sizes: &[(&str, usize)]) -> Result<Tensor> {
-    let (false, Some(dtype), Some(shape)) = (port.sequence, port.dtype, &port.shape) else {
-        bail!(Input, "input {:?} is no tensor of a stated type and rank, so it cannot be made up", port.name);
-    };
-    let size = |size: &Size| match size {
-        Size::Fixed(fixed) => *fixed,
-        _ => sizes.iter().rfind(|(known, _)| Some(*known) == name(size)).map_or(1, |(_, given)| *given),
-    };
-    let shape: Vec<_> = shape.iter().map(size).collect();
-    let count = Tensor::checked_count(&shape)?;
-    ensure!(
-        count <= 1 << 31,
-        Input,
-        "input {:?} would be {shape:?}, past the 2^31 elements that are made up",
-        port.name
-    );
-    if !dtype.is_float() {
-        return Tensor::from_integers(dtype, &shape, &vec![1; count]);
-    }
-    const GOLDEN_RATIO: f64 = 1.618_033_988_749_895;
-    let values: Vec<_> = (1..=count).map(|index| (index as f64 * GOLDEN_RATIO).fract()).collect();
-    crate::unpacked::from_floats(dtype, &shape, &values)
 }
 
 /// The names and tensors of the inputs that have one.

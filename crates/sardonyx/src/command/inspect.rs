@@ -8,7 +8,8 @@ use sardonyx_cuda::program::{Program, Target};
 use sardonyx_cuda::{HEADERS, driver};
 use sardonyx_onnx::{End, Model};
 
-use super::inputs::{self, FilesOrMadeUp};
+use super::inputs;
+use super::made_up::FilesOrMadeUp;
 use super::say;
 use crate::{Error, Port, Result, Size, engine};
 

@@ -7,6 +7,7 @@ mod files;
 mod generate;
 mod inputs;
 mod inspect;
+mod made_up;
 mod profile;
 mod progress;
 mod run;

@@ -4,7 +4,8 @@ use std::path::PathBuf;
 
 use sardonyx_ir::bail;
 
-use super::inputs::{self, FilesOrMadeUp};
+use super::inputs;
+use super::made_up::FilesOrMadeUp;
 use super::{SessionArguments, device_name, files, say};
 use crate::{Device, Error, Result};
 

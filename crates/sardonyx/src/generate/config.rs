@@ -22,7 +22,14 @@ pub(super) struct Config {
 
 impl Config {
     pub fn read(folder: &Path) -> Result<Self> {
-        let json = super::read_json(&folder.join("genai_config.json"))?;
+        let path = folder.join("genai_config.json");
+        ensure!(
+            path.exists(),
+            Io,
+            "there is no {}: name a folder that ONNX Runtime GenAI's model builder wrote",
+            path.display()
+        );
+        let json = super::read_json(&path)?;
         let lacking = |path: &str, what: &str| Error::Model(format!("genai_config.json needs {what} at {path}"));
         let size = |path: &str| {
             let size = json.pointer(path).and_then(Value::as_u64).filter(|size| (1..1 << 31).contains(size));
