@@ -24,19 +24,26 @@ pub fn device_count() -> Result<usize> {
     Ok(count as usize)
 }
 
+/// What a GPU is, and its limits.
 #[derive(Clone, Debug)]
 pub struct Properties {
+    /// CUDA's number for it.
     pub ordinal: usize,
+    /// Its product name.
     pub name: String,
     /// Ten times the major version plus the minor one: 90 for an H100.
     pub capability: u32,
+    /// How many streaming multiprocessors it has.
     pub multiprocessors: u32,
     /// The most shared memory that one block may have.
     pub shared_bytes: u32,
+    /// The size of its second-level cache.
     pub l2_bytes: usize,
+    /// The size of its memory.
     pub memory_bytes: usize,
     /// The memory's nominal peak.
     pub bytes_per_second: f64,
+    /// The multiprocessors' peak clock.
     pub clock_hertz: f64,
 }
 

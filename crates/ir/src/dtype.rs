@@ -1,4 +1,5 @@
 //! Element types.
+#![warn(missing_docs)]
 
 use half::{bf16, f16};
 

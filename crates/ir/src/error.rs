@@ -1,4 +1,5 @@
 //! The one error type of Sardonyx.
+#![warn(missing_docs)]
 
 use std::fmt::Display;
 

@@ -1,4 +1,5 @@
 //! Tensors in host memory.
+#![warn(missing_docs)]
 
 use std::borrow::Cow;
 use std::hash::{Hash, Hasher};

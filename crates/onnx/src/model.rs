@@ -1,4 +1,5 @@
 //! A model that has been read and checked, ready to be traced.
+#![warn(missing_docs)]
 
 use std::path::Path;
 
@@ -13,8 +14,11 @@ use crate::tensors::Decoder;
 
 /// An ONNX model. It may hold operators that Sardonyx lacks: [`Self::refusals`] lists them.
 pub struct Model {
+    /// The graph's inputs, those with a default included.
     pub inputs: Vec<Port>,
+    /// The graph's outputs.
     pub outputs: Vec<Port>,
+    /// What the model says about itself.
     pub metadata: Metadata,
     /// The operators and types that are known to be missing without tracing.
     pub(crate) unsupported: Vec<String>,
@@ -24,16 +28,25 @@ pub struct Model {
 /// What a model says about itself.
 #[derive(Debug, Clone, Default)]
 pub struct Metadata {
+    /// The tool that wrote the file.
     pub producer: String,
+    /// That tool's version.
     pub producer_version: String,
+    /// The name of the main graph.
     pub graph_name: String,
+    /// The main graph's `doc_string`.
     pub graph_description: String,
+    /// The model's namespace, such as `com.example`.
     pub domain: String,
+    /// The model's `doc_string`.
     pub description: String,
+    /// The model's own version.
     pub version: i64,
+    /// The version of ONNX's file format.
     pub ir_version: i64,
     /// Each imported domain with its version.
     pub opsets: Vec<(String, i64)>,
+    /// The keys and values of `metadata_props`.
     pub properties: Vec<(String, String)>,
 }
 

@@ -23,7 +23,9 @@ pub enum Item<T> {
     /// An input that was left out, or an empty optional.
     #[default]
     None,
+    /// One tensor.
     Tensor(T),
+    /// Any number of tensors of one type.
     Sequence(Vec<T>),
 }
 

@@ -1,4 +1,5 @@
 //! The inputs and outputs of a graph, as the model declares them.
+#![warn(missing_docs)]
 
 use std::fmt;
 
@@ -10,12 +11,15 @@ use crate::proto::{Dimension, ValueInfoProto};
 /// An input or output.
 #[derive(Debug, Clone, Default)]
 pub struct Port {
+    /// Its name in the graph.
     pub name: String,
     /// Whether it is a sequence of tensors, which the type and shape then describe.
     pub sequence: bool,
     /// Whether its type is an optional, which may be empty.
     pub optional: bool,
+    /// The type of its elements, if the model states one.
     pub dtype: Option<DType>,
+    /// Its axes, if the model states how many there are.
     pub shape: Option<Vec<Size>>,
     /// The initializer that stands in for an input that is not given.
     pub default: Option<Tensor>,
@@ -24,8 +28,11 @@ pub struct Port {
 /// The declared size of an axis.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Size {
+    /// The same in every run.
     Fixed(usize),
+    /// Any size. Axes with the same name need not agree.
     Named(String),
+    /// Any size, and no name.
     Unknown,
 }
 

@@ -1,4 +1,5 @@
 //! A session's share of a GPU: its memory, its lanes, and the kernels and weights that its programs have in common.
+#![warn(missing_docs)]
 
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, OnceLock, Weak};
@@ -13,8 +14,10 @@ use super::pool::{Block, Lifetime, Pool};
 use super::{LaunchProfile, failed};
 use crate::program::Target;
 
+/// Which GPU to use, and how much of it.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct GpuOptions {
+    /// CUDA's number for the GPU.
     pub ordinal: usize,
     /// The most device memory for weights, arenas and tensors, in bytes.
     pub memory_limit: Option<usize>,
@@ -90,10 +93,12 @@ impl Gpu {
         })))
     }
 
+    /// The card's name, sizes and limits.
     pub fn properties(&self) -> &Properties {
         &self.0.context.properties
     }
 
+    /// What kernels for this card are planned for.
     pub fn target(&self, use_tf32: bool) -> Target {
         let &Properties { capability, multiprocessors, shared_bytes, .. } = self.properties();
         Target { capability, multiprocessors, shared_bytes, use_tf32 }

@@ -1,4 +1,5 @@
 //! Times each launch of a run.
+#![warn(missing_docs)]
 
 use sardonyx_driver::{self as driver, Context, Event, Properties, Stream};
 use sardonyx_ir::Origin;

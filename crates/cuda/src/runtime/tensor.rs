@@ -1,4 +1,5 @@
 //! Tensors in device memory.
+#![warn(missing_docs)]
 
 use std::any::Any;
 use std::sync::Arc;
