@@ -2,10 +2,12 @@
 
 import ctypes
 import re
+import signal
 import subprocess
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -97,6 +99,18 @@ def inspect(model: onnx.ModelProto | Path, *options: str, **sizes: int) -> str:
 def kernels(model: onnx.ModelProto, *options: str, **sizes: int) -> list[str]:
     """The name of each launch that is planned for a GPU."""
     return re.findall(r"^ +\d+  (\w+)", inspect(model, *options, **sizes), re.MULTILINE)
+
+
+@contextmanager
+def interrupted() -> Iterator[None]:
+    """Has the effect of Ctrl-C, a moment after it is entered."""
+    earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
+    signal.setitimer(signal.ITIMER_REAL, 0.2)
+    try:
+        yield
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+        signal.signal(signal.SIGALRM, earlier)
 
 
 COUNTERS = (

@@ -1,7 +1,9 @@
 """The `sardonyx` command."""
 
+import functools
 import json
 import os
+import resource
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
@@ -106,6 +108,23 @@ def test_a_bad_tensor_file_is_explained_and_old_outputs_stay(file: str) -> None:
 
 
 @on_cpu
+def test_old_outputs_stay_when_the_disk_fills_up() -> None:
+    """A limit on the size of files makes the second write fail half way."""
+    signature = "(float[n] x) => (float[1] small, float[n] large)"
+    onnx.save(model(signature, "small = ReduceSum(x)", "large = Neg(x)"), "model.onnx")
+    np.save("x.npy", np.ones(10_000, F32))
+    arguments = [*COMMAND, "run", "model.onnx", "--input", "x.npy", "--device", "cpu", "--output", "out"]
+    Path("out").mkdir()
+    earlier = {Path("out", name): "earlier" for name in ("small.npy", "large.npy")}
+    for path, text in earlier.items():
+        path.write_text(text)
+    limit = functools.partial(resource.setrlimit, resource.RLIMIT_FSIZE, (1000, 1000))
+    child = subprocess.run(arguments, preexec_fn=limit, capture_output=True, text=True)
+    assert child.returncode == 1 and "cannot write out/large.npy" in child.stderr
+    assert {path: path.read_text() for path in Path("out").iterdir()} == earlier
+
+
+@on_cpu
 def test_output_names_stay_inside_the_folder_and_apart() -> None:
     names = ["../x", "/a/b:0", "..", "a/b", "a%2Fb", "a_b"]
     outputs = ", ".join(f'float[2, 3, 4] "{name}"' for name in names)
@@ -149,6 +168,25 @@ def test_inspect_shows_the_plan_without_a_gpu() -> None:
     text = command("inspect", DIGITS / "model.onnx", "--dim", "batch=8")
     assert all(words in text for words in ("pixels", "[batch, 9, 7]", "confidence", "classifier", "CUDA graph")), text
     assert '"batch"' in command("inspect", DIGITS / "model.onnx", "--dim", "bach=8", status=1)
+
+
+@on_cpu
+def test_the_sizes_of_made_up_inputs() -> None:
+    sums = model(
+        '(float[past] x, float[new] z, float["past + new + 1"] m, float[?, ?] v) => (float[?, ?] y)', "y = Neg(v)"
+    )
+    onnx.save(sums, "model.onnx")
+    child = subprocess.run([*COMMAND, "inspect", "model.onnx", "--dim=past=5"], capture_output=True, text=True)
+    assert "m: float32[7]" in child.stdout and child.stderr.endswith('"new", axis 0 of "v", axis 1 of "v"\n')
+    text = command("inspect", "model.onnx", "--shape=z=3", "--shape=v=2,9")
+    assert "m: float32[5]" in text and "v: float32[2, 9]" in text
+    assert '"v"' in command("inspect", "model.onnx", "--shape=v=2", status=1)
+    assert 'no input "w"' in command("inspect", "model.onnx", "--shape=w=2", status=1)
+
+
+@on_cpu
+def test_generate_says_which_folder_it_takes() -> None:
+    assert "model builder" in command("generate", "model.onnx", "--prompt=Hello", status=1)
 
 
 @on_cpu

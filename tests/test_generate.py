@@ -9,7 +9,7 @@ import pytest
 
 import sardonyx
 from decoders import KINDS, LETTERS, Decoder, each_kind, empty_states, write_folder
-from harness import COMMAND, F32, Backend, model, normal, oracle, take_counters
+from harness import COMMAND, F32, Backend, interrupted, model, normal, oracle, take_counters
 
 Random = np.random.Generator
 
@@ -130,6 +130,31 @@ def test_the_command_answers_through_the_template(backend: Backend, random: Rand
     arguments = ["generate", str(tmp_path), "--device", backend.device, "--max-tokens=6", "--system=Be", "--prompt=1"]
     done = subprocess.run([*COMMAND, *arguments], capture_output=True, text=True, check=True)
     assert done.stdout == generator.generate(messages, max_tokens=6).text() + "\n" and "tokens/s" in done.stderr
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_files_as_windows_saves_them(random: Random, tmp_path: Path, encoding: str) -> None:
+    write_folder(tmp_path, Decoder(random))
+    template = tmp_path / "chat_template.jinja"
+    template.write_text("{% for message in messages %}\n{{ message.content }}{% endfor %}\nA\n")
+    for file in [template, *tmp_path.glob("*.json")]:
+        file.write_text(file.read_text(), encoding, newline="\r\n")
+    generator = sardonyx.Generator(tmp_path)
+    assert generator.encode([{"role": "user", "content": "B"}]) == generator.encode("BA")
+    template.write_text("é", "cp1252")
+    with pytest.raises(sardonyx.InvalidModel, match="jinja is not valid UTF-8"):
+        sardonyx.Generator(tmp_path)
+
+
+@pytest.mark.on("cpu", "gpu")
+def test_a_signal_stops_a_long_generation(backend: Backend, random: Random, tmp_path: Path) -> None:
+    write_folder(tmp_path, Decoder(random, context=100_000))
+    generator = sardonyx.Generator(tmp_path, [backend.provider])
+    start, generation = ids(generator.generate("AB", max_tokens=3)), generator.generate("AB", max_tokens=100_000)
+    with pytest.raises(KeyboardInterrupt), interrupted():
+        generation.text()
+    assert next(generation).text in LETTERS and ids(generator.generate("AB", max_tokens=3)) == start
 
 
 @pytest.mark.on("cpu")

@@ -1,22 +1,15 @@
 """Sequences, alone and in loops."""
 
-from typing import Any
-
 import numpy as np
 import onnx
 import pytest
 
 import sardonyx
-from harness import F32, Backend, assert_close, model, normal
+from harness import F32, Backend, assert_all, assert_close, model, normal
 
 
 def counting(*shape: int) -> np.ndarray:
     return np.arange(np.prod(shape), dtype=F32).reshape(shape)
-
-
-def assert_all(got: list[Any], *want: np.ndarray) -> None:
-    for one, expected in zip(got, want, strict=True):
-        assert_close(one, expected)
 
 
 def test_a_loop_builds_a_sequence(backend: Backend) -> None:
@@ -132,10 +125,11 @@ EDITS = model(
 @pytest.mark.parametrize("count", [1, 3, 40])
 def test_a_loop_reads_inserts_and_erases_anywhere(backend: Backend, random: np.random.Generator, count: int) -> None:
     session, given = backend.open(EDITS), mixed(random, count)
-    want, trips, lengths = list(given), [], []
+    want, lengths = list(given), []
+    trips: list[tuple[int, int, bool]] = []
     while want and len(trips) < 60:
         lengths.append(len(want))
-        source, target = random.integers(-len(want), len(want)), random.integers(-len(want), len(want) + 1)
+        source, target = (int(random.integers(-len(want), len(want) + past)) for past in (0, 1))
         keeps = len(trips) < 2 or random.random() < 0.45
         trips.append((source, target, keeps))
         if keeps:

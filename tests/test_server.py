@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import itertools
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -12,9 +13,10 @@ import onnx
 import pytest
 
 import sardonyx
-from harness import F32, Backend, assert_close, model, normal
+from harness import F32, Backend, assert_all, assert_close, model, normal
 
-pytestmark = [pytest.mark.on("emulator", "gpu"), pytest.mark.usefixtures("pooled_buffers")]
+pytestmark = pytest.mark.usefixtures("pooled_buffers")
+with_cuda = pytest.mark.on("emulator", "gpu")
 
 
 def running_sums(scale: float = 1) -> onnx.ModelProto:
@@ -35,6 +37,7 @@ def emulated_bytes() -> int:
     return int(count())
 
 
+@with_cuda
 def test_a_run_past_the_limit_names_the_sizes_and_spoils_nothing(backend: Backend) -> None:
     session = backend.open(running_sums(), gpu_mem_limit=4 << 20)
     for _ in range(3):
@@ -58,6 +61,48 @@ def test_memory_stays_flat_and_comes_back(backend: Backend, random: np.random.Ge
     assert emulated_bytes() == before
 
 
+SEGMENTS = model(
+    "(float[n, 8] x, int64 trips) => (float[?, ?] y, float[?, n, 8] steps, seq(float[n, 8]) list)",
+    "none = SequenceEmpty()",
+    """last, list, steps = Loop(trips, , x, none) <body = trip (int64 i, bool c, float[n, 8] a, seq(float[n, 8]) s)
+        => (bool c, float[n, 8] b, seq(float[n, 8]) t, float[n, 8] step) {
+            b = Add(a, x)
+            t = SequenceInsert(s, b)
+            step = Neg(b)
+        }>""",
+    "found = NonZero(last)",
+    "y = Cast<to=1>(found)",
+)
+
+
+@pytest.mark.on("emulator")
+def test_a_failure_at_any_call_of_the_driver_spoils_nothing(backend: Backend) -> None:
+    """The sizes change, so that plans are compiled ahead, memory is set aside, and graphs are built and amended."""
+    fail_call = ctypes.CDLL("libcuda.so.1").emulator_fail_call
+    fail_call.argtypes, fail_call.restype = [ctypes.c_uint64], ctypes.c_bool
+
+    def serve(session: sardonyx.InferenceSession) -> None:
+        for rows in (2, 600, 600, 601):
+            x = np.arange(rows * 8, dtype=F32).reshape(rows, 8) % 3
+            y, steps, tensors = session.run(None, {"x": x, "trips": np.array(2)})
+            assert_all([y, steps, *tensors], np.array(x.nonzero(), F32), np.array([-2 * x, -3 * x]), 2 * x, 3 * x)
+
+    before, errors = emulated_bytes(), 0
+    for nth in itertools.count(1):
+        session = backend.open(SEGMENTS)
+        fail_call(nth)
+        try:
+            serve(session)
+        except (sardonyx.DeviceError, MemoryError):
+            errors += 1
+        is_past_the_last = fail_call(0)
+        serve(session)
+        del session
+        if is_past_the_last:
+            break
+    assert errors > 50 and emulated_bytes() == before
+
+
 def test_sessions_load_run_and_go_at_the_same_time(backend: Backend, random: np.random.Generator) -> None:
     inputs = [{"x": normal(random, F32, rows, 8)} for rows in (1, 7, 3000, 7, 7, 3000, 1, 1)]
     shared = backend.open(running_sums())
@@ -73,6 +118,7 @@ def test_sessions_load_run_and_go_at_the_same_time(backend: Backend, random: np.
             assert_close(got, want)
 
 
+@with_cuda
 def test_a_forked_child_gets_an_error_and_keeps_earlier_results(tmp_path: Path) -> None:
     onnx.save(running_sums(), tmp_path / "model.onnx")
     program = """
@@ -90,3 +136,18 @@ else:
 """
     printed = subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True, timeout=120)
     assert printed.split() == ["True"] * 4
+
+
+@pytest.mark.on("cpu")
+def test_forked_children_run_on_the_cpu(tmp_path: Path) -> None:
+    onnx.save(running_sums(), tmp_path / "model.onnx")
+    program = """
+import os, numpy, signal, sardonyx
+session = sardonyx.InferenceSession("model.onnx", providers=["CPUExecutionProvider"])
+for generation in range(3):
+    signal.alarm(100)
+    print(session.run(None, dict(x=numpy.ones((90000, 8), "float32")))[0].sum() == 90000 * 28, flush=True)
+    if generation == 2 or os.fork() and os.wait():
+        break
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True).split() == ["True"] * 3

@@ -4,7 +4,6 @@ import json
 import os
 import pickle
 import queue
-import signal
 import subprocess
 import sys
 import threading
@@ -20,7 +19,7 @@ import pytest
 
 import sardonyx
 import sardonyx.backend
-from harness import CPU, DIGITS, F32, Backend, assert_close, model, normal, oracle, spell
+from harness import CPU, DIGITS, F32, Backend, assert_close, interrupted, model, normal, oracle, spell
 
 DOUBLE = model("(float[rows, 3] x) => (float[rows, 3] y)", "y = Add(x, x)")
 X = np.arange(12, dtype=F32).reshape(4, 3)
@@ -33,6 +32,11 @@ def test_model_from(backend: Backend, form: Callable, tmp_path: Path) -> None:
     session = sardonyx.InferenceSession(form(path), providers=[backend.provider])
     assert session.get_providers() == [backend.provider]
     assert_close(session.run(None, {"x": X})[0], 2 * X)
+
+
+def test_optimum_finds_the_models_path() -> None:
+    path = DIGITS / "model.onnx"
+    assert [sardonyx.InferenceSession(x)._model_path for x in (path, path.read_bytes())] == [str(path), None]
 
 
 def test_a_missing_file_is_named(backend: Backend, tmp_path: Path) -> None:
@@ -231,14 +235,8 @@ def test_terminate_stops_a_long_loop(backend: Backend) -> None:
 
 def test_a_signal_handler_stops_a_long_loop(backend: Backend) -> None:
     session = backend.open(ENDLESS)
-    earlier = signal.signal(signal.SIGALRM, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            signal.setitimer(signal.ITIMER_REAL, 0.2)
-            session.run(None, {"x": 1, "trips": 2**60})
-    finally:
-        signal.setitimer(signal.ITIMER_REAL, 0)
-        signal.signal(signal.SIGALRM, earlier)
+    with pytest.raises(KeyboardInterrupt), interrupted():
+        session.run(None, {"x": 1, "trips": 2**60})
 
 
 def test_run_async(backend: Backend) -> None:

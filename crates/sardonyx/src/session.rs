@@ -152,7 +152,7 @@ fn prepare(mut model: Model, options: &Options) -> Result<Model> {
 }
 
 /// A fault of ours fails one call, where a panic would end the caller's thread or pass Python's `except Exception`.
-fn contain_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
+pub(crate) fn contain_panic<T>(work: impl FnOnce() -> Result<T>) -> Result<T> {
     catch_unwind(AssertUnwindSafe(work)).unwrap_or_else(|panic| {
         let text = panic.downcast_ref::<String>().map(String::as_str).or(panic.downcast_ref::<&str>().copied());
         Err(Error::Internal(text.unwrap_or("a panic").to_owned()))

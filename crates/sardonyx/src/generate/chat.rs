@@ -23,7 +23,8 @@ impl Template {
         let (own_file, config) = (folder.join("chat_template.jinja"), folder.join("tokenizer_config.json"));
         let config = if config.exists() { super::read_json(&config)? } else { serde_json::Value::Null };
         let source = match own_file.exists() {
-            true => Some(String::from_utf8_lossy(&super::read(&own_file)?).into_owned()),
+            // Jinja reads every line's end as "\n".
+            true => Some(super::read_text(&own_file)?.replace("\r\n", "\n")),
             false => config["chat_template"].as_str().map(str::to_owned),
         };
         let named = config.as_object().into_iter().flatten().filter(|(name, _)| name.ends_with("_token"));

@@ -14,6 +14,7 @@ use tokenizers::{DecodeOptions, DecodeStream, EncodeOptions, Override, Tokenizer
 use self::chat::Template;
 use self::config::Config;
 use self::decoder::{Decoder, Sequence};
+use crate::session::contain_panic;
 use crate::{Error, Options, Result, Session};
 
 /// A language model with its tokenizer. Any number of threads may generate with it at once.
@@ -58,12 +59,15 @@ pub struct Token {
 impl Generator {
     /// Loads a folder with `genai_config.json`, the model that it names, `tokenizer.json`, and perhaps a chat template.
     pub fn open(folder: impl AsRef<Path>, options: &Options) -> Result<Self> {
-        let folder = folder.as_ref();
+        contain_panic(|| Self::load(folder.as_ref(), options))
+    }
+
+    fn load(folder: &Path, options: &Options) -> Result<Self> {
         let config = Config::read(folder)?;
         let template = Template::read(folder)?;
         // A large vocabulary takes as long to read as CUDA does to start.
         let read_tokenizer = || {
-            tokenizers::from_bytes(&read(&folder.join("tokenizer.json"))?)
+            tokenizers::from_bytes(read_text(&folder.join("tokenizer.json"))?.as_bytes())
                 .map_err(|error| Error::Model(format!("tokenizer.json cannot be used: {error}")))
         };
         let (decoder, tokenizer) = sardonyx_cuda::join(|| Decoder::open(folder, config, options), read_tokenizer);
@@ -82,13 +86,13 @@ impl Generator {
 
     /// The tokens of a text that the model is to continue.
     pub fn encode(&self, text: &str) -> Result<Vec<u32>> {
-        self.tokenize(text, true)
+        contain_panic(|| self.tokenize(text, true))
     }
 
     /// The tokens of a conversation that the model is to answer. Each message has a role, such as `user`, and a text.
     pub fn encode_chat(&self, messages: &[(&str, &str)]) -> Result<Vec<u32>> {
         let template = self.template.as_ref().ok_or_else(|| Error::Input("the model has no chat template".into()))?;
-        self.tokenize(&template.render(messages)?, false)
+        contain_panic(|| self.tokenize(&template.render(messages)?, false))
     }
 
     fn tokenize(&self, text: &str, add_special_tokens: bool) -> Result<Vec<u32>> {
@@ -195,7 +199,7 @@ impl Iterator for Generation {
 
     fn next(&mut self) -> Option<Self::Item> {
         self.left = self.left.checked_sub(1)?;
-        let token = self.advance().transpose();
+        let token = contain_panic(|| self.advance()).transpose();
         if !matches!(token, Some(Ok(_))) {
             self.left = 0;
         }
@@ -207,7 +211,15 @@ fn read(path: &Path) -> Result<Vec<u8>> {
     std::fs::read(path).map_err(|error| Error::Io(format!("cannot read {}: {error}", path.display())))
 }
 
+/// UTF-8, or what the file's byte order mark says.
+fn read_text(path: &Path) -> Result<String> {
+    let bytes = read(path)?;
+    let (text, encoding, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, Model, "{} is not valid {}; save it as UTF-8", path.display(), encoding.name());
+    Ok(text.into_owned())
+}
+
 fn read_json(path: &Path) -> Result<serde_json::Value> {
-    serde_json::from_slice(&read(path)?)
+    serde_json::from_str(&read_text(path)?)
         .map_err(|error| Error::Model(format!("{} is not JSON: {error}", path.display())))
 }
