@@ -2,6 +2,8 @@
 
 use sardonyx_ir::{Dim, Graph, Op, Value};
 
+use crate::pattern::Subject;
+
 /// One kernel's share of the graph.
 #[derive(Debug, Clone)]
 pub struct Group {
@@ -18,9 +20,37 @@ pub struct Group {
 }
 
 impl Group {
-    /// The operands of `value`, if the kernel computes it and its operation is `op`.
-    pub fn operands<'g>(&self, graph: &'g Graph, op: Op, value: Value) -> Option<&'g [Value]> {
-        (graph[value].op == op && self.members.binary_search(&value).is_ok()).then(|| &graph[value].inputs[..])
+    /// `value` for a pattern, which then sees only what this kernel computes.
+    pub fn subject<'a>(&'a self, graph: &'a Graph, value: Value) -> Within<'a> {
+        Within { graph, group: self, value }
+    }
+}
+
+/// A value as one kernel sees it.
+#[derive(Clone, Copy)]
+pub struct Within<'a> {
+    graph: &'a Graph,
+    group: &'a Group,
+    value: Value,
+}
+
+impl Subject for Within<'_> {
+    fn value(self) -> Value {
+        self.value
+    }
+
+    fn operands_of(self, op: &Op) -> Option<Vec<Self>> {
+        let node = &self.graph[self.value];
+        let is_computed = node.op == *op && self.group.members.binary_search(&self.value).is_ok();
+        is_computed.then(|| node.inputs.iter().map(|&value| Self { value, ..self }).collect())
+    }
+
+    fn number(self) -> Option<f64> {
+        self.graph.scalar(self.value)
+    }
+
+    fn unreshaped(self) -> Self {
+        Self { value: self.graph.storage(self.value), ..self }
     }
 }
 

@@ -23,7 +23,7 @@ pub use convolution::{is_direct, is_stem};
 pub use cpu::optimize_for_cpu;
 pub use fold::Folder;
 pub use fuse::fuse;
-pub use group::{Domain, Group, Opaque};
+pub use group::{Domain, Group, Opaque, Within};
 pub use products::{FEW_ROWS, is_stream_of_weights};
 use sardonyx_ir::{Graph, Op, Result};
 pub use split::stacked_axis;

@@ -15,7 +15,7 @@ pub(super) struct Spelling {
 }
 
 /// The first product, then the steps after it in order.
-type Steps<'g> = Vec<Match<'g>>;
+type Steps<'g> = Vec<Match<Expr<'g>>>;
 
 impl Spelling {
     pub fn new() -> Self {
@@ -74,8 +74,9 @@ impl Spelling {
 
     fn steps<'g>(&self, scores: Expr<'g>, depth: usize) -> Result<Steps<'g>, Mismatch<'g>> {
         let mut failure = Mismatch { depth, found: scores, wanted: "a product, a scale or a mask".into() };
-        let widens = |step: &Match| step.get("cast").is_none_or(|cast| cast.dtype() == step["inner"].dtype().widened());
-        for step in self.step.matches(scores).unwrap_or_default().into_iter().filter(widens) {
+        let widens =
+            |step: &Match<Expr>| step.get("cast").is_none_or(|cast| cast.dtype() == step["inner"].dtype().widened());
+        for step in self.step.find_all(scores).filter(widens) {
             match step.get("inner") {
                 None => return Ok(vec![step]),
                 Some(_) if depth == MOST_STEPS => break,
@@ -125,7 +126,7 @@ fn scale_and_bias<'g>(steps: &Steps<'g>, shape: &[Dim]) -> Result<(f64, Option<E
     Ok((scale, bias))
 }
 
-fn is_mask(step: &Match) -> bool {
+fn is_mask(step: &Match<Expr>) -> bool {
     ["bias", "penalty", "fill", "floor"].iter().any(|name| step.get(name).is_some())
 }
 

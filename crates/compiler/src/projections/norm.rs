@@ -12,7 +12,7 @@ pub(super) fn norm(row: Expr<'_>) -> Option<(RunNorm, Expr<'_>, Expr<'_>)> {
     let scaled = (any("x") * any("inverse") * any("factors")).maybe(|x| x + any("shifts")).cast().reshaped();
     let root = (sum_of_squares() / scalar("count") + scalar("epsilon")).unary(Unary::Sqrt);
     let inverse = (Pattern::Number(1.0) / root).reshaped();
-    scaled.matches(row).ok()?.into_iter().find_map(|outer| {
+    scaled.find_all(row).find_map(|outer| {
         let (x, inner) = (outer["x"], inverse.find(per_row(outer["inverse"])?)?);
         let length = x.node().columns().as_constant()?;
         let is_norm = inner["x"].value == x.value

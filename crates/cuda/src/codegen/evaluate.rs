@@ -1,10 +1,9 @@
 //! Computes one element of a value: through views to the loads, and back through the arithmetic.
 
-use sardonyx_ir::{Atom, Binary, DType, Dim, Node, Op, Unary, Value, index};
+use sardonyx_ir::{Atom, Binary, DType, Dim, Node, Op, Value, index};
 
 use super::block::{Block, Stage};
 use super::formulas::{computed_type, converted, element, function, literal, narrowed, stored_type};
-use super::gelu::gelu_operand;
 use super::indices::Condition;
 use super::quantize::Quantization;
 use super::row_layout::short_length;
@@ -112,20 +111,18 @@ impl Block<'_, '_, '_> {
                 let call = self.writer.quantize(&x, quantization);
                 Element::exact(self.variable(node.dtype, &call))
             }
-            _ => match gelu_operand(graph, group, value).filter(|_| !self.writer.lowering.quantizes_dynamically()) {
-                Some(x) => {
-                    let x = self.evaluate(x, position, condition).text;
-                    Element::computed(self.variable(node.dtype, &format!("op::gelu({x})")), node.dtype)
-                }
-                None => {
-                    let operand = |&input: &Value| match self.writer.layer_constant(&node.op, input) {
-                        Some(parameter) => Element::exact(parameter),
-                        None => self.evaluate(input, position, condition),
-                    };
-                    let operands: Vec<_> = node.inputs.iter().map(operand).collect();
-                    self.compute(value, &operands)
-                }
-            },
+            _ if let Some(x) = self.writer.gelu_operand(value) => {
+                let x = self.evaluate(x, position, condition).text;
+                Element::computed(self.variable(node.dtype, &format!("op::gelu({x})")), node.dtype)
+            }
+            _ => {
+                let operand = |&input: &Value| match self.writer.layer_constant(&node.op, input) {
+                    Some(parameter) => Element::exact(parameter),
+                    None => self.evaluate(input, position, condition),
+                };
+                let operands: Vec<_> = node.inputs.iter().map(operand).collect();
+                self.compute(value, &operands)
+            }
         };
         self.evaluated.insert(key, result.clone());
         result
@@ -248,7 +245,7 @@ impl Block<'_, '_, '_> {
                 Element::exact(self.variable(dtype, &format!("{}({bits})", computed_type(dtype))))
             }
             _ => {
-                let call = self.shortcut(value, &operands[0].text);
+                let call = self.writer.shortcut(value, &operands[0].text);
                 let is_rounded = self.writer.lowering.quantizes_dynamically()
                     && (&node.op, dtype) == (&Op::Binary(Binary::Mul), DType::F32);
                 let function = if is_rounded { "__fmul_rn".into() } else { function(&node.op) };
@@ -256,30 +253,6 @@ impl Block<'_, '_, '_> {
                 let call = if dtype.bits() < 8 { narrowed(dtype, &call) } else { call };
                 Element::computed(self.variable(dtype, &call), dtype)
             }
-        }
-    }
-
-    /// A faster formula for `value` of `x`, where what it loses is below the rounding of the steps that follow.
-    fn shortcut(&self, value: Value, x: &str) -> Option<String> {
-        let (graph, group) = (self.writer.graph, self.writer.group);
-        let node = &graph[value];
-        let ends_in_half = || {
-            let is_smooth = |other: &Node| other.op == Op::Cast && other.dtype.is_float();
-            let steps = |other: &Node| other.op.rounds_operands() && !is_smooth(other) && other.dtype != DType::Bool;
-            group.stores.iter().all(|&stored| graph[stored].dtype.is_half())
-                && !group.members.iter().any(|&member| member > value && steps(&graph[member]))
-        };
-        match node.op {
-            _ if node.dtype.widened() != DType::F32 => None,
-            Op::Unary(Unary::Exp | Unary::Expm1 | Unary::Sigmoid) if ends_in_half() => {
-                Some(format!("{}({x})", function(&node.op).replace("op::", "quick::")))
-            }
-            Op::Binary(Binary::Div) => {
-                let inverse =
-                    graph.scalar(node.inputs[1]).map(f64::recip).filter(|&inverse| (inverse as f32).is_normal())?;
-                ends_in_half().then(|| format!("{x} * {}", literal(DType::F32, inverse)))
-            }
-            _ => None,
         }
     }
 }

@@ -1,7 +1,10 @@
 //! Quantization among a kernel's nodes. By a constant scale it is one function, which gives the same bytes with no
 //! division, branch or conversion: each of those runs at a fraction of the speed of other arithmetic.
 
+use std::sync::LazyLock;
+
 use sardonyx_compiler::Group;
+use sardonyx_compiler::pattern::{Pattern, Subject, any, scalar};
 use sardonyx_ir::{Binary, DType, Graph, Op, Unary, Value};
 
 use super::Writer;
@@ -10,6 +13,15 @@ use crate::program::Argument;
 
 /// Scales for which no step of `op::quantize` overflows or loses digits that count.
 const SCALES: std::ops::Range<f64> = 1e-25..1e25;
+
+static QUANTIZED: LazyLock<Pattern> = LazyLock::new(|| {
+    let shifted = (any("x") / scalar("scale")).unary(Unary::Round).maybe(|steps| steps + scalar("zero"));
+    let raised =
+        scalar("least").binary(Binary::LessOrEqual, shifted.named("shifted")).select(any("shifted"), any("least"));
+    raised.binary(Binary::Min, scalar("most")).cast()
+});
+
+static CENTRED: LazyLock<Pattern> = LazyLock::new(|| any("bytes").cast().maybe(|wide| wide - scalar("zero")));
 
 impl Writer<'_, '_> {
     /// The call that quantizes `x`.
@@ -59,23 +71,17 @@ pub(super) struct Quantization {
 impl Quantization {
     /// The one that the group computes `value` as, if any.
     pub fn of(graph: &Graph, group: &Group, value: Value) -> Option<Self> {
-        let operands = |op: Op, value: Value| group.operands(graph, op, value);
-        let with_number = |op: Binary, value: Value| {
-            operands(Op::Binary(op), value).and_then(|operands| Some((operands[0], graph.scalar(operands[1])?)))
-        };
         let dtype = graph[value].dtype;
         if dtype == DType::F32 {
-            let (wide, zero) = with_number(Binary::Sub, value).unwrap_or((value, 0.0));
-            let inner = Self::of(graph, group, operands(Op::Cast, wide)?[0])?;
-            return (f64::from(inner.zero) == zero).then_some(Self { is_centred: true, ..inner });
+            let found = CENTRED.find(group.subject(graph, value))?;
+            let inner = Self::of(graph, group, found["bytes"].value())?;
+            let is_undone = f64::from(inner.zero) == found.number("zero").unwrap_or(0.0);
+            return is_undone.then_some(Self { is_centred: true, ..inner });
         }
-        let (rest, most) = with_number(Binary::Min, operands(Op::Cast, value)?[0])?;
-        let &[reaches, rest, bound] = operands(Op::Select, rest)? else { return None };
-        let is_bounded = operands(Op::Binary(Binary::LessOrEqual), reaches)? == [bound, rest];
-        let (least, (rest, zero)) = (graph.scalar(bound)?, with_number(Binary::Add, rest).unwrap_or((rest, 0.0)));
-        let (x, scale) = with_number(Binary::Div, operands(Op::Unary(Unary::Round), rest)?[0])?;
-        let suits = is_bounded
-            && graph[x].dtype == DType::F32
+        let found = QUANTIZED.find(group.subject(graph, value))?;
+        let (x, scale) = (found["x"].value(), found.number("scale")?);
+        let [least, zero, most] = ["least", "zero", "most"].map(|name| found.number(name).unwrap_or(0.0));
+        let suits = graph[x].dtype == DType::F32
             && matches!(dtype, DType::U8 | DType::I8 | DType::U16 | DType::I16)
             && dtype.integer_range() == Some((least as i128, most as i128))
             && [least, zero, most].is_sorted()
