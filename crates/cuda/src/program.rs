@@ -34,6 +34,7 @@ impl Target {
     }
 }
 
+/// The buffers and launches of one segment.
 #[derive(Debug, Default)]
 pub struct Program {
     pub buffers: Vec<Buffer>,
@@ -65,6 +66,7 @@ pub struct Buffer {
     pub bytes: Dim,
 }
 
+/// Where a buffer's memory comes from.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Role {
     /// The graph's input with this number. Inputs that nothing reads have no buffer.
@@ -84,6 +86,7 @@ pub struct Pointer {
     pub offset: Dim,
 }
 
+/// One step of a program.
 #[derive(Debug, Clone)]
 pub struct Launch {
     pub work: Work,
@@ -95,6 +98,7 @@ pub struct Launch {
     pub operands: Option<DType>,
 }
 
+/// What a launch runs.
 #[derive(Debug, Clone)]
 pub enum Work {
     Kernel(Kernel),
@@ -126,6 +130,7 @@ pub struct Kernel {
     pub arguments: Vec<Argument>,
 }
 
+/// What a kernel gets for one of its parameters.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub enum Argument {
     Pointer(Pointer),

@@ -84,6 +84,7 @@ impl Context {
     }
 }
 
+/// The types that cuBLASLt multiplies.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Element {
     F16,
@@ -260,6 +261,7 @@ pub struct PreparedProduct {
 }
 
 impl PreparedProduct {
+    /// Asks the library for its algorithm.
     pub fn new(context: &'static Context, product: Product) -> Result<Self> {
         let blas = context.blas()?;
         let (lt, Product { element, result, batch, m, n, k, a, b, c, d, .. }) = (blas.lt, product.clone());
@@ -283,6 +285,7 @@ impl PreparedProduct {
         Ok(Self { blas, product, operation, layouts, algorithm: choice.algorithm })
     }
 
+    /// What it was prepared for.
     pub fn product(&self) -> &Product {
         &self.product
     }

@@ -1,7 +1,9 @@
 //! What can go wrong between us and NVIDIA's libraries.
 
+/// The result of a call into those libraries.
 pub type Result<T> = std::result::Result<T, Error>;
 
+/// Why a call failed.
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Error {
     /// The machine has no NVIDIA driver or shows no GPU, which is normal where none was asked for.

@@ -19,6 +19,7 @@ pub struct Capture<'a> {
     ended: bool,
 }
 
+/// One kernel's launch in a [`Graph`].
 #[derive(Clone, Copy)]
 pub struct Node(CUgraphNode);
 
@@ -26,6 +27,7 @@ pub struct Node(CUgraphNode);
 unsafe impl Send for Node {}
 
 impl<'a> Capture<'a> {
+    /// Starts to record.
     pub fn begin(stream: &'a Stream) -> Result<Self> {
         let _capturing = CAPTURING.read();
         let mode = CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL;
@@ -51,6 +53,7 @@ impl<'a> Capture<'a> {
         Err(Error::Call { call: "cuStreamGetCaptureInfo", reason: format!("the capture ends in {count} nodes") })
     }
 
+    /// Stops recording, and makes the graph.
     pub fn finish(mut self) -> Result<Graph> {
         let mut graph = self.end()?;
         // SAFETY: the graph is live.
@@ -76,6 +79,7 @@ impl Drop for Capture<'_> {
     }
 }
 
+/// Recorded work that is launched in one call.
 pub struct Graph {
     context: &'static Context,
     /// Kept because its nodes name those of the executable.

@@ -17,6 +17,7 @@ pub struct DeviceMemory {
 }
 
 impl DeviceMemory {
+    /// Allocates it.
     pub fn new(context: &'static Context, bytes: usize) -> Result<Self> {
         let mut address = 0;
         // SAFETY: writes one address.
@@ -24,10 +25,12 @@ impl DeviceMemory {
         Ok(Self { context, address, bytes })
     }
 
+    /// Where it starts on the device.
     pub fn address(&self) -> u64 {
         self.address
     }
 
+    /// Its size.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -54,6 +57,7 @@ unsafe impl Send for PinnedMemory {}
 unsafe impl Sync for PinnedMemory {}
 
 impl PinnedMemory {
+    /// Allocates it.
     pub fn new(context: &'static Context, bytes: usize) -> Result<Self> {
         let (api, mut pointer) = (context.api, std::ptr::null_mut());
         let flags = CU_MEMHOSTALLOC_PORTABLE | CU_MEMHOSTALLOC_DEVICEMAP;
@@ -65,6 +69,7 @@ impl PinnedMemory {
         Ok(memory)
     }
 
+    /// Where the host sees the memory.
     pub fn pointer(&self) -> *mut u8 {
         self.pointer
     }
@@ -74,6 +79,7 @@ impl PinnedMemory {
         self.address
     }
 
+    /// Its size.
     pub fn bytes(&self) -> usize {
         self.bytes
     }
@@ -95,6 +101,7 @@ pub struct PinnedPages {
 }
 
 impl PinnedPages {
+    /// Maps and pins zeroed pages.
     pub fn new(context: &'static Context, bytes: usize) -> Result<Self> {
         let forks = FORKS.load(Ordering::Relaxed);
         let mut pages = MmapMut::map_anon(bytes).map_err(|_| Error::OutOfMemory { call: "mmap" })?;
@@ -111,10 +118,12 @@ impl PinnedPages {
         self.forks == FORKS.load(Ordering::Relaxed)
     }
 
+    /// Their contents.
     pub fn bytes(&self) -> &[u8] {
         &self.pages
     }
 
+    /// Where they start.
     pub fn pointer(&mut self) -> *mut u8 {
         self.pages.as_mut_ptr()
     }

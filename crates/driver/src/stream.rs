@@ -7,6 +7,7 @@ use cudarc::driver::sys::{CUevent, CUevent_flags, CUstream, CUstream_flags};
 use crate::library::call;
 use crate::{Context, Result};
 
+/// A queue of work on a device.
 pub struct Stream {
     pub(crate) context: &'static Context,
     pub(crate) raw: CUstream,
@@ -33,15 +34,18 @@ impl Stream {
         Self { context, raw: handle as CUstream, owned: false }
     }
 
+    /// The `CUstream`.
     pub fn handle(&self) -> usize {
         self.raw as usize
     }
 
+    /// Waits for all that is queued.
     pub fn synchronize(&self) -> Result<()> {
         // SAFETY: the handle is live.
         unsafe { call!(self.context.api, cuStreamSynchronize(self.raw)) }
     }
 
+    /// Makes `event` stand for all that is queued so far.
     pub fn record(&self, event: &Event) -> Result<()> {
         // SAFETY: the handles are live.
         unsafe { call!(self.context.api, cuEventRecord(event.raw, self.raw)) }
@@ -93,6 +97,7 @@ impl Drop for Stream {
     }
 }
 
+/// A point in a stream's work.
 pub struct Event {
     context: &'static Context,
     raw: CUevent,
@@ -109,6 +114,7 @@ impl Event {
         Self::with_flags(context, CUevent_flags::CU_EVENT_DISABLE_TIMING)
     }
 
+    /// An event that also notes when it happens.
     pub fn timed(context: &'static Context) -> Result<Self> {
         Self::with_flags(context, CUevent_flags::CU_EVENT_DEFAULT)
     }

@@ -52,6 +52,7 @@ pub enum NanGuard {
 }
 
 impl Attention {
+    /// With none of the optional operands, until it is [applied](Self::apply).
     pub fn new(scale: f64, causal: Option<Dim>, guard: NanGuard) -> Self {
         Self { scale_bits: scale.to_bits(), causal, guard, has: [false; 3] }
     }

@@ -90,6 +90,7 @@ impl Builder {
         self.add(Op::Input(number), &[], dtype, shape)
     }
 
+    /// A value that is known while tracing.
     pub fn constant(&self, tensor: Tensor) -> Expr<'_> {
         let (dtype, shape) = (tensor.dtype(), tensor.shape().iter().map(|&size| size.into()).collect::<Vec<_>>());
         self.add(Op::Constant(Constant(tensor)), &[], dtype, &shape)

@@ -18,6 +18,7 @@ pub struct Step {
     cap_bits: u64,
 }
 
+/// Which result of a [`Step`] a node stands for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum StepResult {
     /// `[batch, 1, heads, size]`.
@@ -56,14 +57,17 @@ impl Step {
         Self { result: StepResult::Attended, capacity, window, interleaved, scale_bits, cap_bits }
     }
 
+    /// The same step, for another of its results.
     pub fn giving(self, result: StepResult) -> Self {
         Self { result, ..self }
     }
 
+    /// What the scores are multiplied by.
     pub fn scale(self) -> f64 {
         f64::from_bits(self.scale_bits)
     }
 
+    /// The bound of the scores, or 0 for none.
     pub fn cap(self) -> f64 {
         f64::from_bits(self.cap_bits)
     }

@@ -14,6 +14,7 @@ pub struct Expr<'g> {
 
 /// The second operand of arithmetic: another value, or a number or size that takes the first one's type.
 pub trait Operand<'g> {
+    /// As a value that can be combined with `first`.
     fn like(self, first: Expr<'g>) -> Expr<'g>;
 }
 
@@ -36,16 +37,20 @@ impl<'g> Operand<'g> for Dim {
 }
 
 macro_rules! unary_methods {
-    ($($method:ident $op:ident),*) => { $(pub fn $method(self) -> Self { self.unary(Unary::$op) })* };
+    ($($method:ident $op:ident),*) => {
+        $(#[doc = concat!("See [`Unary::", stringify!($op), "`].")] pub fn $method(self) -> Self { self.unary(Unary::$op) })*
+    };
 }
 
 macro_rules! binary_methods {
     ($($method:ident $op:ident),*) => {
-        $(pub fn $method(self, other: impl Operand<'g>) -> Self { self.binary(Binary::$op, other.like(self)) })*
+        $(#[doc = concat!("See [`Binary::", stringify!($op), "`].")]
+        pub fn $method(self, other: impl Operand<'g>) -> Self { self.binary(Binary::$op, other.like(self)) })*
     };
 }
 
 impl<'g> Expr<'g> {
+    /// The node that computes this value.
     pub fn node(self) -> Rc<Node> {
         self.builder.node(self.value)
     }
@@ -55,26 +60,32 @@ impl<'g> Expr<'g> {
         self.builder.expr(self.node().inputs[number])
     }
 
+    /// The operands of this value's node.
     pub fn operands(self) -> Vec<Self> {
         self.node().inputs.iter().map(|&input| self.builder.expr(input)).collect()
     }
 
+    /// The type of the elements.
     pub fn dtype(self) -> DType {
         self.node().dtype
     }
 
+    /// The size of each axis.
     pub fn shape(self) -> Vec<Dim> {
         self.node().shape.clone()
     }
 
+    /// The number of axes.
     pub fn rank(self) -> usize {
         self.node().shape.len()
     }
 
+    /// The size of one axis.
     pub fn dim(self, axis: usize) -> Dim {
         self.node().shape[axis]
     }
 
+    /// The number of elements.
     pub fn count(self) -> Dim {
         self.node().count()
     }
@@ -88,10 +99,12 @@ impl<'g> Expr<'g> {
         }
     }
 
+    /// `op` of each element.
     pub fn unary(self, op: Unary) -> Self {
         self.builder.add(Op::Unary(op), &[self], self.dtype(), &self.shape())
     }
 
+    /// `op` of each pair of elements.
     pub fn binary(self, op: Binary, other: Self) -> Self {
         let dtype = if op.is_comparison() { DType::Bool } else { self.dtype() };
         self.elementwise(Op::Binary(op), &[self, other], dtype)
@@ -107,18 +120,22 @@ impl<'g> Expr<'g> {
     unary_methods!(log1p Log1p, sigmoid Sigmoid, erf Erf, tanh Tanh, sin Sin, cos Cos);
     binary_methods!(pow Pow, min Min, max Max, equal Equal, less Less, at_most LessOrEqual);
 
+    /// Where this is above `other`.
     pub fn greater(self, other: impl Operand<'g>) -> Self {
         other.like(self).less(self)
     }
 
+    /// Where this is above or equal to `other`.
     pub fn at_least(self, other: impl Operand<'g>) -> Self {
         other.like(self).at_most(self)
     }
 
+    /// Where this is NaN.
     pub fn is_nan(self) -> Self {
         !self.equal(self)
     }
 
+    /// `1 / self`.
     pub fn reciprocal(self) -> Self {
         1.0 / self
     }
@@ -128,10 +145,12 @@ impl<'g> Expr<'g> {
         self.elementwise(Op::Select, &[self, yes, no.like(yes)], yes.dtype())
     }
 
+    /// See [`Op::Cast`].
     pub fn cast(self, dtype: DType) -> Self {
         self.builder.add(Op::Cast, &[self], dtype, &self.shape())
     }
 
+    /// See [`Op::Bitcast`].
     pub fn bitcast(self, dtype: DType) -> Self {
         self.builder.add(Op::Bitcast, &[self], dtype, &self.shape())
     }
@@ -154,6 +173,7 @@ impl<'g> Expr<'g> {
         self.builder.add(Op::Reduce(op), &[lined_up], self.dtype(), &rows(Dim::ONE)).reshape(&result)
     }
 
+    /// The sum along `axes`, which stay with size 1.
     pub fn sum(self, axes: &[usize]) -> Self {
         self.reduce(Binary::Add, axes)
     }
@@ -183,6 +203,7 @@ impl<'g> Expr<'g> {
         whole_bytes.along(axis, Op::Sort { descending }, DType::I64)
     }
 
+    /// The softmax along `axis`.
     pub fn softmax(self, axis: usize) -> Self {
         let is_last = self.shape()[axis + 1..].iter().all(|&size| size == Dim::ONE);
         if is_last { self.along(axis, Op::Softmax, self.dtype()) } else { self.spelled_softmax(axis) }

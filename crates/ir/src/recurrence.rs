@@ -38,18 +38,22 @@ impl<T: Copy> RecurrenceOperands<T> {
 }
 
 impl Recurrence {
+    /// The recurrence for its outputs, with the queries and keys as they are.
     pub fn new(scale: f32, corrects: bool) -> Self {
         Self { is_state: false, corrects, normalizes: false, scale_bits: scale.to_bits() }
     }
 
+    /// The same, with queries and keys brought to length 1.
     pub fn normalizing(self) -> Self {
         Self { normalizes: true, ..self }
     }
 
+    /// The same, for its last state or for its outputs.
     pub fn giving(self, is_state: bool) -> Self {
         Self { is_state, ..self }
     }
 
+    /// What the outputs are multiplied by.
     pub fn scale(self) -> f32 {
         f32::from_bits(self.scale_bits)
     }

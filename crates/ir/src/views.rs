@@ -30,6 +30,7 @@ impl Builder {
 }
 
 impl<'g> Expr<'g> {
+    /// The same elements in the same order, with this shape.
     pub fn reshape(self, shape: &[Dim]) -> Self {
         self.builder.add(Op::Reshape, &[self], self.dtype(), shape)
     }
@@ -100,6 +101,7 @@ impl<'g> Expr<'g> {
         self.reindex(&order.iter().map(|&source| self.dim(source)).collect::<Vec<_>>(), map)
     }
 
+    /// The view with two axes swapped.
     pub fn swap_axes(self, a: usize, b: usize) -> Self {
         let mut order: Vec<usize> = (0..self.rank()).collect();
         order.swap(a, b);

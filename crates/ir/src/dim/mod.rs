@@ -51,7 +51,9 @@ impl Varying {
 }
 
 impl Dim {
+    /// The constant 0.
     pub const ZERO: Self = Self(Repr::Constant(0));
+    /// The constant 1.
     pub const ONE: Self = Self(Repr::Constant(1));
 
     /// The sum of `terms`, in any order.
