@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import itertools
+import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -151,3 +152,25 @@ for generation in range(3):
         break
 """
     assert subprocess.check_output([sys.executable, "-c", program], cwd=tmp_path, text=True).split() == ["True"] * 3
+
+
+@pytest.mark.on("gpu")
+def test_processes_share_a_kernel_cache_even_on_a_full_disk(tmp_path: Path) -> None:
+    """A limit on the size of files makes a write fail half way. The emulator's compiler can't work under one."""
+    onnx.save(running_sums(), tmp_path / "model.onnx")
+    program = """
+import numpy, resource, sys, sardonyx
+resource.setrlimit(resource.RLIMIT_FSIZE, (int(sys.argv[1]),) * 2)
+session = sardonyx.InferenceSession("model.onnx", providers=["CUDAExecutionProvider"])
+assert session.run(None, dict(x=numpy.ones((9, 8), "float32")))[0].sum() == 9 * 28
+"""
+    environment = os.environ | {"SARDONYX_CACHE_DIR": str(tmp_path)}
+
+    def entries_after(*limits: int) -> int:
+        commands = ([sys.executable, "-c", program, str(limit)] for limit in limits)
+        children = [subprocess.Popen(command, cwd=tmp_path, env=environment) for command in commands]
+        assert [child.wait() for child in children] == [0] * len(limits)
+        return len(list((tmp_path / "kernels").iterdir()))
+
+    assert entries_after(100) == 0
+    assert 0 < entries_after(1 << 30, 100, 1 << 30) == entries_after(100)
