@@ -13,8 +13,8 @@ pub fn lower(graph: &Graph, target: Target, folder: &Folder) -> Result<Program> 
     let _collecting = graph.sizes.formulas.collect();
     let mut graph = optimize(graph, folder, target.is_hopper())?;
     let groups = fuse(&mut graph, families::opaque);
-    let (program, shared, buffers, uses, sought, in_step) = Default::default();
-    let mut lowering = Lowering { graph: &graph, target, program, shared, buffers, sought, step: 0, uses, in_step };
+    let (program, shared, buffers, uses, sought, fault_codes) = Default::default();
+    let mut lowering = Lowering { graph: &graph, target, program, shared, buffers, sought, step: 0, uses, fault_codes };
     for (number, &output) in graph.outputs.iter().enumerate() {
         let buffer = lowering.add_buffer(Role::Output(number), graph[output].bytes());
         lowering.place(graph.storage(output), Pointer { buffer, offset: Dim::ZERO });
@@ -27,7 +27,7 @@ pub fn lower(graph: &Graph, target: Target, folder: &Folder) -> Result<Program> 
             None => lowering.generate(group),
         }
     }
-    lowering.program.in_place = lowering.in_place();
+    lowering.note_steps();
     Ok(Program { formulas: graph.sizes.formulas.clone(), ..lowering.program })
 }
 
@@ -43,8 +43,7 @@ pub(crate) struct Lowering<'g> {
     /// The number of the current group's first launch, and that of the first and last group that uses each buffer.
     step: usize,
     uses: FxHashMap<BufferId, (usize, usize)>,
-    /// The pairs `(stored, loaded)` of one kernel in which each thread overwrites only what it has read itself.
-    in_step: Vec<(BufferId, BufferId)>,
+    fault_codes: FxHashMap<String, usize>,
 }
 
 impl Lowering<'_> {
@@ -94,8 +93,8 @@ impl Lowering<'_> {
     /// The code with which a kernel reports `message`.
     pub fn fault(&mut self, message: String) -> usize {
         let faults = &mut self.program.faults;
-        faults.iter().position(|known| *known == message).map(|number| number + 1).unwrap_or_else(|| {
-            faults.push(message);
+        *self.fault_codes.entry(message).or_insert_with_key(|message| {
+            faults.push(message.clone());
             faults.len()
         })
     }
@@ -112,14 +111,22 @@ impl Lowering<'_> {
     /// Notes that in the current kernel each thread overwrites only those elements of `loaded` that it has read itself,
     /// if `stored` shares its memory.
     pub fn allow_in_place(&mut self, stored: Value, loaded: Value) {
-        let pair = (self.pointer(stored).buffer, self.pointer(loaded).buffer);
-        self.in_step.push(pair);
+        let (stored, loaded) = (self.pointer(stored).buffer, self.pointer(loaded).buffer);
+        let pair = self.ports(stored, loaded);
+        self.program.in_place.in_step.extend(pair);
     }
 
     /// Whether `stored` is an output that its kernel may write over the input `loaded`.
     pub fn may_overwrite(&self, stored: BufferId, loaded: BufferId) -> bool {
-        let roles = (&self.program.buffers[stored].role, &self.program.buffers[loaded].role);
-        matches!(roles, (Role::Output(_), Role::Input(_))) && self.in_step.contains(&(stored, loaded))
+        self.ports(stored, loaded).is_some_and(|pair| self.program.in_place.in_step.contains(&pair))
+    }
+
+    /// Their numbers, if the buffers are an output and an input.
+    fn ports(&self, stored: BufferId, loaded: BufferId) -> Option<(usize, usize)> {
+        match (&self.program.buffers[stored].role, &self.program.buffers[loaded].role) {
+            (&Role::Output(output), &Role::Input(input)) => Some((output, input)),
+            _ => None,
+        }
     }
 
     /// Replaces the last two launches, each a group's only one, by a kernel that does the work of both at once.
@@ -138,21 +145,13 @@ impl Lowering<'_> {
         first.work = Work::Kernel(kernel);
     }
 
-    /// The outputs and inputs where nothing of the input is needed once the output is written.
-    fn in_place(&self) -> Vec<(usize, usize)> {
-        let used = |(id, buffer): (BufferId, &Buffer)| Some((id, buffer.role.clone(), *self.uses.get(&id)?));
-        let buffers: Vec<_> = self.program.buffers.iter().enumerate().filter_map(used).collect();
-        let mut pairs = Vec::new();
-        for (stored, role, (written, _)) in &buffers {
-            let Role::Output(output) = role else { continue };
-            for (loaded, role, (_, read)) in &buffers {
-                if let Role::Input(input) = role
-                    && (read < written || read == written && self.in_step.contains(&(*stored, *loaded)))
-                {
-                    pairs.push((*output, *input));
-                }
-            }
+    fn note_steps(&mut self) {
+        for (&id, &(first, last)) in &self.uses {
+            match self.program.buffers[id].role {
+                Role::Output(number) => self.program.in_place.first_writes.insert(number, first),
+                Role::Input(number) => self.program.in_place.last_reads.insert(number, last),
+                Role::Weight(_) | Role::Scratch => continue,
+            };
         }
-        pairs
     }
 }

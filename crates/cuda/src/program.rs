@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use rustc_hash::{FxHashMap, FxHashSet};
 use sardonyx_ir::{Constant, DType, Dim, Formulas, Origin};
 
 /// What lowering knows of the GPU, and the options that change its choices.
@@ -40,9 +41,7 @@ pub struct Program {
     pub buffers: Vec<Buffer>,
     /// In order. Each may read what any earlier one wrote.
     pub launches: Vec<Launch>,
-    /// The pairs `(output, input)` that may start at the same address. If an output overlaps an input in any other
-    /// way, the runtime has it written elsewhere and copies it over at the end.
-    pub in_place: Vec<(usize, usize)>,
+    pub in_place: InPlace,
     /// The message for each [`Argument::Fault`].
     pub faults: Vec<String>,
     /// Keeps its sizes valid.
@@ -53,6 +52,27 @@ impl Program {
     /// The launches that are our own kernels, in order.
     pub fn kernels(&self) -> impl Iterator<Item = &Kernel> {
         self.launches.iter().filter_map(|launch| launch.work.as_kernel())
+    }
+}
+
+/// Which outputs may start at the address of an input, each known by its number. If an output overlaps an input in any
+/// other way, the runtime has it written elsewhere and copies it over at the end.
+#[derive(Debug, Default)]
+pub struct InPlace {
+    /// The step at which each output is first written.
+    pub first_writes: FxHashMap<usize, usize>,
+    /// The step at which each input is last read.
+    pub last_reads: FxHashMap<usize, usize>,
+    /// The pairs `(output, input)` for which each thread overwrites only what it has read, if those steps are the same.
+    pub in_step: FxHashSet<(usize, usize)>,
+}
+
+impl InPlace {
+    /// Whether nothing of the input is needed once the output is written.
+    pub fn allows(&self, output: usize, input: usize) -> bool {
+        let steps = self.last_reads.get(&input).zip(self.first_writes.get(&output));
+        steps
+            .is_some_and(|(read, written)| read < written || read == written && self.in_step.contains(&(output, input)))
     }
 }
 

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 
-use rustc_hash::FxHashSet;
-
 use super::symbols::{self, Symbols};
 use crate::program::{Argument, BufferId, Pointer, Program, Role, Work};
 
@@ -18,8 +16,6 @@ pub(super) struct Uses {
     pub launches: Vec<Vec<usize>>,
     /// For each launch, the symbols in its sizes and offsets.
     pub symbols: Vec<Symbols>,
-    /// As [`Program::in_place`].
-    pub in_place: FxHashSet<(usize, usize)>,
     /// The inputs and then the outputs.
     pub ports: Vec<BufferId>,
     /// For each buffer, whether just one kernel names it, and only by plain pointers.
@@ -76,7 +72,6 @@ impl Uses {
             buffers,
             launches,
             symbols: program.launches.iter().map(|launch| symbols::of_work(&launch.work)).collect(),
-            in_place: program.in_place.iter().copied().collect(),
             ports: inputs.chain(with_role(|role| matches!(role, Role::Output(_)))).collect(),
             single_kernel,
             has_blas: program.launches.iter().any(|launch| matches!(launch.work, Work::Blas(_))),

@@ -86,11 +86,11 @@ impl Placement {
         };
         let ranges: Vec<_> = (0..given.len()).map(range).collect();
         let in_place = |output: usize, input: usize| match (role(output), role(input)) {
-            (&Role::Output(o), &Role::Input(i)) => given[output] == given[input] && uses.in_place.contains(&(o, i)),
+            (&Role::Output(o), &Role::Input(i)) => given[output] == given[input] && program.in_place.allows(o, i),
             _ => false,
         };
         for (port, &(start, end)) in ranges.iter().enumerate() {
-            let earlier = if port < inputs { &[] } else { &ranges[..port] };
+            let earlier = if port < inputs || start == end { &[] } else { &ranges[..port] };
             let mut clashes = false;
             for (other, _) in earlier.iter().enumerate().filter(|(_, other)| start.max(other.0) < end.min(other.1)) {
                 ensure!(other < inputs, Input, "two outputs are bound to overlapping GPU memory");

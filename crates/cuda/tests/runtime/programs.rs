@@ -71,7 +71,9 @@ pub fn unary(function: &str, faults: &[&str]) -> Program {
 
 /// Doubles its input `steps` times, with a kernel for each.
 pub fn doubling(steps: usize) -> Program {
-    let mut program = Program { in_place: vec![(0, 0)], ..Program::default() };
+    let mut program = Program::default();
+    program.in_place.last_reads.insert(0, 0);
+    program.in_place.first_writes.insert(0, 1);
     let mut from = buffer(&mut program, Role::Input(0), count());
     for step in 1..=steps {
         let to = buffer(&mut program, if step == steps { Role::Output(0) } else { Role::Scratch }, count());
