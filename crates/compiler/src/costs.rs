@@ -60,6 +60,16 @@ pub(crate) fn is_dequantized(graph: &Graph, value: Value) -> bool {
     successors(Some(&graph[value]), unscaled).take(LONGEST_CHAIN).any(is_of_bytes)
 }
 
+/// Whether `value` is a sum of weighted elements that are gathered, as an interpolating resize is.
+pub(crate) fn is_resized(graph: &Graph, value: Value) -> bool {
+    let step = |op: Binary, value: Value| {
+        let node = &graph[graph.storage(value)];
+        node.inputs.iter().copied().filter(move |_| node.op == Op::Binary(op))
+    };
+    let mut factors = step(Binary::Add, value).flat_map(|term| step(Binary::Mul, term));
+    factors.any(|factor| matches!(graph[graph.storage(factor)].op, Op::Gather { .. }))
+}
+
 /// Whether `value` is a product plus a few other terms.
 pub(crate) fn is_residual_sum(graph: &Graph, value: Value) -> bool {
     let mut terms = vec![graph.storage(value)];

@@ -2,6 +2,7 @@
 
 use sardonyx_ir::{Binary, Builder, Dim, Expr, Graph, Op, Result, Value};
 
+use crate::costs::is_resized;
 use crate::{Strided, VECTOR_BYTES};
 
 /// A row longer than this is shared between blocks, unless there are rows enough to fill the GPU.
@@ -94,10 +95,12 @@ fn reduce_in_layers(op: Binary, rows: Expr) -> Expr {
     let (length, pieces) = (shape[last], shape[last].div_ceil(LAYER * woven));
     shape.splice(last.., [pieces, LAYER.into(), woven.into()]);
     let layers = rows.pad(last, 0, pieces * LAYER * woven - length, op.identity()).reshape(&shape);
-    let order: Vec<usize> = [last, last + 2].into_iter().chain(0..last).chain([last + 1]).collect();
-    let partial =
-        layers.transpose(&order).reduce(op, &[last + 2]).reshape(&[&[pieces * woven], &shape[..last]].concat());
-    reduce_in_layers(op, partial.transpose(&(1..=last).chain([0]).collect::<Vec<_>>()))
+    // The results lie as [pieces, outer axes.., woven, neighbours], as the elements do.
+    let outer = last.saturating_sub(1);
+    let order: Vec<usize> = [last].into_iter().chain(0..outer).chain([last + 2]).chain(outer..last).collect();
+    let partial = layers.transpose(&[&order[..], &[last + 1]].concat()).reduce(op, &[last + 2]).squeeze(last + 2);
+    let back: Vec<usize> = (1..=outer).chain(outer + 2..last + 2).chain([0, outer + 1]).collect();
+    reduce_in_layers(op, partial.transpose(&back).reshape(&[&shape[..last], &[pieces * woven]].concat()))
 }
 
 fn fills_sectors(graph: &Graph, join: Value, axis: usize) -> bool {
@@ -109,7 +112,11 @@ fn fills_sectors(graph: &Graph, join: Value, axis: usize) -> bool {
 /// The axis of `value` if it is a join that is best stored part by part.
 pub fn stacked_axis(graph: &Graph, value: Value) -> Option<usize> {
     let Op::Concat { axis } = graph[value].op else { return None };
-    (STACKED_PARTS.contains(&graph[value].inputs.len()) && fills_sectors(graph, value, axis)).then_some(axis)
+    let parts = &graph[value].inputs;
+    // In any other schedule a thread goes through the steps of every part.
+    let has_resizes =
+        parts.len() <= *STACKED_PARTS.end() && parts.iter().filter(|&&x| is_resized(graph, x)).count() > 1;
+    ((STACKED_PARTS.contains(&parts.len()) || has_resizes) && fills_sectors(graph, value, axis)).then_some(axis)
 }
 
 fn join_in_levels<'g>(builder: &'g Builder, parts: &[Expr<'g>], axis: usize, most: usize) -> Expr<'g> {
