@@ -1,4 +1,4 @@
-"""NVIDIA's compute-sanitizer finds no fault in any family of kernels."""
+"""NVIDIA's compute-sanitizer finds no fault in any family of kernels, nor in the edge cases."""
 
 import os
 import re
@@ -37,7 +37,12 @@ def test_the_cases_reach_every_kernel_file(tmp_path: Path, capfd: pytest.Capture
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="compute-sanitizer comes with the CUDA toolkit")
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck", "initcheck"])
 def test_the_sanitizer_finds_nothing(tool: str) -> None:
-    command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, families.__file__]
-    child = subprocess.run(command, env=os.environ | {"SARDONYX_ISOLATE_BUFFERS": "1"}, capture_output=True, text=True)
-    assert child.returncode == 0 and "Warning" not in child.stdout, child.stdout + child.stderr
-    assert child.stdout.count("ran ") == len(families.CASES)
+    def sanitized(*arguments: str) -> str:
+        command = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "1", sys.executable, *arguments]
+        environment = os.environ | {"SARDONYX_ISOLATE_BUFFERS": "1"}
+        child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+        assert child.returncode == 0 and "Warning" not in child.stdout, child.stdout + child.stderr
+        return child.stdout
+
+    assert sanitized(families.__file__).count("ran ") == len(families.CASES)
+    assert " passed" in sanitized("-m", "pytest", "--backend=gpu", "--disable-warnings", "tests/test_cases.py")

@@ -158,6 +158,15 @@ def test_a_signal_stops_a_long_generation(backend: Backend, random: Random, tmp_
 
 
 @pytest.mark.on("cpu")
+def test_a_signal_stops_the_reading_of_a_long_prompt(random: Random, tmp_path: Path) -> None:
+    write_folder(tmp_path, Decoder(random, context=100_000))
+    generation = sardonyx.Generator(tmp_path).generate("A" * 99_000)
+    with pytest.raises(KeyboardInterrupt), interrupted():
+        next(generation)
+    assert generation.seconds_to_first_token == 0 and ids(generation) == []
+
+
+@pytest.mark.on("cpu")
 def test_the_models_own_stop_token(random: Random, tmp_path: Path) -> None:
     write_folder(tmp_path, Decoder(random), end=list(range(80)))
     assert sardonyx.Generator(tmp_path).generate("A").text() == ""

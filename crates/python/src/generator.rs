@@ -1,5 +1,6 @@
 //! Text generation, with Python's lock released while the model runs.
 
+use std::cell::Cell;
 use std::path::PathBuf;
 
 use parking_lot::Mutex;
@@ -63,8 +64,16 @@ pub struct Generation(Mutex<sardonyx::Generation>);
 
 #[pymethods]
 impl Generation {
+    /// A long prompt takes the lock back now and then, to see signals such as Ctrl-C.
     fn advance(&self, py: Python<'_>) -> PyResult<Option<(u32, String)>> {
-        Ok(py.detach(|| self.0.lock().next()).transpose().raise()?.map(|token| (token.id, token.text)))
+        let token = py.detach(|| {
+            let raised = Cell::new(None);
+            let cancelled =
+                || Python::attach(|py| py.check_signals()).map_err(|error| raised.set(Some(error))).is_err();
+            let token = self.0.lock().next_until(&cancelled).transpose();
+            raised.take().map_or_else(|| token.raise(), Err)
+        });
+        Ok(token?.map(|token| (token.id, token.text)))
     }
 
     /// The seconds to the first token, and the tokens a second since.

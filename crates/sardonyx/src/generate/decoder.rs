@@ -4,7 +4,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use prost::Message;
-use sardonyx_ir::bail;
+use sardonyx_ir::{bail, ensure};
 use sardonyx_onnx::proto::{GraphProto, ModelProto, NodeProto, OperatorSetIdProto, ValueInfoProto};
 
 use super::Sampling;
@@ -146,13 +146,14 @@ impl Sequence {
     }
 
     /// Adds one or more tokens, and chooses the next. Only the last token's run computes logits.
-    pub fn extend(&mut self, tokens: &[u32]) -> Result<u32> {
+    pub fn extend(&mut self, tokens: &[u32], cancelled: &dyn Fn() -> bool) -> Result<u32> {
         let seed = f32::from_bits(self.random.u32(..f32::MAX.to_bits()));
         let settings = self.limits.map_or(vec![], |limits| [&limits[..], &[seed]].concat());
         self.binding.inputs[self.decoder.settings] = host(Tensor::new(&[settings.len()], settings)?);
         let (earlier, last) = tokens.split_at(tokens.len() - 1);
         for chunk in earlier.chunks(CHUNK) {
             self.run(chunk, Destination::Skip)?;
+            ensure!(!cancelled(), Cancelled, "the generation was cancelled");
         }
         match self.run(last, Destination::Host)? {
             Item::Tensor(Data::Host(token)) => Ok(token.values::<i64>()?[0] as u32),

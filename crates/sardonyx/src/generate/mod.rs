@@ -176,9 +176,20 @@ impl Generation {
         self.timing
     }
 
-    fn advance(&mut self) -> Result<Option<Token>> {
+    /// Like [`Iterator::next`], but fails with [`Error::Cancelled`] once `cancelled` returns true. That is asked after
+    /// each part of the prompt.
+    pub fn next_until(&mut self, cancelled: &dyn Fn() -> bool) -> Option<Result<Token>> {
+        self.left = self.left.checked_sub(1)?;
+        let token = contain_panic(|| self.advance(cancelled)).transpose();
+        if !matches!(token, Some(Ok(_))) {
+            self.left = 0;
+        }
+        token
+    }
+
+    fn advance(&mut self, cancelled: &dyn Fn() -> bool) -> Result<Option<Token>> {
         let (start, is_first) = (Instant::now(), self.sequence.is_empty());
-        let id = self.sequence.extend(&self.unread)?;
+        let id = self.sequence.extend(&self.unread, cancelled)?;
         self.unread = vec![id];
         let text = self
             .text
@@ -198,12 +209,7 @@ impl Iterator for Generation {
     type Item = Result<Token>;
 
     fn next(&mut self) -> Option<Self::Item> {
-        self.left = self.left.checked_sub(1)?;
-        let token = contain_panic(|| self.advance()).transpose();
-        if !matches!(token, Some(Ok(_))) {
-            self.left = 0;
-        }
-        token
+        self.next_until(&|| false)
     }
 }
 
