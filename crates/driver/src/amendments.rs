@@ -1,4 +1,4 @@
-//! A table of new grids and arguments for a graph's kernels, which the graph's first kernel applies on the device.
+//! A table of new grids and arguments for a graph's kernels, which a kernel applies on the device.
 //! That costs the host a store for each changed word, where the driver takes microseconds to patch each node.
 
 use std::num::NonZeroU32;
@@ -38,6 +38,8 @@ struct Node {
 pub struct Amendments {
     table: PinnedMemory,
     entries: u32,
+    /// Of the applying kernel.
+    blocks: u32,
     /// The words that the table has room for.
     room: usize,
     /// In the order of their capture.
@@ -46,20 +48,26 @@ pub struct Amendments {
 }
 
 impl Amendments {
-    /// Captures the launch of `amend`, with a table for kernels that have these arguments.
+    /// An empty table for kernels with these arguments. It can't be allocated during a capture.
+    pub fn new(context: &'static Context, kernels: &[&Arguments]) -> Result<Self> {
+        let room = kernels.iter().map(|arguments| 1 + arguments.word_count()).sum();
+        let blocks = (kernels.len() * THREADS_PER_NODE).div_ceil(THREADS_PER_BLOCK);
+        let table = PinnedMemory::new(context, (room + blocks * THREADS_PER_BLOCK) * size_of::<Amendment>())?;
+        // SAFETY: the memory is ours.
+        unsafe { table.pointer().write_bytes(0, table.bytes()) };
+        Ok(Self { table, entries: 0, blocks: blocks as u32, room, nodes: Vec::new(), words: Vec::new() })
+    }
+
+    /// Queues the kernel that applies the table. It must be over before the first of the captured launches starts.
     ///
     /// # Safety
-    /// The stream must be capturing, `amend` must be that of `kernels/amend.cuh`, and it and the result must outlive
-    /// the graph's launches.
-    pub unsafe fn capture(stream: &Stream, amend: &Kernel, table: Table) -> Result<Self> {
-        let Table { memory, blocks, room } = table;
-        let grid = [blocks as u32, 1, 1];
-        let geometry = Geometry { grid, threads: THREADS_PER_BLOCK as u32, ..Geometry::default() };
+    /// `amend` must be the kernel of `kernels/amend.cuh`. When it runs, the graph must be uploaded and the table alive.
+    pub unsafe fn apply(&self, stream: &Stream, amend: &Kernel) -> Result<()> {
+        let geometry = Geometry { grid: [self.blocks, 1, 1], threads: THREADS_PER_BLOCK as u32, ..Geometry::default() };
         let mut arguments = Arguments::new([1].into_iter());
-        arguments.set(0, &[memory.address()]);
+        arguments.set(0, &[self.table.address()]);
         // SAFETY: the caller's promise.
-        unsafe { amend.launch(stream, &geometry, &arguments, false) }?;
-        Ok(Self { table: memory, entries: 0, room, nodes: Vec::new(), words: Vec::new() })
+        unsafe { amend.launch(stream, &geometry, &arguments, false) }
     }
 
     /// Captures a launch that can be amended.
@@ -117,25 +125,5 @@ impl Amendments {
             write(0, x | y << 32 | z << 48);
         }
         arguments.take_changes(|position, value| write(1 + position, value));
-    }
-}
-
-/// The memory of [`Amendments`], which can't be allocated during a capture.
-pub struct Table {
-    memory: PinnedMemory,
-    blocks: usize,
-    room: usize,
-}
-
-impl Table {
-    /// An empty table for kernels with these arguments.
-    pub fn new(context: &'static Context, kernels: &[&Arguments]) -> Result<Self> {
-        let room = kernels.iter().map(|arguments| 1 + arguments.word_count()).sum();
-        let blocks = (kernels.len() * std::env::var("SX_THREADS").map_or(THREADS_PER_NODE, |it| it.parse().unwrap()))
-            .div_ceil(THREADS_PER_BLOCK);
-        let memory = PinnedMemory::new(context, (room + blocks * THREADS_PER_BLOCK) * size_of::<Amendment>())?;
-        // SAFETY: the memory is ours.
-        unsafe { memory.pointer().write_bytes(0, memory.bytes()) };
-        Ok(Self { memory, blocks, room })
     }
 }

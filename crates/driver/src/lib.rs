@@ -21,7 +21,7 @@ pub mod stamp;
 mod stream;
 mod tensor_map;
 
-pub use amendments::{Amendments, Table};
+pub use amendments::Amendments;
 pub use batch::{batches, compile};
 pub use arguments::Arguments;
 pub use blas::{Element, Matrix, PreparedProduct, Product, ProductAddresses, WORKSPACE_BYTES};

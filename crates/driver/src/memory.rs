@@ -74,6 +74,21 @@ impl PinnedMemory {
         self.pointer
     }
 
+    /// Copies `data` to `offset`, a multiple of 16, past the processor's caches. The device reads it twice as fast from
+    /// memory as from there.
+    ///
+    /// # Safety
+    /// The device must not be using that range.
+    pub unsafe fn write(&mut self, offset: usize, data: &[u8]) {
+        assert!(offset.is_multiple_of(16) && offset + data.len() <= self.bytes);
+        // SAFETY: the range is aligned and inside the allocation, and the caller promises the rest.
+        unsafe {
+            let to = self.pointer.add(offset);
+            let rest = if std::env::var_os("KNOB_CACHED").is_some() { data } else { stream_vectors(to, data) };
+            to.add(data.len() - rest.len()).copy_from_nonoverlapping(rest.as_ptr(), rest.len());
+        }
+    }
+
     /// Where kernels see the memory.
     pub fn address(&self) -> u64 {
         self.address
@@ -83,6 +98,29 @@ impl PinnedMemory {
     pub fn bytes(&self) -> usize {
         self.bytes
     }
+}
+
+/// Writes the whole vectors of `data` with non-temporal stores, and gives the rest.
+///
+/// # Safety
+/// `to` must be a multiple of 16, with room for `data`.
+#[cfg(target_arch = "x86_64")]
+unsafe fn stream_vectors(to: *mut u8, data: &[u8]) -> &[u8] {
+    use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    let (vectors, rest) = data.as_chunks::<16>();
+    // SAFETY: the caller's promise. The fence orders the stores before whatever tells the device of them.
+    unsafe {
+        for (number, vector) in vectors.iter().enumerate() {
+            _mm_stream_si128(to.add(16 * number).cast(), _mm_loadu_si128(vector.as_ptr().cast()));
+        }
+        _mm_sfence();
+    }
+    rest
+}
+
+#[cfg(not(target_arch = "x86_64"))]
+unsafe fn stream_vectors(_: *mut u8, data: &[u8]) -> &[u8] {
+    data
 }
 
 impl Drop for PinnedMemory {

@@ -3,10 +3,11 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use sardonyx_driver::{Context, Stream};
+use sardonyx_driver::Context;
 use sardonyx_ir::{Error, Result};
 
 use super::executable::Loaded;
+use super::link::Link;
 use super::placement::{Placement, Route};
 use super::probe::mark;
 use super::replay::Replay;
@@ -27,8 +28,8 @@ const SCOUT_HEADROOM: usize = 8;
 const MOST_SCOUT_HEADROOM_BYTES: usize = 8 << 20;
 
 /// The steps of a scout's first graph. Each later one is as long as the host can work out while the last one runs.
-const FIRST_PIECE: usize = 8;
-const PIECE_GROWTH: usize = 3;
+const FIRST_PIECE: usize = 12;
+const PIECE_GROWTH: usize = 6;
 
 /// What an instance is kept for, which decides how its steps are grouped into graphs.
 #[derive(Clone, Copy, PartialEq)]
@@ -203,9 +204,9 @@ impl Instance {
 
     /// # Safety
     /// The instance must be bound to memory that stays valid until the stream has done the work.
-    pub unsafe fn launch(&mut self, gpu: &Gpu, stream: &Stream) -> Result<()> {
+    pub unsafe fn launch(&mut self, gpu: &Gpu, link: &mut Link) -> Result<()> {
         if self.runs_until_capture == Some(0) {
-            self.capture(gpu, stream)?;
+            self.capture(gpu, link)?;
         }
         self.runs_until_capture = self.runs_until_capture.map(|runs| runs - 1);
 
@@ -216,13 +217,13 @@ impl Instance {
                 self.update(steps.clone())?;
                 mark("update");
                 // SAFETY: the caller's promise, and the graph is up to date.
-                unsafe { self.replays[replayed].graph.launch(stream) }.map_err(failed)?;
+                unsafe { self.replays[replayed].launch(link) }.map_err(failed)?;
                 mark("launch");
                 (position, after_kernel, replayed) = (steps.end, false, replayed + 1);
             } else {
                 self.update(position..position + 1)?;
                 // SAFETY: the caller's promise.
-                unsafe { self.steps[position].launch(stream, after_kernel) }
+                unsafe { self.steps[position].launch(&link.stream, after_kernel) }
                     .map_err(|error| failed(error).at(name(&self.loaded.program.launches[position])))?;
                 (position, after_kernel) = (position + 1, self.loaded.is_kernel(position));
             }
@@ -231,9 +232,10 @@ impl Instance {
     }
 
     /// Makes the graphs of an instance that is bound. Nothing runs, so its addresses need not be valid.
-    pub fn capture(&mut self, gpu: &Gpu, stream: &Stream) -> Result<()> {
+    pub fn capture(&mut self, gpu: &Gpu, link: &mut Link) -> Result<()> {
         self.update(0..self.steps.len())?;
         mark("steps");
+        let stream = &link.stream;
         let replay = |steps: Range<usize>| {
             let mut replay = match self.purpose {
                 Purpose::Repeat => Replay::plain(stream, &mut self.steps, steps),
@@ -250,6 +252,10 @@ impl Instance {
                 tracing::warn!("launching without a CUDA graph for now: {error}");
                 self.runs_until_capture = Some(RUNS_BETWEEN_CAPTURES);
             }
+        }
+        if self.replays.iter().any(Replay::is_amended_beside) {
+            // An upload would undo the amendments that came before it. The side stream takes long to open.
+            link.beside(|_| Ok(())).and_then(|()| link.stream.synchronize()).map_err(failed)?;
         }
         Ok(())
     }
@@ -276,7 +282,7 @@ fn pieces(loaded: &Loaded, purpose: Purpose) -> Vec<Range<usize>> {
         start += length.max(1);
     }
     // A lone kernel is as quick to launch as a graph.
-    pieces.retain(|steps| steps.len() > 1);
+    pieces.retain(|steps| steps.len() > 1 || steps.len() == count && super::probe::knob("SX_LONE").is_some());
     pieces
 }
 

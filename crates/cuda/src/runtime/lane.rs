@@ -76,7 +76,7 @@ impl Lane {
         // Any address will do for the ports, which have no place yet.
         let buffers = buffer_addresses(&scout, arena);
         scout.bind(Addresses { buffers, fault: self.tray.address(), workspace: arena });
-        scout.capture(gpu, &self.link.stream)?;
+        scout.capture(gpu, &mut self.link)?;
         self.link.stream.synchronize().map_err(failed)?;
         self.repertoire.keep(scout);
         Ok(())
@@ -110,7 +110,7 @@ impl Lane {
     fn prepare_repeats(&mut self, gpu: &Gpu, running: &Instance) -> Result<()> {
         if running.purpose == Purpose::Scout && self.repertoire.has_scouted(running) {
             let mut instance = Box::new(running.for_repeats()?);
-            instance.capture(gpu, &self.link.stream)?;
+            instance.capture(gpu, &mut self.link)?;
             self.repertoire.keep(instance);
         }
         Ok(())
@@ -174,7 +174,7 @@ impl Lane {
                 let stopwatch = Stopwatch::launch(run.gpu.0.context, instance, &self.link.stream);
                 run.stopwatch = Some(stopwatch.map_err(failed)?);
             } else {
-                instance.launch(run.gpu, &self.link.stream)?;
+                instance.launch(run.gpu, &mut self.link)?;
             }
             self.fetch_outputs(run, instance)
         }
@@ -194,6 +194,7 @@ fn buffer_addresses(instance: &Instance, arena: u64) -> Vec<u64> {
 /// The address of an arena of at least `bytes`. It grows in leaps, since each move means binding every instance anew.
 fn grow(arena: &mut Option<Block>, gpu: &Gpu, bytes: usize) -> Result<u64> {
     if arena.as_ref().map_or(0, Block::bytes) < bytes {
+        mark("GROW");
         let roomy = if arena.take().is_some() { bytes + bytes.min(MOST_SPARE_BYTES) } else { bytes }.max(2 << 20);
         let exact = || gpu.allocate(bytes, Lifetime::Long).map_err(|error| error.at("the run's working memory"));
         *arena = Some(gpu.allocate_if_free(roomy).map_or_else(exact, Ok)?);

@@ -7,13 +7,13 @@ use sardonyx_driver::{self as driver, Context, Event, PinnedMemory, Stream};
 use sardonyx_ir::Result;
 
 use super::host_tensors::Landing;
-use super::{failed, in_parallel, with_stacks};
+use super::{failed, with_stacks};
 
 /// One thread copies to pinned memory at a fraction of the bus's speed, so a large transfer is shared among several.
 const MOST_SENDERS: usize = 8;
 const MOST_RECEIVERS: usize = 12;
 /// The C library keeps small stacks for the next threads, which then start sooner.
-const RECEIVER_STACK_BYTES: usize = 256 << 10;
+const STACK_BYTES: usize = 256 << 10;
 const CHUNK_BYTES: usize = 1 << 20;
 /// Threads share a chunk that has arrived, so that the last one takes little time.
 const PIECE_BYTES: usize = CHUNK_BYTES / 4;
@@ -21,6 +21,8 @@ const PIECE_BYTES: usize = CHUNK_BYTES / 4;
 pub(super) struct Link {
     context: &'static Context,
     pub stream: Stream,
+    /// For [`Self::beside`], from its first call.
+    side: Option<(Stream, Event)>,
     couriers: Vec<Courier>,
     /// One for each chunk of a download.
     arrivals: Vec<Event>,
@@ -35,7 +37,7 @@ struct Courier {
 
 impl Link {
     pub fn new(context: &'static Context) -> driver::Result<Self> {
-        Ok(Self { context, stream: Stream::new(context)?, couriers: Vec::new(), arrivals: Vec::new() })
+        Ok(Self { context, stream: Stream::new(context)?, side: None, couriers: Vec::new(), arrivals: Vec::new() })
     }
 
     /// Lends a link for copies outside runs, and waits for what `copy` queued on it.
@@ -50,9 +52,20 @@ impl Link {
         outcome.map_err(failed)
     }
 
+    /// Queues work that need not wait for what the stream holds. What the stream gets later waits for it.
+    pub fn beside(&mut self, work: impl FnOnce(&Stream) -> driver::Result<()>) -> driver::Result<()> {
+        let (side, done) = match &mut self.side {
+            Some(side) => side,
+            none => none.insert((Stream::new(self.context)?, Event::new(self.context)?)),
+        };
+        work(side)?;
+        side.record(done)?;
+        self.stream.wait_for(done)
+    }
+
     /// Makes the couriers that an upload of `bytes` takes, and says how many that is.
     pub fn make_room(&mut self, bytes: usize) -> driver::Result<usize> {
-        let count = threads(bytes, MOST_SENDERS);
+        let count = threads(bytes, std::env::var("KNOB_SENDERS").map_or(MOST_SENDERS, |v| v.parse().unwrap()));
         while self.couriers.len() < count {
             let (chunks, event) = (PinnedMemory::new(self.context, 2 * CHUNK_BYTES)?, || Event::new(self.context));
             self.couriers.push(Courier { chunks, sent: [event()?, event()?], turn: 0 });
@@ -67,13 +80,13 @@ impl Link {
     pub unsafe fn upload(&mut self, copies: &[(u64, &[u8])]) -> driver::Result<()> {
         let count = self.make_room(copies.iter().map(|(_, data)| data.len()).sum())?;
         let chunks = copies.iter().flat_map(|&(to, data)| (to..).step_by(CHUNK_BYTES).zip(data.chunks(CHUNK_BYTES)));
-        let mut loads: Vec<_> =
-            self.couriers[..count].iter_mut().map(|courier| (Mutex::new(courier), Vec::new())).collect();
-        chunks.zip((0..count).cycle()).for_each(|(chunk, courier)| loads[courier].1.push(chunk));
-        let outcomes = in_parallel(&loads, count, |(courier, chunks)| {
+        let chunks = Mutex::new(chunks);
+        let couriers: Vec<_> = self.couriers[..count].iter_mut().map(Mutex::new).collect();
+        let outcomes = with_stacks(STACK_BYTES, &couriers, count, |courier| {
             let (_entered, mut courier) = (self.context.enter()?, courier.lock());
+            let mut own = std::iter::from_fn(|| chunks.lock().next());
             // SAFETY: the caller's promise.
-            chunks.iter().try_for_each(|&(to, data)| unsafe { courier.send(&self.stream, to, data) })
+            own.try_for_each(|(to, data)| unsafe { courier.send(&self.stream, to, data) })
         });
         outcomes.into_iter().collect()
     }
@@ -84,7 +97,7 @@ impl Link {
     /// # Safety
     /// Both ranges must stay valid until the stream has done the copy.
     pub unsafe fn download(&mut self, to: &mut [u8], from: u64) -> driver::Result<()> {
-        let count = threads(to.len(), MOST_RECEIVERS);
+        let count = threads(to.len(), std::env::var("KNOB_RECEIVERS").map_or(MOST_RECEIVERS, |v| v.parse().unwrap()));
         let Some(mut landing) = (count > 1).then(|| Landing::pinned(self.context, to.len())).flatten() else {
             // SAFETY: the caller's promise.
             return unsafe { self.stream.download(to.as_mut_ptr(), from, to.len()) };
@@ -108,8 +121,7 @@ impl Link {
             unsafe { piece.as_mut_ptr().copy_from_nonoverlapping(with_exposed_provenance(*landed), piece.len()) };
             Ok(())
         };
-        let outcome =
-            queued.and_then(|()| with_stacks(RECEIVER_STACK_BYTES, &pieces, count, take_on).into_iter().collect());
+        let outcome = queued.and_then(|()| with_stacks(STACK_BYTES, &pieces, count, take_on).into_iter().collect());
         // Copies into the landing may still be under way.
         outcome.inspect_err(|_| drop(self.stream.synchronize()))
     }
@@ -127,9 +139,8 @@ impl Courier {
         self.sent[self.turn].synchronize()?;
         // SAFETY: the chunk's last copy is over, and the caller promises the rest.
         unsafe {
-            let chunk = self.chunks.pointer().add(self.turn * CHUNK_BYTES);
-            chunk.copy_from_nonoverlapping(data.as_ptr(), data.len());
-            stream.upload(to, chunk, data.len())?;
+            self.chunks.write(self.turn * CHUNK_BYTES, data);
+            stream.upload(to, self.chunks.pointer().add(self.turn * CHUNK_BYTES), data.len())?;
         }
         stream.record(&self.sent[self.turn])
     }

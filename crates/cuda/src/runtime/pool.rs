@@ -16,7 +16,7 @@ pub(super) struct Pool {
 
 #[derive(Default)]
 struct State {
-    /// Smallest first.
+    /// By size and then by address. A run that is repeated so gets the same blocks, and its graphs need no patches.
     spare: Vec<DeviceMemory>,
     /// All that the driver has given us, spare blocks included.
     held: usize,
@@ -59,7 +59,8 @@ impl Drop for Block {
         let mut state = self.pool.state.lock();
         if self.lifetime == Lifetime::Short && !state.closed {
             state.lent -= memory.bytes();
-            let position = state.spare.partition_point(|spare| spare.bytes() <= memory.bytes());
+            let rank = |memory: &DeviceMemory| (memory.bytes(), memory.address());
+            let position = state.spare.partition_point(|spare| rank(spare) < rank(&memory));
             state.spare.insert(position, memory);
         } else {
             state.held -= memory.bytes();

@@ -46,6 +46,15 @@ fn rotating_buffers_patches_only_the_kernels_that_touch_them() {
 }
 
 #[test]
+fn tensors_that_are_made_for_each_run_keep_their_addresses() {
+    let gpu = gpu();
+    let tensors = || [(); 3].map(|()| DeviceTensor::uninit(&gpu, DType::F32, &[70]).unwrap());
+    drop([tensors(), tensors()]);
+    let [first, second] = [(); 2].map(|()| tensors().each_ref().map(DeviceTensor::address));
+    assert_eq!(first, second);
+}
+
+#[test]
 fn graphs_follow_an_arena_that_moves() {
     let gpu = gpu();
     for (program, factor) in [(doubling(3), 8.0), (products(), 4.0)] {

@@ -49,13 +49,12 @@ impl Variation {
         if self.first.is_empty() {
             self.first = symbols.to_vec();
         }
-        if plans < 2 {
+        let varies = |i: &usize| self.varying.contains(i) || symbols[*i] != self.first[*i];
+        if plans < 2 || (0..symbols.len()).filter(varies).count() == self.varying.len() {
             return None;
         }
-        let known = self.varying.len();
-        self.varying =
-            (0..symbols.len()).filter(|i| self.varying.contains(i) || symbols[*i] != self.first[*i]).collect();
-        (self.varying.len() > known && self.varying.len() <= MOST_VARIED).then(|| self.varying.clone())
+        self.varying = (0..symbols.len()).filter(varies).collect();
+        (self.varying.len() <= MOST_VARIED).then(|| self.varying.clone())
     }
 }
 

@@ -6,7 +6,7 @@ use sardonyx_ir::{Evaluation, Line, Worksheet, WorksheetBuilder};
 
 use super::plan::Plan;
 
-/// An entry's plans ask much the same questions, so they share one set of worksheet.
+/// An entry's plans ask much the same questions, so they share one worksheet.
 #[derive(Default)]
 pub(super) struct Menu {
     /// Oldest first: while a plan is kept, no newer one takes its runs and changes their bits.
