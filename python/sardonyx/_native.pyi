@@ -10,6 +10,7 @@ from ._options import RunOptions
 from ._value import Contents
 
 __version__: str
+DRIVER_SETTING: tuple[str, str]
 
 _Port = tuple[str, str, list[int | str | None]]
 
@@ -62,6 +63,7 @@ class Session:
         sizes: dict[str, int],
         external_data: str | None,
         profile: bool,
+        cpu_threads: int,
         device_id: int = 0,
         use_tf32: int = 0,
         gpu_mem_limit: int | None = None,

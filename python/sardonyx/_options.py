@@ -75,10 +75,11 @@ class ExecutionOrder(IntEnum):
 
 @dataclass(slots=True)
 class SessionOptions:
-    """Settings of an `InferenceSession`. Of the attributes, only the two about profiling have an effect."""
+    """Settings of an `InferenceSession`. Of the attributes, only the first three have an effect."""
 
     enable_profiling: bool = False
     profile_file_prefix: str = "sardonyx_profile"
+    intra_op_num_threads: int = 0
 
     enable_cpu_mem_arena: bool = True
     enable_mem_pattern: bool = True
@@ -87,7 +88,6 @@ class SessionOptions:
     execution_order: ExecutionOrder = ExecutionOrder.DEFAULT
     graph_optimization_level: GraphOptimizationLevel = GraphOptimizationLevel.ORT_ENABLE_ALL
     inter_op_num_threads: int = 0
-    intra_op_num_threads: int = 0
     log_severity_level: int = -1
     log_verbosity_level: int = 0
     logid: str = ""

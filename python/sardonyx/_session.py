@@ -80,6 +80,7 @@ class InferenceSession:
             sizes=self._options._sizes,
             external_data=self._options._entries.get(EXTERNAL_DATA_FOLDER),
             profile=bool(self._options.enable_profiling),
+            cpu_threads=max(self._options.intra_op_num_threads, 0),
             **choice.cuda,
         )
         self._choice, self._request = choice, copy.deepcopy((providers, provider_options))

@@ -5,16 +5,19 @@ use std::mem::take;
 use std::sync::{Arc, Weak};
 
 use parking_lot::Mutex;
-use rayon::prelude::*;
 use sardonyx_ir::{DType, Result, Tensor};
 
 use crate::memory::Words;
+use crate::threads;
 
 /// How many elements are computed at a time: a few such blocks fit in the first-level cache.
 pub(crate) const BLOCK: usize = 2048;
 
 /// The least number of elements that is worth handing to another thread.
-pub(crate) const GRAIN: usize = 16 * BLOCK;
+pub(crate) const GRAIN: usize = 4 * BLOCK;
+
+/// A thread takes up to this many shares of a buffer, so that a slow one leaves little to wait for.
+const SHARES_PER_THREAD: usize = 4;
 
 /// How many freed buffers a run keeps for its later results.
 const MOST_SPARES: usize = 16;
@@ -78,9 +81,13 @@ impl Buffer {
     /// `cost` elementwise operations.
     pub fn filled(dtype: DType, count: usize, piece: usize, cost: usize, write: Write) -> Result<Self> {
         let mut buffer = Self::unfilled(dtype, count)?;
-        let pieces = buffer.elements::<u8>().par_chunks_mut(dtype.bytes(piece));
-        let pieces = pieces.with_min_len(GRAIN.div_ceil(piece.saturating_mul(cost))).enumerate();
-        pieces.try_for_each(|(i, bytes)| write(i * piece, piece.min(count - i * piece), bytes))?;
+        let least = GRAIN.div_ceil(piece.saturating_mul(cost));
+        let pieces = count.div_ceil(piece).div_ceil(SHARES_PER_THREAD * threads::count()).max(least);
+        let shares = buffer.elements::<u8>().chunks_mut(dtype.bytes(piece) * pieces);
+        threads::share(shares.enumerate(), |(number, share)| {
+            let mut pieces = share.chunks_mut(dtype.bytes(piece)).zip((number * pieces * piece..).step_by(piece));
+            pieces.try_for_each(|(bytes, start)| write(start, piece.min(count - start), bytes))
+        })?;
         Ok(buffer)
     }
 

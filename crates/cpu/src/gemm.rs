@@ -2,10 +2,10 @@
 
 use std::sync::atomic::{AtomicPtr, Ordering};
 
-use rayon::prelude::*;
 use sardonyx_ir::{Result, ensure};
 
 use crate::array::Layout;
+use crate::threads::share;
 
 /// The rows and columns that the library computes at a time with the widest vectors.
 const STEP: [usize; 2] = [6, 64];
@@ -50,7 +50,7 @@ pub(crate) fn multiply<T: From<f32> + Sync + 'static>(
     let across = n.div_ceil(width);
     let height = m.div_ceil(threads / across).next_multiple_of(STEP[0]);
     let result = AtomicPtr::new(result.as_mut_ptr());
-    (0..across * m.div_ceil(height)).into_par_iter().with_max_len(1).for_each(|tile| {
+    share(0..across * m.div_ceil(height), |tile| {
         let (row, column) = (tile / across * height, tile % across * width);
         // SAFETY: every element of both operands was just found to lie inside its slice, `result` is exactly the
         // m by n row-major matrix that is written, and each tile is a part of it that no other tile touches.
@@ -77,6 +77,6 @@ pub(crate) fn multiply<T: From<f32> + Sync + 'static>(
                 gemm::Parallelism::None,
             );
         }
-    });
-    Ok(())
+        Ok(())
+    })
 }

@@ -20,7 +20,9 @@ mod recurrence;
 mod rows;
 mod source;
 mod suppression;
+#[allow(unsafe_code)]
 mod threads;
 mod vectorized;
 
 pub use plan::Plan;
+pub use threads::with_threads;

@@ -1,6 +1,5 @@
 //! Batched matrix products of any type, through float32 or float64.
 
-use rayon::current_num_threads;
 use sardonyx_ir::{Binary, DType, Element, Op, Result, Tensor, Unary};
 
 use crate::array::Layout;
@@ -9,6 +8,7 @@ use crate::gemm::{Matrix, multiply};
 use crate::memory::zeros;
 use crate::rows::reduce;
 use crate::source::{Source, dense_strides};
+use crate::threads;
 
 /// The most terms that are summed in float32. A longer sum would lose digits, and is done in float64.
 const LONGEST_SINGLE_SUM: usize = 1 << 16;
@@ -74,7 +74,7 @@ pub(crate) fn matmul(a: Source, a_shape: &[usize], b: Source, b_shape: &[usize])
     let (dtype, terms) = (a.dtype, a_shape[a_shape.len() - 1]);
     let (b, is_single) = (Operand::new(b, b_shape)?, dtype.widened() == DType::F32 && terms <= LONGEST_SINGLE_SUM);
     let is_shared = b.leading(b_shape.len() - 2).span().1 == 1;
-    if is_single && is_shared && a.count / terms >= BAND_ROWS[0] * current_num_threads() {
+    if is_single && is_shared && a.count / terms >= BAND_ROWS[0] * threads::count() {
         return product_in_bands(a.readable()?, b.converted(DType::F32)?);
     }
     let a = Operand::new(a, a_shape)?;
@@ -102,7 +102,7 @@ fn product_in_bands(a: Source, b: Operand) -> Result<Source> {
     let right = b.matrix(&values, b.offset);
     let [terms, columns] = right.shape;
     let rows = a.count / terms;
-    let band = rows.div_ceil(rows.div_ceil(BAND_ROWS[1]).next_multiple_of(current_num_threads()));
+    let band = rows.div_ceil(rows.div_ceil(BAND_ROWS[1]).next_multiple_of(threads::count()));
     let result = Buffer::filled(DType::F32, rows * columns, band * columns, terms, &|start, count, bytes| {
         let shape = [count / columns, terms];
         let mut values = zeros::<f32>(shape[0] * terms)?;
@@ -125,13 +125,14 @@ fn product<T: Element + bytemuck::Pod + From<f32> + Sync>(a: Operand, b: Operand
     let result = if let ([all_rows], (_, 1)) = (&a_rows.axes[..], b_batch.span()) {
         let left = Matrix { shape: [all_rows.size, terms], strides: [all_rows.stride, left.strides[1]], ..left };
         let mut result = Buffer::unfilled(T::DTYPE, count)?;
-        multiply(left, right, result.elements(), current_num_threads())?;
+        multiply(left, right, result.elements(), threads::count())?;
         result
     } else {
+        let threads = threads::count() / batches;
         Buffer::filled(T::DTYPE, count, rows * columns, terms.div_ceil(16), &|start, size, bytes| {
             let left = Matrix { offset: a_batch.locate(start / size), ..left };
             let right = Matrix { offset: b_batch.locate(start / size), ..right };
-            multiply(left, right, bytemuck::cast_slice_mut(bytes), current_num_threads() / batches)
+            multiply(left, right, bytemuck::cast_slice_mut(bytes), threads)
         })?
     };
     Ok(result.finish()?.into())

@@ -9,7 +9,7 @@ use crate::buffer::{GRAIN, LeftOver};
 use crate::cell::run_cell;
 use crate::movement::{self, Indexing};
 use crate::source::Source;
-use crate::{matmul, rows, threads};
+use crate::{matmul, rows};
 
 /// A graph that is ready to run on the CPU, for any values of its symbols that its guards allow.
 pub struct Plan {
@@ -47,10 +47,9 @@ impl Plan {
         let is_large =
             |node: &Node| node.shape.iter().map(|size| size.eval(symbols) as f64).product::<f64>() > GRAIN as f64;
         if self.graph.nodes.iter().any(is_large) {
-            let left_over = self.left_over.get_or_init(LeftOver::shared);
-            threads::run(true, || left_over.recycling(|| self.run_here(symbols, inputs)))
+            self.left_over.get_or_init(LeftOver::shared).recycling(|| self.run_here(symbols, inputs))
         } else {
-            threads::run(false, || self.run_here(symbols, inputs))
+            self.run_here(symbols, inputs)
         }
     }
 

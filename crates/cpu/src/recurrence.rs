@@ -1,10 +1,10 @@
 //! The recurrence of linear attention, a token at a time and each head on a thread.
 
-use rayon::prelude::*;
 use sardonyx_ir::{DType, Recurrence, RecurrenceOperands, Result};
 
 use crate::buffer::Buffer;
 use crate::source::Source;
+use crate::threads::share;
 
 /// `shape` is the state's.
 pub(crate) fn recur(op: Recurrence, operands: Vec<Source>, shape: &[usize], dtype: DType) -> Result<Source> {
@@ -20,9 +20,9 @@ pub(crate) fn recur(op: Recurrence, operands: Vec<Source>, shape: &[usize], dtyp
     let (tokens, decays) = (rate.len() / (shape[0] * heads), decay.len() / rate.len());
 
     let mut outputs = Buffer::new(DType::F32, value.len())?;
-    let each_state = states.elements::<f32>().par_chunks_mut(rows * columns);
-    let each_head = each_state.zip(outputs.elements::<f32>().par_chunks_mut(tokens * columns));
-    each_head.enumerate().for_each(|(head, (state, outputs))| {
+    let each_state = states.elements::<f32>().chunks_mut(rows * columns);
+    let each_head = each_state.zip(outputs.elements::<f32>().chunks_mut(tokens * columns));
+    share(each_head.enumerate(), |(head, (state, outputs))| {
         for (token, output) in outputs.chunks_mut(columns).enumerate() {
             let at = (head / heads * tokens + token) * heads + head % heads;
             let mut change = value[at * columns..][..columns].to_vec();
@@ -39,7 +39,8 @@ pub(crate) fn recur(op: Recurrence, operands: Vec<Source>, shape: &[usize], dtyp
                 add_multiple(output, query[at * rows + i] * op.scale(), row);
             }
         }
-    });
+        Ok(())
+    })?;
     if op.is_state {
         return Source::from(states.finish()?).cast(dtype);
     }

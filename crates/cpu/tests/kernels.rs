@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sardonyx_cpu::Plan;
+use sardonyx_cpu::{Plan, with_threads};
 use sardonyx_ir::{Binary, Builder, DType, Dim, Error, Expr, Result, Tensor};
 
 fn run(build: impl for<'g> Fn(&'g Builder) -> Expr<'g>) -> Result<Tensor> {
@@ -96,8 +96,7 @@ fn an_index_out_of_range_is_an_error() {
 fn products_are_whole_however_many_threads_share_them() {
     for (threads, [m, k, n]) in [(7, [1, 2000, 1003]), (16, [49, 300, 517]), (16, [333, 700, 65]), (3, [1001, 37, 29])]
     {
-        let pool = rayon::ThreadPoolBuilder::new().num_threads(threads).build().unwrap();
-        let product = pool.install(|| {
+        let product = with_threads(threads, || {
             integers(|builder| {
                 let small = |shape: &[usize]| counting(builder, DType::I64, shape).cast(DType::I4).cast(DType::F32);
                 small(&[m, k]).matmul(small(&[n, k]).transposed()).cast(DType::I64)

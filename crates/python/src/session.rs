@@ -40,7 +40,7 @@ pub struct Session(sardonyx::Session, AtomicBool);
 impl Session {
     #[new]
     #[pyo3(signature = (
-        model, *, device, sizes, external_data, profile,
+        model, *, device, sizes, external_data, profile, cpu_threads,
         device_id = 0, use_tf32 = 0, gpu_mem_limit = None, user_compute_stream = None,
     ))]
     #[allow(clippy::too_many_arguments, reason = "Python names each of them")]
@@ -50,6 +50,7 @@ impl Session {
         sizes: HashMap<String, usize>,
         external_data: Option<PathBuf>,
         profile: bool,
+        cpu_threads: usize,
         device_id: usize,
         use_tf32: u8,
         gpu_mem_limit: Option<usize>,
@@ -57,7 +58,8 @@ impl Session {
     ) -> PyResult<Self> {
         let device = named_device(device, device_id);
         let sizes = sizes.into_iter().collect();
-        let options = Options { device, use_tf32: use_tf32 != 0, memory_limit: gpu_mem_limit, sizes, external_data };
+        let options =
+            Options { device, use_tf32: use_tf32 != 0, memory_limit: gpu_mem_limit, cpu_threads, sizes, external_data };
         let session = if let Ok(bytes) = model.cast::<PyBytes>().map(PyBytesMethods::as_bytes) {
             slowly(model.py(), LOADING, || sardonyx::Session::from_bytes(bytes.to_vec(), &options)).raise()?
         } else {

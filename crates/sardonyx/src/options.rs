@@ -29,6 +29,8 @@ pub struct Options {
     pub use_tf32: bool,
     /// The most GPU memory that the session may take, in bytes.
     pub memory_limit: Option<usize>,
+    /// How many threads share a run on the CPU. 0 is one for each processor.
+    pub cpu_threads: usize,
     /// Sizes for named dimensions of the model's inputs. Inputs of another size are then refused.
     pub sizes: Vec<(String, usize)>,
     /// The folder of the external data of a model that is given as bytes.

@@ -52,7 +52,7 @@ impl Session {
         }
         let number = |ports: &[Port]| ports.iter().map(|port| port.name.clone()).zip(0..).collect();
         let (input_names, output_names) = (number(&model.inputs), number(&model.outputs));
-        let engine = Engine::new(model, gpu.clone(), options.use_tf32);
+        let engine = Engine::new(model, gpu.clone(), options);
         Self { engine, gpu, warning, input_names, output_names, recorder: Recorder::default() }
     }
 

@@ -8,6 +8,7 @@ use sardonyx_ir::{DType, Error, Graph, Result, bail};
 use super::plan::{Choice, Plan, on_host};
 use super::values::{Register, Registers, joined};
 use super::{Data, Destination, List};
+use crate::Options;
 
 /// Host tensors up to this size travel with each launch for next to nothing.
 const MOST_RESENT_BYTES: usize = 16 << 10;
@@ -18,6 +19,7 @@ const MOST_HOST_LAYER_BYTES: usize = 4 << 10;
 pub(super) struct Backend {
     gpu: Option<(Gpu, Target)>,
     folder: Folder,
+    cpu_threads: usize,
 }
 
 pub(super) enum Compiled {
@@ -28,9 +30,9 @@ pub(super) enum Compiled {
 }
 
 impl Backend {
-    pub fn new(gpu: Option<Gpu>, use_tf32: bool) -> Self {
-        let target = gpu.as_ref().map(|gpu| gpu.target(use_tf32));
-        Self { gpu: gpu.zip(target), folder: Folder::default() }
+    pub fn new(gpu: Option<Gpu>, options: &Options) -> Self {
+        let target = gpu.as_ref().map(|gpu| gpu.target(options.use_tf32));
+        Self { gpu: gpu.zip(target), folder: Folder::default(), cpu_threads: options.cpu_threads }
     }
 
     /// The kernels of the programs that `foresee` gives are compiled meanwhile.
@@ -112,7 +114,8 @@ impl Backend {
         match (&choice.plan.compiled, &self.gpu) {
             (Compiled::Gpu(executable), Some((gpu, _))) => run_on_gpu(gpu, executable, choice, inputs, destinations),
             (Compiled::Cpu(plan), _) => {
-                let tensors = plan.run(&choice.symbols, &on_host(&choice.plan.reads, inputs)?)?;
+                let inputs = on_host(&choice.plan.reads, inputs)?;
+                let tensors = sardonyx_cpu::with_threads(self.cpu_threads, || plan.run(&choice.symbols, &inputs))?;
                 let deliver = |(tensor, destination): (_, &&Destination)| match destination {
                     Destination::Into(buffer) => buffer.write(&tensor).map(|()| Data::Device(buffer.clone())),
                     Destination::Device => {

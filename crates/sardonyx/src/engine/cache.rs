@@ -1,10 +1,11 @@
 //! The plans that a session keeps. No lock here is held while anything is compiled, run or freed.
 
+use std::hash::BuildHasher;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, RwLock};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxBuildHasher, FxHashMap};
 use sardonyx_onnx::{Entry, Item};
 use smallvec::SmallVec;
 
@@ -23,8 +24,8 @@ const MOST_STARTS: usize = 32;
 #[derive(Default)]
 pub(super) struct Cache {
     stages: Mutex<FxHashMap<Entry, Arc<Stage>>>,
-    /// The newest comes first.
-    starts: RwLock<Vec<Arc<Start>>>,
+    /// The newest comes first. Each has its signature's hash beside it, so that a search need not visit it.
+    starts: RwLock<Vec<(u64, Arc<Start>)>>,
     clock: AtomicU64,
 }
 
@@ -52,7 +53,7 @@ impl<'a> Link<'a> {
 }
 
 /// The types and sizes of a run's inputs, and which outputs it wants.
-#[derive(PartialEq)]
+#[derive(PartialEq, Hash)]
 pub(super) struct Signature(SmallVec<[usize; 32]>);
 
 impl Signature {
@@ -88,14 +89,18 @@ impl Start {
 
 impl Cache {
     pub fn recall(&self, signature: &Signature) -> Option<Arc<Start>> {
-        self.starts.read().iter().find(|start| start.signature == *signature).cloned()
+        let (hash, starts) = (FxBuildHasher.hash_one(signature), self.starts.read());
+        starts
+            .iter()
+            .find(|(other, start)| *other == hash && start.signature == *signature)
+            .map(|(_, start)| start.clone())
     }
 
     pub fn remember(&self, start: Start) -> Arc<Start> {
         let start = Arc::new(start);
         let _oldest = {
             let mut starts = self.starts.write();
-            starts.insert(0, start.clone());
+            starts.insert(0, (FxBuildHasher.hash_one(&start.signature), start.clone()));
             (starts.len() > MOST_STARTS).then(|| starts.pop())
         };
         start
@@ -183,7 +188,7 @@ mod tests {
         let builder = Builder::new(Arc::default());
         builder.sizes().symbol(value);
         let segment = Segment { graph: builder.graph(&[]), probes: vec![], shapes: vec![], end: End::Return(vec![]) };
-        Arc::new(Plan::new(segment, Compiled::Nothing, &Backend::new(None, false)).unwrap())
+        Arc::new(Plan::new(segment, Compiled::Nothing, &Backend::new(None, &Default::default())).unwrap())
     }
 
     #[test]

@@ -79,11 +79,11 @@ fn layouts(inputs: &[Value]) -> Vec<Item<Layout<'_>>> {
 }
 
 impl Engine {
-    pub fn new(model: Model, gpu: Option<Gpu>, use_tf32: bool) -> Self {
+    pub fn new(model: Model, gpu: Option<Gpu>, options: &crate::Options) -> Self {
         let draws = AtomicU64::new(if model.is_seeded() { 0 } else { RandomState::new().hash_one(()) });
         Self {
             model,
-            backend: Backend::new(gpu, use_tf32),
+            backend: Backend::new(gpu, options),
             cache: Cache::default(),
             draws,
             has_foreseen: false.into(),
@@ -171,6 +171,7 @@ impl Engine {
                 return Ok(choice);
             }
         }
+        mark("TRACE");
         let segment = self.model.trace(link.entry, symbols, &|graph| plan::evaluate(graph, inputs))?;
         tracing::debug!(nodes = segment.graph.nodes.len(), ?symbols, "compiling a plan");
         let compiled = self.backend.compile(&segment.graph, &|| self.foresee(&segment))?;
