@@ -120,6 +120,11 @@ CASES = {
         {"x": ones(F16, 2, 8, 33, 21)},
         {"w": ones(F16, 72, 8, 1, 1), "v": ones(F16, 72)},
     ),
+    "norm over many pixels": Case(
+        "c = Conv(x, w) y = InstanceNormalization(c, v, v)",
+        {"x": ones(F16, 1, 8, 133, 121)},
+        {"w": ones(F16, 72, 8, 1, 1), "v": ones(F16, 72)},
+    ),
     "convolution by patches": conv(F16, (9, 24, 61, 67), (40, 24, 3, 3)),
     "convolution": conv(F16, (1, 64, 13, 11), (72, 64, 3, 3)),
     "convolution, tf32": conv(F32, (1, 32, 13, 11), (40, 32, 3, 3), tf32=True),

@@ -4,10 +4,21 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import onnx
-import onnxruntime
 import pytest
 
-from harness import CPU, F16, F32, Backend, assert_close, each_float, model, normal, spell, take_counters
+from harness import (
+    F16,
+    F32,
+    Backend,
+    assert_close,
+    each_float,
+    kernels,
+    model,
+    normal,
+    oracle,
+    spell,
+    take_counters,
+)
 
 
 @dataclass(frozen=True)
@@ -37,22 +48,18 @@ class Case:
         feeds = {"x": x} | ({"w": w} if self.weights_vary else {})
         session = backend.open(self.model(w.astype(dtype), b.astype(dtype)), **options)
         [got] = session.run(None, {name: array.astype(dtype) for name, array in feeds.items()})
-        [want] = reference(self.model(w, b), feeds)
+        [want] = oracle(self.model(w, b)).run(None, feeds)
         assert np.abs(want).max() < 256, "bfloat16 must hold the sums"
         assert_close(got, want.astype(dtype))
 
         # A few inputs that are not finite, which must reach their own windows and no others.
         x.flat[random.integers(0, x.size, 3)] = np.inf, -np.inf, np.nan
         [got] = session.run(None, {name: array.astype(dtype) for name, array in feeds.items()})
-        assert_close(got, reference(self.model(w, b), feeds)[0].astype(dtype))
+        assert_close(got, oracle(self.model(w, b)).run(None, feeds)[0].astype(dtype))
 
 
 def integers(random: np.random.Generator, *shape: int) -> np.ndarray:
     return random.integers(-1, 2, shape).astype(F32)
-
-
-def reference(made: onnx.ModelProto, feeds: dict[str, np.ndarray]) -> list[np.ndarray]:
-    return list(onnxruntime.InferenceSession(made.SerializeToString(), providers=[CPU]).run(None, feeds))
 
 
 def transposed(x: tuple[int, ...], w: tuple[int, ...], **attributes: object) -> Case:
@@ -85,6 +92,8 @@ CASES = {
     "groups": Case((2, 16, 7, 7), (32, 4, 3, 3), {"group": 4, "pads": [1, 1, 1, 1]}),
     "wide groups": Case((2, 48, 7, 7), (96, 16, 3, 3), {"group": 3, "pads": [1, 1, 1, 1]}),
     "wide pointwise groups": Case((1, 128, 5, 9), (96, 64, 1, 1), {"group": 2}),
+    "groups of part of a panel": Case((2, 96, 37), (32, 48, 9), {"group": 2, "pads": [4, 4]}),
+    "one long filter": Case((2, 1, 300), (1, 1, 61), {"strides": [2], "pads": [3, 0]}),
     "many pixels": Case((1, 8, 45, 40), (40, 8, 2, 2)),
     "patches of few channels": Case((5, 8, 47, 53), (40, 8, 3, 3), {"pads": [1, 2, 0, 1]}),
     "patches of few filters": Case((5, 40, 47, 51), (6, 40, 2, 3), {"strides": [2, 1], "dilations": [2, 3]}),
@@ -105,6 +114,8 @@ CASES = {
 LARGE = {
     "3x3": Case((9, 64, 61, 67), (128, 64, 3, 3), {"pads": [1, 1, 1, 1]}),
     "groups": Case((9, 128, 31, 37), (192, 64, 3, 3), {"group": 2}),
+    "narrow groups": Case((9, 64, 61, 67), (64, 8, 3, 3), {"group": 8, "pads": [1, 1, 1, 1]}),
+    "long filters": Case((9, 2, 70_001), (4, 2, 29), {"strides": [5]}),
     "thin": Case((9, 24, 61, 67), (72, 24, 1, 1)),
     "deep": Case((1, 256, 7, 7), (256, 256, 3, 3), {"pads": [1, 1, 1, 1]}),
     "stem": Case((4, 3, 200, 210), (64, 3, 7, 7), {"pads": [3, 3, 3, 3], "strides": [2, 2]}),
@@ -154,7 +165,7 @@ def test_a_network_of_any_image_size(backend: Backend, random: np.random.Generat
     session = backend.open(made)
     for shape in (2, 3, 12, 10), (3, 3, 16, 14):
         feeds = {"x": integers(random, *shape)}
-        assert_close(session.run(None, feeds)[0], reference(made, feeds)[0], rtol=1e-5, atol=1e-5)
+        assert_close(session.run(None, feeds)[0], oracle(made).run(None, feeds)[0], rtol=1e-5, atol=1e-5)
 
 
 @pytest.mark.on("emulator")
@@ -196,25 +207,59 @@ def test_layout_is_carried(backend: Backend, random: np.random.Generator, nodes:
         twice=np.array([1, 1, 2, 2], F32),
     )
     feeds = {"x": integers(random, *shape)}
-    assert_close(backend.open(made).run(None, feeds)[0], reference(made, feeds)[0], rtol=1e-4, atol=1e-4)
+    assert_close(backend.open(made).run(None, feeds)[0], oracle(made).run(None, feeds)[0], rtol=1e-4, atol=1e-4)
 
 
-@pytest.mark.parametrize(("channels", "groups"), [(3, 3), (70, 7), (72, 72)])
-def test_a_norm_far_from_zero(backend: Backend, random: np.random.Generator, channels: int, groups: int) -> None:
+def test_tokens_that_become_a_pyramid_of_images(backend: Backend, random: np.random.Generator) -> None:
+    made = model(
+        "(float[n, h, w, 8] x) => (float[n, 4, ?, ?] y)",
+        "flat = Reshape(x, rows) tokens = MatMul(flat, mix) t = Transpose<perm = [0, 2, 1]>(tokens)",
+        "sides = Shape<start = 1, end = 3>(x) sizes = Concat<axis = 0>(lead, sides) images = Reshape(t, sizes)",
+        'a = Resize<mode = "linear">(images, , twice) less = Neg(images) b = Resize<mode = "linear">(less, , twice)',
+        "c = Resize(images, , twice) joined = Concat<axis = 1>(a, c, b) y = Conv(joined, last)",
+        opset=22,
+        rows=[0, -1, 8],
+        lead=[0, 8],
+        mix=integers(random, 8, 8),
+        last=integers(random, 4, 24, 1, 1),
+        twice=np.array([1, 1, 2, 2], F32),
+    )
+    assert any(name.startswith("parts") for name in kernels(made, n=2, h=5, w=7))
+    for shape in (2, 5, 7, 8), (1, 9, 4, 8):
+        feeds = {"x": integers(random, *shape)}
+        assert_close(backend.open(made).run(None, feeds)[0], oracle(made).run(None, feeds)[0], atol=1e-5)
+
+
+@pytest.mark.parametrize("side", [7, 41, 170])
+@pytest.mark.parametrize(("channels", "groups"), [(3, 3), (70, 7), (72, 72), (120, 12)])
+def test_a_norm_far_from_zero(
+    backend: Backend, random: np.random.Generator, channels: int, groups: int, side: int
+) -> None:
     made = model(
         f"(float[n, h, w, {channels}] x) => (float[n, {channels}, h, w] y)",
         f"c = Transpose<perm = [0, 3, 1, 2]>(x) y = GroupNormalization<num_groups = {groups}>(c, v, v)",
         v=np.ones(channels, F32),
     )
     session = backend.open(made)
-    # The second image has fewer pixels than its plan has pieces.
-    for height, width in (41, 37), (2, 2):
+    # The last image has fewer pixels than its plan has pieces.
+    for height, width in (side, side - 4), (2, 2):
         x = normal(random, F32, 2, channels, height, width) + 1000
         x[0, 0, 0, 0] = 0
         rows = x.astype(np.float64).reshape(2, groups, -1)
         want = (rows - rows.mean(2, keepdims=True)) / np.sqrt(rows.var(2, keepdims=True) + 1e-5) + 1
         [got] = session.run(None, {"x": np.moveaxis(x, 1, -1)})
         assert_close(got, want.reshape(x.shape).astype(F32), rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.on("cpu")
+@pytest.mark.parametrize(("side", "expected"), [(32, ["standardize"]), (512, ["moments", "rows", "map"])])
+def test_a_norm_reads_memory_once_if_it_can_and_else_twice(side: int, expected: list[str]) -> None:
+    made = model(
+        f"(float16[2, {side}, {side}, 320] x) => (float16[?, ?, ?, ?] y)",
+        "y = com.microsoft.GroupNorm<groups = 32, activation = 1>(x, v, v)",
+        v=np.full(320, 2, F32),
+    )
+    assert [name.split("_")[0] for name in kernels(made)] == expected
 
 
 def random_case(random: np.random.Generator) -> Case:

@@ -11,10 +11,12 @@
 struct StepTile {
   i64 step;
   int layer, top, first_unit;
-  bool is_reversed;
+
+  INLINE bool is_reversed() const { return step & 1; }
 };
 
-// Multiplies a tile on any GPU's tensor cores. `Product` is an `MmaProduct`.
+// Multiplies a tile on any GPU's tensor cores, for the first `kThreads` threads to finish. `Product` is an
+// `MmaProduct`.
 template <class Product, int Rows, int Units>
 struct MmaSteps {
   static constexpr int kRows = Rows, kUnits = Units, kThreads = Product::threads;
@@ -39,7 +41,7 @@ struct MmaSteps {
     const auto weights = [&](u32 row) {
       return cell.all.weight_row(at.layer, row / Units, at.first_unit + row % Units);
     };
-    const int end = at.is_reversed ? product.k : 0;
+    const int end = at.is_reversed() ? product.k : 0;
     product.sum_tile(Operand<decltype(states)>{states, end}, Operand<decltype(weights)>{weights, end}, at.top, 0, wait,
                      started);
   }
@@ -66,15 +68,16 @@ INLINE void start_tiles(const Layers& all, f32* hidden, u64* counters, i64 bands
   }
 }
 
-template <class Layers, class Steps, bool Serpentine>
+template <class Layers, class Steps>
 struct TiledCell {
   static constexpr int kRows = Steps::kRows, kUnits = Steps::kUnits, kThreads = Steps::kThreads;
   static constexpr int kStates = Layers::kStates, kProducts = Layers::kProducts, kHidden = Layers::kHidden;
   static constexpr int kPitch = Layers::kPitch, kAcross = (kHidden - 1) / kUnits + 1;
-  static constexpr int kRounds = (kRows * kUnits - 1) / kThreads + 1, kAhead = kRounds <= 8 ? kRounds
-                                                                               : kRows * kUnits * kProducts > 128 * 128
-                                                                                   ? 4
-                                                                                   : 8;
+  // How many rounds a thread loads for at once. The sums of the largest tiles leave it few registers.
+  static constexpr int kRounds = (kRows * kUnits - 1) / kThreads + 1;
+  static constexpr int kMostAhead = kRows * kUnits * kProducts > 64 * kThreads ? 4 : 8;
+  static constexpr int kAhead = kRounds < kMostAhead ? kRounds : kMostAhead;
+  static_assert(kThreads % kUnits == 0);
 
   const Layers all;
   // Steps take turns at two copies of the hidden state `[layers, batch, kPitch]`.
@@ -133,10 +136,10 @@ struct TiledCell {
       }
     };
 
-    steps.multiply(*this, {step, layer, top, first_unit, Serpentine && step & 1}, wait, [&] { start(0); });
+    steps.multiply(*this, {step, layer, top, first_unit}, wait, [&] { start(0); });
     const u64 next = threadIdx.x == 0 ? atomicAdd(counters, u64(1)) : 0;
 #pragma unroll 1
-    for (int round = 0; round < kRounds; round += kAhead) {
+    for (int round = 0; round < kRounds && threadIdx.x < kThreads; round += kAhead) {
       if (round > 0) start(round);
 #pragma unroll
       for (int i = 0; i < kAhead; ++i) {

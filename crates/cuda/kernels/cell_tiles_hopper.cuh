@@ -7,7 +7,7 @@
 // and the layer of the hidden state, or the layer and the product of the weights.
 template <class Product, int Stages, int Units>
 struct HopperSteps {
-  static constexpr int kRows = Product::rows, kUnits = Units, kThreads = Product::readers + 32;
+  static constexpr int kRows = Product::rows, kUnits = Units, kThreads = Product::readers;
   static constexpr int kColumns = Product::width, kSumsPitch = kColumns + 8;
   static_assert(Product::slabs == 1 && kRows * kSumsPitch * sizeof(f32) <= sizeof(Product::Shared::stages));
 
@@ -33,14 +33,16 @@ struct HopperSteps {
     auto& shared = product.shared;
     const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0), lane = threadIdx.x % 32, early = min(Stages, product.steps);
     const bool is_loading = warp == Product::readers / 32;
-    const auto term = [&](int panel) { return (at.is_reversed ? product.steps - 1 - panel : panel) * Product::depth; };
+    const auto term = [&](int panel) {
+      return (at.is_reversed() ? product.steps - 1 - panel : panel) * Product::depth;
+    };
     const auto load_weights = [&](int stage, int panel) {
       shared.loaded[stage].arrive_expecting(sizeof(typename Product::Operands));
-      load_tile(shared.stages[stage][0].b, weights, shared.loaded[stage], term(panel), at.first_unit,
+      load_tile(shared.stages[stage].b[0], weights, shared.loaded[stage], term(panel), at.first_unit,
                 at.layer * Cell::kProducts);
     };
     const auto load_states = [&](int stage, int panel) {
-      load_tile(shared.stages[stage][0].a, states, shared.loaded[stage], term(panel), at.top,
+      load_tile(shared.stages[stage].a, states, shared.loaded[stage], term(panel), at.top,
                 (at.step & 1) * cell.all.layers + at.layer);
     };
     if (is_loading && elect_lane()) {
@@ -61,7 +63,6 @@ struct HopperSteps {
       }
       __syncwarp();
       cursor.skip(product.steps);
-      started();
     } else {
       started();
       typename Product::Sums own;

@@ -48,6 +48,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "compact.cuh",
     "extreme.cuh",
     "moments.cuh",
+    "moments_hopper.cuh",
     "scan.cuh",
     "scatter.cuh",
     "sort.cuh",

@@ -80,6 +80,9 @@ pub struct Conv {
 }
 
 impl Conv {
+    /// The product of rows with the transpose of the weights.
+    pub const PRODUCT: Self = Self { slides: Vec::new(), groups: Dim::ONE };
+
     /// Adds the operation. The operands' shapes must fit it and each other.
     pub fn apply<'g>(self, x: Expr<'g>, weights: Expr<'g>) -> Expr<'g> {
         let counts = self.slides.iter().zip(1..).map(|(slide, axis)| slide.count(x.dim(axis)));
@@ -90,11 +93,22 @@ impl Conv {
 
     /// The view `[batch, windows.., channels, taps..]` of the padded input.
     pub fn windows<'g>(&self, x: Expr<'g>) -> Expr<'g> {
-        let axes = || self.slides.iter().zip(1..);
+        self.windows_from(x, 1)
+    }
+
+    /// The same for an input whose spatial axes start at `first`.
+    pub fn windows_from<'g>(&self, x: Expr<'g>, first: usize) -> Expr<'g> {
+        let axes = || self.slides.iter().zip(first..);
         let padded = axes().fold(x, |padded, (slide, axis)| padded.pad(axis, slide.before, slide.after, 0.0));
         axes().fold(padded, |windows, (slide, axis)| {
             windows.sliding(axis, slide.count(x.dim(axis)), slide.stride, slide.taps, slide.dilation)
         })
+    }
+
+    /// The same as `[batch, windows.., taps.., channels]`, which is the order of a filter's weights.
+    pub fn windows_by_tap<'g>(&self, x: Expr<'g>) -> Expr<'g> {
+        let rank = self.slides.len();
+        self.windows(x).transpose(&Vec::from_iter((0..=rank).chain(rank + 2..2 * rank + 2).chain([rank + 1])))
     }
 
     pub(crate) fn decompose<'g>(&self, x: Expr<'g>, weights: Expr<'g>) -> Expr<'g> {
@@ -102,12 +116,11 @@ impl Conv {
             return self.decompose(x.cast(DType::I32), weights.cast(DType::I32));
         }
         let (rank, groups) = (self.slides.len(), self.groups);
-        let windows = self.windows(x);
+        let windows = self.windows_by_tap(x);
         let (pixels, filters) = (&windows.shape()[..=rank], weights.dim(0).div_floor(groups));
         let (rows, taps) = (Dim::product(pixels), Dim::product(&weights.shape()[1..=rank]));
         let depth = weights.dim(rank + 1);
-        let order: Vec<usize> = (0..=rank).chain(rank + 2..2 * rank + 2).chain([rank + 1]).collect();
-        let windows = windows.transpose(&order).reshape(&[rows, taps, groups, depth]).transpose(&[2, 0, 1, 3]);
+        let windows = windows.reshape(&[rows, taps, groups, depth]).transpose(&[2, 0, 1, 3]);
         let weights = weights.reshape(&[groups, filters, taps * depth]).transposed();
         let products = windows.reshape(&[groups, rows, taps * depth]).matmul(weights);
         products.swap_axes(0, 1).reshape(&[pixels, &[groups * filters]].concat())

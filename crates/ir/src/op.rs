@@ -92,6 +92,11 @@ pub enum Op {
     /// the float32 `[3, batch, channels, pieces]`: each piece's count, sum, and sum of squares around its own mean.
     /// Only the GPU's rewrites make it.
     Moments,
+    /// For the same floats and a float32 constant epsilon, the float32 `(x - mean) / sqrt(variance + epsilon)`, over all
+    /// pixels of each `group` of neighbouring channels. Only the GPU's rewrites make it.
+    Standardize {
+        group: usize,
+    },
     /// See [`crate::Expr::choose`]. Its logits are finite.
     Choose,
 }

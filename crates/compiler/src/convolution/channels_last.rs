@@ -9,14 +9,21 @@ use sardonyx_ir::{Binary, Dim, Expr, Graph, Node, Op, Result, Value};
 
 use super::layout::{Layout, inverse};
 use super::moments::{Sum, row_start};
+use super::norms::Norm;
 
 /// A reduction over more pixels than this is shared between blocks, in pieces of about the second number.
 const MANY_PIXELS: i64 = 1024;
 const PIECE: i64 = 256;
 
-/// Sums over pixels become [`Op::Moments`] if the back end `has_moments`.
-pub(crate) fn carry(graph: &Graph, has_moments: bool) -> Result<Graph> {
+#[derive(Clone, Copy)]
+pub(crate) struct Gpu {
+    pub is_hopper: bool,
+}
+
+/// On a GPU, sums over pixels become [`Op::Moments`], and whole norms [`Op::Standardize`].
+pub(crate) fn carry(graph: &Graph, gpu: Option<Gpu>) -> Result<Graph> {
     let normalized = Sum::normalized(graph);
+    let norms = if gpu.is_some() && !normalized.is_empty() { Norm::all(graph)? } else { Default::default() };
     let mut layouts: Vec<Option<Layout>> = Vec::with_capacity(graph.nodes.len());
     // Each value that has a layout, as it lies.
     let mut lying: Vec<Option<Value>> = Vec::with_capacity(graph.nodes.len());
@@ -31,7 +38,7 @@ pub(crate) fn carry(graph: &Graph, has_moments: bool) -> Result<Graph> {
         let source = node.inputs.first().and_then(|&input| Some((input, layouts[input.0].as_ref()?)));
         if let (Op::Reduce(op), Some((input, layout))) = (&node.op, source) {
             let columns = graph[input].columns();
-            let by_moments = Sum::of(graph, value).filter(|_| has_moments).and_then(|sum| {
+            let by_moments = Sum::of(graph, value).filter(|_| gpu.is_some()).and_then(|sum| {
                 let (layout, is_normalized) = (layouts[sum.x.0].as_ref()?, normalized.contains(&graph.storage(sum.x)));
                 sum.by_moments(arranged(sum.x, layout), layout, columns, is_normalized, new)
             });
@@ -49,7 +56,9 @@ pub(crate) fn carry(graph: &Graph, has_moments: bool) -> Result<Graph> {
             let inputs: Vec<Expr> = node.inputs.iter().map(own).collect();
             builder.add(op, &inputs, node.dtype, &layout.stored_shape())
         };
+        let at_once = |norm: &Norm| norm.at_once(arranged(norm.x, layout), layout, gpu?.is_hopper);
         let result = match (&node.op, source) {
+            _ if let Some(standardized) = norms.get(&value).and_then(at_once) => standardized,
             (Op::Reshape, Some((input, from))) => arranged(input, from).reshape(&layout.stored_shape()),
             (Op::Concat { axis }, _) => computed(Op::Concat { axis: inverse(&layout.order)[*axis] }),
             (Op::Gather { axis }, _) => computed(Op::Gather { axis: inverse(&layout.order)[*axis] }),
@@ -70,6 +79,15 @@ pub(super) fn shows_channels_first(node: &Node) -> bool {
     map.len() == 4 && node.shape.len() == 4 && map.iter().zip([0, 2, 3, 1]).all(follows)
 }
 
+/// The layout of images `[batch, channels, height, width]` that a reshape makes of transposed tokens.
+fn of_tokens(graph: &Graph, images: &Node) -> Option<Layout> {
+    let tokens = &graph[images.inputs[0]];
+    let Op::Reindex(map) = &tokens.op else { return None };
+    let splits_pixels = (tokens.shape.len(), images.shape.len()) == (3, 4) && tokens.shape[..2] == images.shape[..2];
+    let layout = Layout::plain(&graph[tokens.inputs[0]].shape).viewed(map, &tokens.shape)?;
+    (splits_pixels && layout.order == [0, 2, 1]).then(|| layout.reshaped(&images.shape))?
+}
+
 /// The layout that `value` inherits from a convolution, if any.
 fn layout_of(graph: &Graph, value: Value, layouts: &[Option<Layout>]) -> Option<Layout> {
     let node = &graph[value];
@@ -83,6 +101,7 @@ fn layout_of(graph: &Graph, value: Value, layouts: &[Option<Layout>]) -> Option<
             Layout::plain(&graph[node.inputs[0]].shape).viewed(map, &node.shape)
         }
         Op::Reindex(map) => whole()?.viewed(map, &node.shape),
+        Op::Reshape if inherited.is_none() => of_tokens(graph, node),
         Op::Reshape => inherited.map(|(_, layout)| layout.reshaped(&node.shape).unwrap_or(Layout::plain(&node.shape))),
         Op::Concat { .. } | Op::Gather { .. } => Some(Layout { shape: node.shape.clone(), ..whole()? }),
         op if op.is_elementwise() => inherited.map(|(_, layout)| layout.clone()),

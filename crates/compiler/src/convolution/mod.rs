@@ -3,17 +3,18 @@
 pub(crate) mod channels_last;
 mod layout;
 pub(crate) mod moments;
+pub(crate) mod norms;
 mod planes;
 pub(crate) mod quantized;
 
 use sardonyx_ir::{Conv, DType, Dim, Expr, Graph, Op, Result, Slide};
 
-use crate::{Folder, VECTOR_BYTES};
+use crate::{Folder, PANEL_BYTES, VECTOR_BYTES};
 
 /// Packed weights are followed by zeros up to a multiple of this many filters, so that whole bands of them can be read.
 const FILTER_BAND: usize = 32;
 
-/// Up to this many channels leave most of a tensor core's step empty.
+/// Up to this many channels or filters leave most of a tensor core's step empty.
 const NARROW: usize = 4;
 
 /// Sums of at most this many terms are not worth a tensor core if their channels are narrow or would need padding.
@@ -25,6 +26,9 @@ const MOST_STEM_STRIDE: i64 = 4;
 
 /// Groups run on tensor cores if their channels and their filters are multiples of this.
 const WIDE_GROUP: i64 = 16;
+
+/// A sum over this many taps is long.
+const MANY_TAPS: i64 = 9;
 
 /// The kernels count pixels, taps and channels in 32 bits.
 const MOST_SIZE: i64 = 1 << 28;
@@ -48,9 +52,12 @@ pub fn is_direct(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
     let (depth, terms) = (weights[weights.len() - 1], Dim::product(&weights[1..]));
     let needs_padding = (depth * dtype.bytes(1)).mod_floor(VECTOR_BYTES) != Dim::ZERO;
     let is_short = (at_most(depth, NARROW) || needs_padding) && at_most(terms, SHORT_SUM);
+    let is_thin = at_most(depth, NARROW) && at_most(weights[0], NARROW);
     let is_wide = |size: Dim| size.as_constant().is_some_and(|size| size % WIDE_GROUP == 0);
     let has_wide_groups = is_wide(depth) && is_wide(weights[0].div_floor(conv.groups));
-    dtype.is_float() && !is_stem(conv, dtype, weights) && (is_short || conv.groups != Dim::ONE && !has_wide_groups)
+    dtype.is_float()
+        && !is_stem(conv, dtype, weights)
+        && (is_short || is_thin || conv.groups != Dim::ONE && !has_wide_groups)
 }
 
 /// Whether a convolution is one of an image with few channels, which tensor cores take from patches of it as it lies.
@@ -69,12 +76,12 @@ pub fn is_stem(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
 }
 
 /// The graph with channels last around its convolutions. Those that no kernel covers are spelled out.
-pub(crate) fn prepare(graph: Graph, folder: &Folder) -> Result<Graph> {
+pub(crate) fn prepare(graph: Graph, folder: &Folder, is_hopper: bool) -> Result<Graph> {
     if !graph.nodes.iter().any(|node| matches!(node.op, Op::Conv(_)) || channels_last::shows_channels_first(node)) {
         return Ok(graph);
     }
     tune_sizes(&graph);
-    let graph = channels_last::carry(&planes::spell_out(graph)?, true)?;
+    let graph = channels_last::carry(&planes::spell_out(graph)?, Some(channels_last::Gpu { is_hopper }))?;
     graph.rewrite(|builder, value, new| {
         let node = &graph[value];
         let Op::Conv(conv) = &node.op else { return Ok(None) };
@@ -85,6 +92,7 @@ pub(crate) fn prepare(graph: Graph, folder: &Folder) -> Result<Graph> {
         }
         let (conv, x, weights) = match is_direct(conv, x.dtype(), &weights.shape()) {
             true => (conv.clone(), x, weights),
+            false if conv.groups != Dim::ONE => with_whole_panels(conv, x, weights, is_hopper),
             false => for_tensor_cores(conv, x, weights),
         };
         let weights = pack(&conv, weights, folder)?;
@@ -134,6 +142,21 @@ fn has_kernel(conv: &Conv, x: Expr, weights: Expr, result: &[Dim]) -> bool {
         && weights.count().as_constant().is_some()
         && x.builder.sizes().less(Dim::product(result), MOST_RESULTS)
         && counts.all(|count| x.builder.sizes().less(count, MOST_SIZE))
+}
+
+/// Hopper's kernel takes groups whose channels are whole panels. A long sum repays a pass that fills them with zeros.
+fn with_whole_panels<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>, is_hopper: bool) -> (Conv, Expr<'g>, Expr<'g>) {
+    let last = x.rank() - 1;
+    let depth = x.builder.sizes().fix(weights.dim(last)) as usize;
+    let surplus = depth.next_multiple_of(PANEL_BYTES / x.dtype().bytes(1)) - depth;
+    let is_long = Dim::product(&weights.shape()[1..last]).as_constant().is_some_and(|taps| taps >= MANY_TAPS);
+    if !is_hopper || !is_long || surplus == 0 || 2 * surplus > depth {
+        return (conv.clone(), x, weights);
+    }
+    let pixels = &x.shape()[..last];
+    let groups = x.reshape(&[pixels, &[conv.groups, depth.into()]].concat()).pad(last + 1, 0, surplus, 0.0);
+    let x = groups.reshape(&[pixels, &[conv.groups * (depth + surplus)]].concat());
+    (conv.clone(), x, weights.pad(last, 0, surplus, 0.0))
 }
 
 fn for_tensor_cores<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> (Conv, Expr<'g>, Expr<'g>) {

@@ -60,20 +60,14 @@ impl Sum {
         new: &[Expr<'g>],
     ) -> Option<Expr<'g>> {
         let (sizes, shape, cut) = (stored.builder.sizes(), stored.shape(), row_start(&layout.shape, columns)?);
-        let wide: Vec<usize> = (0..shape.len()).filter(|&place| shape[place] != Dim::ONE).collect();
-        let is_summed = |place: &usize| layout.order[*place] >= cut;
-        let (images, rest) = wide.split_at(wide.iter().position(is_summed)?);
-        let (pixels, channels) = rest.split_at(rest.iter().position(|place| !is_summed(place))?);
-        let counts =
-            [images, pixels, channels].map(|places| places.iter().fold(Dim::ONE, |n, &place| n * shape[place]));
+        let Images { x, pixels, group, .. } = Images::of(stored, layout, cut)?;
+        let counts = x.shape();
         let (batch, length, depth) = (sizes.usual(counts[0])?, sizes.usual(counts[1])?, counts[2].as_constant()?);
         let few = if counts[1].as_constant().is_some() { FEW_PIXELS } else { FEW_VARYING_PIXELS };
         let is_small = length <= few && batch.saturating_mul(length * depth) <= FEW_ELEMENTS;
-        let is_countable = || [counts[0] * counts[2], counts[1]].iter().all(|&count| sizes.less(count, MOST_SIZE));
-        let x = before_widening(stored).reshape(&counts);
         // A pool's windows would have to be stored.
-        let is_windows = x.before_reshapes().node().op.is_view() || channels.iter().any(is_summed);
-        if stored.dtype() != DType::F32 || (is_small || is_windows) && !is_normalized || !is_countable() {
+        let is_windows = x.before_reshapes().node().op.is_view() || group != Dim::ONE;
+        if (is_small || is_windows) && !is_normalized || !are_countable(x) {
             return None;
         }
 
@@ -95,6 +89,40 @@ impl Sum {
         let offset = sum / count.max(1.0) - centre.reshape(&[sum.dim(0), Dim::ONE]);
         Some((squares + count * offset * offset).sum(&[1]))
     }
+}
+
+/// A value whose summed pixels lie together before some channels.
+pub(super) struct Images<'g> {
+    /// As `[batch, pixels, channels]`, in the type that it was widened from.
+    pub x: Expr<'g>,
+    /// The places of the pixels' axes in the layout.
+    pixels: Vec<usize>,
+    /// How many channels are summed together, and whether they are neighbours.
+    pub group: Dim,
+    pub is_grouped: bool,
+}
+
+impl<'g> Images<'g> {
+    /// For a float32 value as it is `stored`, if the axes of the layout's shape from `cut` on are summed.
+    pub fn of(stored: Expr<'g>, layout: &Layout, cut: usize) -> Option<Self> {
+        let shape = stored.shape();
+        let wide: Vec<usize> = (0..shape.len()).filter(|&place| shape[place] != Dim::ONE).collect();
+        let is_summed = |place: &usize| layout.order[*place] >= cut;
+        let (images, rest) = wide.split_at(wide.iter().position(is_summed)?);
+        let (pixels, channels) = rest.split_at(rest.iter().position(|place| !is_summed(place))?);
+        let count = |places: &[usize]| places.iter().fold(Dim::ONE, |n, &place| n * shape[place]);
+        (stored.dtype() == DType::F32).then(|| Self {
+            x: before_widening(stored).reshape(&[images, pixels, channels].map(count)),
+            pixels: pixels.to_vec(),
+            group: count(&Vec::from_iter(channels.iter().copied().filter(is_summed))),
+            is_grouped: channels.iter().map(is_summed).is_sorted(),
+        })
+    }
+}
+
+/// Whether the kernels can count the rows and the pixels of `[batch, pixels, channels]` in 32 bits.
+pub(super) fn are_countable(x: Expr) -> bool {
+    [x.dim(0) * x.dim(2), x.dim(1)].iter().all(|&count| x.builder.sizes().less(count, MOST_SIZE))
 }
 
 /// The first of the last axes that make a row of `columns`.

@@ -1,17 +1,16 @@
 //! Depthwise convolutions of images that arrive channels first. As sums of shifted views they fuse with their neighbours
 //! and read each plane where it lies, where the convolution's kernel would need a transpose before it and one after.
 
-use sardonyx_ir::index::unflatten;
 use sardonyx_ir::{Conv, DType, Dim, Expr, Graph, Node, Op, Result, Value};
 
 use crate::Strided;
 
-/// Each tap is a line of the generated kernel.
-const MOST_TAPS: i64 = 49;
+/// With more, the convolution's kernel repays its transposes.
+const MOST_TAPS: i64 = 9;
 
 /// The graph with those convolutions spelled out.
 pub(super) fn spell_out(graph: Graph) -> Result<Graph> {
-    if std::env::var("NO_PLANES").is_ok() || !graph.nodes.iter().any(|node| is_short_depthwise(&graph, node)) {
+    if !graph.nodes.iter().any(|node| is_short_depthwise(&graph, node)) {
         return Ok(graph);
     }
     // For each value that is computed in the order of the model's inputs, the stride of its neighbours in that order.
@@ -39,11 +38,11 @@ pub(super) fn spell_out(graph: Graph) -> Result<Graph> {
     })
 }
 
-/// Whether the node is a convolution of floats with a few taps and a filter for each channel, along lines of windows.
+/// Whether the node is a convolution of floats with a few taps and a filter for each channel, along unstrided lines.
 fn is_short_depthwise(graph: &Graph, node: &Node) -> bool {
     let Op::Conv(conv) = &node.op else { return false };
     let (weights, rank) = (&graph[node.inputs[1]].shape, conv.slides.len());
-    let has_lines = rank > 0 && graph[node.inputs[0]].shape[rank] != Dim::ONE;
+    let has_lines = rank > 0 && graph[node.inputs[0]].shape[rank] != Dim::ONE && conv.slides[rank - 1].stride == 1;
     let is_short = Dim::product(&weights[1..]).as_constant().is_some_and(|taps| (1..=MOST_TAPS).contains(&taps));
     has_lines
         && is_short
@@ -53,18 +52,9 @@ fn is_short_depthwise(graph: &Graph, node: &Node) -> bool {
 }
 
 fn sum_of_taps<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> Expr<'g> {
-    let (rank, filters) = (conv.slides.len(), weights.dim(0));
-    let (planes, kernel) = (x.channels_first(), &weights.shape()[1..=rank]);
-    let axes = || conv.slides.iter().zip(2..);
-    let padded = axes().fold(planes, |padded, (slide, axis)| padded.pad(axis, slide.before, slide.after, 0.0));
-    let taps = x.builder.sizes().fix(Dim::product(kernel));
-    let term = |tap: i64| {
-        let shifted =
-            axes().zip(unflatten(tap.into(), kernel, Dim::div_floor)).fold(padded, |x, ((slide, axis), at)| {
-                x.slice_by(axis, at * slide.dilation, slide.count(planes.dim(axis)), slide.stride)
-            });
-        let factors = weights.reshape(&[filters, taps.into()]).slice(1, tap, 1);
-        shifted.widen() * factors.reshape(&[&[Dim::ONE, filters], &vec![Dim::ONE; rank][..]].concat()).widen()
-    };
-    (1..taps).fold(term(0), |sum, tap| sum + term(tap)).cast(x.dtype()).channels_last()
+    let (rank, windows) = (conv.slides.len(), conv.windows_from(x.channels_first(), 2));
+    let factors = weights.reshape(&[&[weights.dim(0)], &vec![Dim::ONE; rank][..], &weights.shape()[1..=rank]].concat());
+    let terms = windows.taps(rank).into_iter().zip(factors.taps(rank));
+    let sum = terms.map(|(plane, factor)| plane.widen() * factor.widen()).reduce(|sum, term| sum + term);
+    sum.expect("a short convolution has taps").cast(x.dtype()).channels_last()
 }

@@ -23,6 +23,7 @@ pub(crate) fn opaque(graph: &Graph, value: Value) -> Option<Opaque> {
     let node = &graph[value];
     match node.op {
         Op::Conv(ref op) => Some(conv::opaque(graph, value, op)),
+        Op::Standardize { .. } => Some(conv::moments::opaque(graph, value)),
         Op::Cell(_) => Some(cell::opaque(graph, value)),
         Op::Extreme(_) => Some(extreme::opaque(graph, value)),
         Op::MatMul => Some(product::opaque(graph, value)),
@@ -46,6 +47,7 @@ pub(crate) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) -> Re
     match &node.op {
         Op::Conv(op) => conv::lower(lowering, group, anchor, op),
         Op::Cell(cell) => cell::lower(lowering, group, anchor, cell)?,
+        Op::Standardize { group: channels } => conv::moments::standardize(lowering, group, anchor, *channels),
         Op::Moments => conv::moments::lower(lowering, group, anchor),
         Op::Extreme(_) => extreme::lower(lowering, group, anchor),
         Op::MatMul => product::lower(lowering, group, anchor),

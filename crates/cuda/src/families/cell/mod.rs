@@ -19,9 +19,11 @@ pub(super) fn opaque(graph: &Graph, value: Value) -> Opaque {
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, cell: &Cell) -> Result<()> {
     let layers = &Layers::of(lowering.graph, anchor, cell, lowering.target)?;
     let target = lowering.target;
-    match tiles::Tile::choose(layers, target) {
+    let schedule = teams::Schedule::choose(layers, target);
+    let is_slow = std::env::var("CELL_TILES").map_or_else(|_| schedule.is_slow(layers, target), |on| on != "0");
+    match is_slow.then(|| tiles::Tile::choose(layers, target)).flatten() {
         Some(tile) => tile.launch(lowering, group, layers),
-        None => teams::Schedule::choose(layers, target).launch(lowering, group, layers),
+        None => schedule.launch(lowering, group, layers),
     }
     Ok(())
 }

@@ -22,10 +22,14 @@ const TILED_GAP: usize = 16;
 /// The least registers of a thread that hold anything but weights, and the most that hold weights.
 const WORKING_REGISTERS: usize = 80;
 const MOST_WEIGHT_REGISTERS: usize = 144;
+/// With fewer weights than this, teams are quicker than matrix products at any batch. With more, for this many turns.
+const FEW_WEIGHT_BYTES: usize = 256 << 10;
+const MOST_TURNS: usize = 2;
 /// Shared memory that every supported GPU has.
 const MOST_SHARED_BYTES: usize = 96 << 10;
 
 /// How a layer's work is shared out, as the parameters of the kernels' `Cell`.
+#[derive(Clone, Copy)]
 struct Team {
     blocks: usize,
     /// Whether the blocks lie all over the GPU, rather than in a cluster.
@@ -113,6 +117,15 @@ impl Schedule {
         // A grid's steps take longer than a cluster's, but more teams run at once.
         team.is_grid |= team.blocks == MOST_CLUSTERED && !fits(&team, sequences);
         Self { team, sequences, is_tiled }
+    }
+
+    /// Whether steps would be shorter as matrix products: if the teams take many turns, or load most of their weights
+    /// in every step.
+    pub fn is_slow(&self, all: &Layers, target: Target) -> bool {
+        let (Team { held, terms, .. }, jobs) = (self.team, all.batch.div_ceil(self.sequences) * all.layers);
+        let turns = if held < terms { 1 } else { MOST_TURNS };
+        all.dtype.bytes(all.products * all.hidden * all.hidden) >= FEW_WEIGHT_BYTES
+            && (4 * held < terms || all.graph.sizes.less(turns * self.team.at_once(target), jobs))
     }
 
     pub fn launch(self, lowering: &mut Lowering, group: &Group, all: &Layers) {

@@ -1,6 +1,6 @@
 //! Recurrent layers whose steps are matrix products, through `kernels/cell_tiles.cuh`.
 
-use sardonyx_compiler::Group;
+use sardonyx_compiler::{Group, PANEL_BYTES};
 use sardonyx_ir::{Cell, DType, Dim};
 
 use super::Layers;
@@ -14,7 +14,6 @@ const BATCH_CLASSES: [i64; 6] = [16, 32, 64, 128, 256, 1024];
 /// The kernel counts sequences in 32 bits.
 const MOST_BATCH: i64 = 1 << 28;
 
-const PANEL_BYTES: usize = 128;
 const START_THREADS: u32 = 512;
 const WARPS: usize = 8;
 const MOST_STAGES: usize = 8;
@@ -46,22 +45,20 @@ fn knob(name: &str) -> Option<usize> {
 }
 
 impl Tile {
-    /// The tile whose steps should be shortest, if teams would take longer.
+    /// The tile whose steps should be shortest, if the kernel can take these layers.
     pub fn choose(all: &Layers, target: Target) -> Option<Self> {
         let sizes = &all.graph.sizes;
-        let is_large = || sizes.less((1 << 26) / (all.layers * all.products * all.hidden * all.hidden), all.batch);
-        if all.dtype != DType::F32
-            || !knob("CELL_TILES").map_or_else(is_large, |on| on > 0)
-            || !sizes.less(all.batch, MOST_BATCH)
-        {
+        if all.dtype != DType::F32 || !sizes.less(all.batch, MOST_BATCH) {
             return None;
         }
-        let has_warpgroups = knob("CELL_TILES").map_or(target.is_hopper() && all.use_tf32, |kind| kind == 2);
+        let batch = all.batch.as_constant().unwrap_or_else(|| sizes.class(all.batch, &BATCH_CLASSES)) as usize;
+        // The copy engine is slow to fill rows past the end.
+        let has_warpgroups =
+            knob("CELL_TILES").map_or(target.is_hopper() && all.use_tf32 && batch >= GROUP_ROWS, |kind| kind == 2);
         let of = |rows, units| Self { rows, units, columns: units * all.products, has_warpgroups };
         if let (Some(rows), Some(units)) = (knob("CELL_ROWS"), knob("CELL_UNITS")) {
             return Some(of(rows, units));
         }
-        let batch = all.batch.as_constant().unwrap_or_else(|| sizes.class(all.batch, &BATCH_CLASSES)) as usize;
         let tiles = [16, 32, 64, 128].into_iter().flat_map(|rows| [4, 8, 16, 32, 64].map(|units| of(rows, units)));
         tiles.filter(|tile| tile.is_possible(all)).min_by_key(|tile| tile.nanoseconds(all, batch, target))
     }
@@ -101,11 +98,7 @@ impl Tile {
         } else {
             self.by_warps(&mut writer, all)
         };
-        let body = format!(
-            "{layers}TiledCell<Layers, {kind}, {}> cell{{{members}, {value}}};\n{}",
-            knob("CELL_SERPENT") != Some(0),
-            all.run(&mut writer)
-        );
+        let body = format!("{layers}TiledCell<Layers, {kind}> cell{{{members}, {value}}};\n{}", all.run(&mut writer));
         let geometry = Geometry::new(blocks.into(), threads as u32);
         writer.launch(
             "cell_tiles",

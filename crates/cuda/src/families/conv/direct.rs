@@ -11,9 +11,9 @@ const THREADS: usize = 128;
 /// A thread takes several windows only if that leaves this many threads for each multiprocessor.
 const BUSY_THREADS: usize = 512;
 
-/// How many windows a thread may take, and the most pixels of a line that it may hold for them.
+/// How many windows a thread may take, and the most inputs of a line that it may hold for them.
 const RUNS: [usize; 4] = [4, 5, 6, 7];
-const MOST_PIXELS: usize = 14;
+const MOST_INPUTS: usize = 56;
 
 /// The most taps of a line whose pixels a thread holds at a time.
 const MOST_HELD: usize = 8;
@@ -32,8 +32,6 @@ pub(super) fn launch(mut writer: Writer, anchor: Value, windows: &Windows, weigh
     }
     if is_depthwise {
         lanes = inputs;
-    } else if std::env::var("OLD_DIRECT").is_ok() {
-        inputs = 1;
     }
     let threads = windows.usual_count(graph) * (filters / lanes);
     let is_large = threads >= RUNS[0] * BUSY_THREADS * writer.lowering.target.multiprocessors as usize;
@@ -42,7 +40,7 @@ pub(super) fn launch(mut writer: Writer, anchor: Value, windows: &Windows, weigh
     // A long sum keeps a multiprocessor busy with fewer threads.
     let is_large =
         is_large || taps > MOST_HELD && threads >= BUSY_THREADS * writer.lowering.target.multiprocessors as usize;
-    let run = if is_large { run(windows, held) } else { 1 };
+    let run = if is_large { run(windows, held, inputs) } else { 1 };
 
     writer.include("conv_direct.cuh");
     writer.flops = node.count() * Dim::product(&shape[1..]) * 2;
@@ -65,9 +63,9 @@ pub(super) fn launch(mut writer: Writer, anchor: Value, windows: &Windows, weigh
 }
 
 /// The number of windows that divides a line with the least waste.
-fn run(windows: &Windows, held: usize) -> usize {
+fn run(windows: &Windows, held: usize, inputs: usize) -> usize {
     let (slide, line) = (windows.slides[windows.slides.len() - 1], windows.counts[windows.counts.len() - 1]);
     let pixels = |run: usize| (run - 1) * slide.stride as usize + held;
-    let runs = RUNS.into_iter().filter(|&run| slide.dilation == 1 && pixels(run) <= MOST_PIXELS);
+    let runs = RUNS.into_iter().filter(|&run| slide.dilation == 1 && pixels(run) * inputs.max(2) <= MOST_INPUTS);
     runs.min_by_key(|&run| line.as_constant().map_or(0, |line| (line as usize).next_multiple_of(run))).unwrap_or(1)
 }

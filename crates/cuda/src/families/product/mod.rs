@@ -8,7 +8,7 @@ mod patch;
 mod small;
 mod windows;
 
-use sardonyx_compiler::{FEW_ROWS, Group, Opaque, Strided, VECTOR_BYTES, is_stream_of_weights};
+use sardonyx_compiler::{FEW_ROWS, Group, Opaque, PANEL_BYTES, Strided, VECTOR_BYTES, is_stream_of_weights};
 use sardonyx_ir::{DType, Dim, Graph, Value};
 
 pub(super) use windows::lower_windows;
@@ -17,9 +17,6 @@ use super::conv::Windows;
 use crate::codegen::{Writer, stored_type};
 use crate::lower::Lowering;
 use crate::program::Target;
-
-/// The tiled kernels go through k in panels of this width.
-const PANEL_BYTES: usize = 128;
 
 /// Our kernels count rows, columns and tiles in 32 bits.
 const MOST_SIZE: i64 = 1 << 28;

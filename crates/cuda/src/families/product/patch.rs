@@ -52,9 +52,6 @@ impl Patch {
         if windows.is_stem {
             return Some([64, 32].map(patch).into_iter().find(fits).unwrap_or(patch(16)));
         }
-        if std::env::var("NO_PATCH").is_ok() {
-            return None;
-        }
         let is_narrow = 4 * words < PANEL_BYTES || work.n <= 32;
         let is_wide = graph.sizes.usual(windows.counts[outer.len()])? >= 3 * width as i64;
         let is_plain = work.group.is_none() && !work.is_exact && line.taps != Dim::ONE;
