@@ -9,6 +9,7 @@
 //   key_blocks  how many blocks take a query's tiles in turn, for few queries over many keys
 #pragma once
 #include "attention_softmax.cuh"
+#include "split_floats.cuh"
 
 // One operand of `mma`. True f32 is a TF32 part plus a remainder.
 template <class C, int N>
@@ -18,9 +19,7 @@ struct Fragment {
 
   __device__ __forceinline__ void set(int i, u32 word) {
     if constexpr (split) {
-      // Should this rounding lose a NaN, the remainder keeps it.
-      high[i] = (word + 0x1000) & ~0x1fffu;
-      low[i] = __float_as_uint(__uint_as_float(word) - __uint_as_float(high[i]));
+      split_float(word, high[i], low[i]);
     } else {
       high[i] = rounded ? round_to_tf32(__uint_as_float(word)) : word;
     }

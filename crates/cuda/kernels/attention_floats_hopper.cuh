@@ -17,6 +17,8 @@ struct FloatAttention {
   static constexpr int key_slices = (C::head_size + 7) / 8, supply_registers = 56;
   static_assert(keys % 32 == 0);
 
+  using Queries = float[panels][Feed::rows][32];
+
   // A row for each column of the values, in panels of 32 keys. Of each eight keys the even ones come first, so that a
   // thread's scores are the weights that `wgmma` wants from it.
   using Turned = uint4[keys / 32][32 * panels][8];
@@ -81,26 +83,67 @@ struct FloatAttention {
     });
   }
 
-  // sums (+)= left * right^T, where the right operand's panels have `Rows` rows. The corrections come first, while the
-  // sums are small: the tensor cores cut each sum that they round.
-  template <int Rows, int N, int Slices>
-  static __device__ __forceinline__ void multiply(float (&sums)[N], const SplitFloats (&left)[Slices],
-                                                  const void* right, const void* right_rests, bool accumulate) {
-    const u64 parts = tile_descriptor(right), rests = tile_descriptor(right_rests);
-    const auto offset = [](int slice) { return slice / 4 * Rows * 8 + slice % 4 * 2; };
-    begin_wgmma();
-    if constexpr (exact) {
-#pragma unroll
-      for (int i = 0; i < Slices; ++i) {
-        wgmma<f32>(sums, left[i].rests, parts + offset(i), accumulate || i > 0);
-        wgmma<f32>(sums, left[i].parts, rests + offset(i));
-      }
-    }
-#pragma unroll
-    for (int i = 0; i < Slices; ++i) wgmma<f32>(sums, left[i].parts, parts + offset(i), exact || accumulate || i > 0);
+  // How far a descriptor moves to a slice of a tile whose panels have `rows` rows.
+  static __device__ constexpr int offset(int slice, int rows) { return slice / 4 * rows * 8 + slice % 4 * 2; }
+
+  template <int N>
+  static __device__ __forceinline__ void finish(float (&sums)[N]) {
     commit_wgmma();
     wait_for_wgmma<0>();
     pin_registers(sums);
+  }
+
+  // sums = left * right^T, where the right operand's panels have `Rows` rows. The corrections come first, while the
+  // sums are small: the tensor cores cut each sum that they round.
+  template <int Rows, int N, int Slices>
+  static __device__ __forceinline__ void multiply_exactly(float (&sums)[N], const SplitFloats (&left)[Slices],
+                                                          u64 parts, u64 rests) {
+    begin_wgmma();
+#pragma unroll
+    for (int i = 0; i < Slices; ++i) {
+      wgmma<f32>(sums, left[i].rests, parts + offset(i, Rows), i > 0);
+      wgmma<f32>(sums, left[i].parts, rests + offset(i, Rows));
+    }
+#pragma unroll
+    for (int i = 0; i < Slices; ++i) wgmma<f32>(sums, left[i].parts, parts + offset(i, Rows));
+    finish(sums);
+  }
+
+  // The part of the scores that at most two panels give, from `First` on.
+  template <int First>
+  __device__ __forceinline__ void score_exactly(float (&scores)[keys / 2], const Queries& queries, int warp,
+                                                u32 stage) {
+    constexpr int slices = key_slices - 4 * First < 8 ? key_slices - 4 * First : 8;
+    SplitFloats left[slices];
+#pragma unroll
+    for (int i = 0; i < slices; ++i) {
+      u32 words[4];
+      read_slice(words, queries[First + i / 4][16 * warp], i % 4);
+      left[i].set(words);
+    }
+    const u64 rests = tile_descriptor(prepared[stage][2]) + offset(4 * First, keys);
+    multiply_exactly<keys>(scores, left, tile_descriptor(feed.key[stage][First]), rests);
+  }
+
+  // The queries are read anew for each tile. Registers that only `wgmma` reads must not outlive a trip of a loop: the
+  // assembler of CUDA 13 may give them away.
+  __device__ __forceinline__ void score(float (&scores)[keys / 2], const Queries& queries, int warp, u32 stage) {
+    if constexpr (exact) {
+      score_exactly<0>(scores, queries, warp, stage);
+      if constexpr (panels > 2) {
+        float more[keys / 2];
+        score_exactly<2>(more, queries, warp, stage);
+#pragma unroll
+        for (int i = 0; i < keys / 2; ++i) scores[i] += more[i];
+      }
+    } else {
+      const u64 left = tile_descriptor(queries[0][warp / 4 * 64]), right = tile_descriptor(feed.key[stage]);
+      begin_wgmma();
+#pragma unroll
+      for (int i = 0; i < key_slices; ++i)
+        wgmma<f32>(scores, left + offset(i, Feed::rows), right + offset(i, keys), i > 0);
+      finish(scores);
+    }
   }
 
   // Adds a tile's weighted values to the sums, after shrinking those.
@@ -120,18 +163,21 @@ struct FloatAttention {
         for (int i = 0; i < 4; ++i) left[slice].parts[i] = words[i] + 0x1000;
       }
     }
-    const auto& values = prepared[tiles % C::stages];
+    const u64 values = tile_descriptor(prepared[tiles % C::stages]);
     turned_ring.wait_full(tiles);
     if constexpr (exact) {
       float terms[width / 2];
-      multiply<32 * panels>(terms, left, values[0], values[1], false);
+      multiply_exactly<32 * panels>(terms, left, values, tile_descriptor(prepared[tiles % C::stages][1]));
 #pragma unroll
       for (int i = 0; i < width / 2; ++i) sums[i] = fmaf(sums[i], shrink[i / 2 % 2], terms[i]);
     } else {
 #pragma unroll
       for (int i = 0; i < width / 2; ++i) sums[i] *= shrink[i / 2 % 2];
       pin_registers(sums);
-      multiply<32 * panels>(sums, left, values[0], values[0], true);
+      begin_wgmma();
+#pragma unroll
+      for (int i = 0; i < keys / 8; ++i) wgmma<f32>(sums, left[i].parts, values + offset(i, 32 * panels));
+      finish(sums);
     }
   }
 
@@ -156,17 +202,6 @@ struct FloatAttention {
     u32 jobs = 0, tiles = 0;
     Feed::for_each_job(sizes, [&](typename Feed::Job) {
       const auto job = feed.wait_for_job(jobs, sizes);
-      SplitFloats queries[key_slices];
-#pragma unroll
-      for (int slice = 0; slice < key_slices; ++slice) {
-        u32 words[4];
-        read_slice(exact ? words : queries[slice].parts, feed.query[jobs % C::query_stages][slice / 4][16 * warp],
-                   slice % 4);
-        if constexpr (exact) queries[slice].set(words);
-      }
-      __syncwarp();
-      feed.query_ring.release(jobs++);
-
       const typename Feed::Keys range(job.sizes, job.row);
       const int row = job.row + 16 * warp, group_row = job.row + warp / 4 * 64;
       const int seen = group_row < sizes.queries ? job.sizes.template visible_keys<C>(group_row + 64) : range.first;
@@ -180,23 +215,28 @@ struct FloatAttention {
         tiled.fetch(bias, tile, sizes);
         feed.key_ring.wait_full(tiles);
         if constexpr (exact) has_key_rests[stage].wait(tiles / C::stages & 1);
+        const auto release_keys = [&] {
+          __syncwarp();
+          feed.key_ring.release(tiles);
+          if (first + keys >= range.end) feed.query_ring.release(jobs);
+        };
         if (first < seen) {
           float scores[keys / 2], shrink[2];
           const bool biased = C::key_bias && feed.biased[stage];
-          multiply<keys>(scores, queries, feed.key[stage], prepared[stage][2 * exact], false);
+          score(scores, feed.query[jobs % C::query_stages], warp, stage);
           const float factor = feed.mask(scores, tile, job.sizes, tiled, stage, biased);
-          __syncwarp();
-          feed.key_ring.release(tiles);
+          release_keys();
           softmax.update(scores, factor, shrink);
           add_values(sums, shrink, scores, tiles);
         } else {
+          release_keys();
           turned_ring.wait_full(tiles);
           __syncwarp();
-          feed.key_ring.release(tiles);
         }
         turned_ring.release(tiles);
       }
       write_rows(sums, softmax, output.row(job.batch, job.head, row), output.row_stride, sizes.queries - row);
+      ++jobs;
     });
   }
 };

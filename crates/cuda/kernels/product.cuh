@@ -6,6 +6,7 @@
 #pragma once
 #include "convert.cuh"
 #include "ptx_mma.cuh"
+#include "split_floats.cuh"
 
 // What products of T are summed in, and the type of `b`: bytes of either signedness are multiplied by signed ones.
 template <class T, bool Bytes = sizeof(T) == 1>
@@ -68,21 +69,6 @@ __device__ __forceinline__ void apply_gate(float (&gate)[V], const float (&other
   for (int i = 0; i < V; ++i) gate[i] = gated(gate[i], other[i]);
 }
 
-// Tensor cores see only the TF32 part of a float32. An exact product adds the three products with the operands'
-// remainders as a correction, and sums the main terms of each step outside the tensor cores. Those round towards zero,
-// a bias that would grow layer by layer, so the remainders are rounded away from it.
-__device__ __forceinline__ u32 tf32_remainder(u32 bits) {
-  return __float_as_uint(__uint_as_float(bits) - __uint_as_float(bits & 0xffffe000)) + 0x1fff;
-}
-
-// An infinite operand makes the correction NaN, and leaves the right answer in the main sum. The remainder of the
-// largest floats rounds up to where the total is 2^128, which is no overflow of the true product.
-__device__ __forceinline__ float corrected(float sum, float correction) {
-  constexpr float largest = 3.4028235e38f;
-  if (!(fabsf(sum) <= largest)) return sum;
-  return fabsf(0.5f * sum + 0.5f * correction) == 0x1p127f ? copysignf(largest, sum) : sum + correction;
-}
-
 // Unless an operand of `mma` is to stay `Exact`, its floats are rounded to TF32.
 template <class T, bool Exact>
 __device__ __forceinline__ void round_operand(u32 (&words)[4]) {
@@ -96,14 +82,14 @@ __device__ __forceinline__ void round_operand(u32 (&words)[4]) {
 template <class T, bool Exact, class Sum>
 __device__ __forceinline__ void add_product(Sum (&sums)[4], Sum (&corrections)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   if constexpr (Exact) {
-    u32 rest[4];
+    SplitFloats left;
+    left.set(a);
     float terms[4] = {};
-    mma<T>(terms, a, b0, b1);
+    mma<T>(terms, left.parts, b0, b1);
 #pragma unroll
-    for (int e = 0; e < 4; ++e) sums[e] += terms[e], rest[e] = tf32_remainder(a[e]);
-    mma<T>(corrections, rest, b0, b1);
-    mma<T>(corrections, a, tf32_remainder(b0), tf32_remainder(b1));
-    mma<T>(corrections, rest, tf32_remainder(b0), tf32_remainder(b1));
+    for (int e = 0; e < 4; ++e) sums[e] += terms[e];
+    mma<T>(corrections, left.rests, b0, b1);
+    mma<T>(corrections, left.parts, tf32_rest(b0), tf32_rest(b1));
   } else {
     mma<T>(sums, a, b0, b1);
   }

@@ -7,6 +7,14 @@
 #pragma once
 #include "product.cuh"
 #include "ptx_hopper.cuh"
+#include "split_floats_hopper.cuh"
+
+#ifndef KEEP
+#define KEEP 1
+#endif
+#ifndef BACK
+#define BACK false
+#endif
 
 // The operand `a` loads the rows of a step, and tells where in k that step starts.
 template <class T>
@@ -28,7 +36,8 @@ struct DenseTiles {
 // Gated:      the two halves of the columns are the same rows of two matrices, which give one result.
 // Passing:    all tiles that need a part of `b` read it at about the same time, so the cache needn't keep it.
 template <class T, bool Exact, int GroupRows, int Groups, bool TakeTurns, int Columns, int Stages, int V, int Tall,
-          int Splits, bool Gated, bool Passing>
+          int Splits, bool Gated, bool Passing, int Batch = (Columns > 96 ? 1 : 2), bool Early = true, int Window = 8,
+          bool Back = BACK>
 struct HopperProduct {
   static constexpr int rows = TakeTurns ? GroupRows : GroupRows * Groups;
   static constexpr int matrices = Gated ? 2 : 1, width = Columns / matrices;
@@ -38,23 +47,25 @@ struct HopperProduct {
   static constexpr int cluster = Tall * Splits;
   static constexpr int sum_registers = slabs * Columns / 2 * (Exact ? 3 : 1);
   // Three warpgroups start with 168 registers a thread, and the one that loads can give most of its own away.
-  static constexpr bool moves_registers = Groups > 1 && sum_registers > 96;
-  static constexpr int loader_registers = Exact || sum_registers <= 128 ? 40 : 24;
+  static constexpr bool moves_registers = Groups > 1 && (Exact || sum_registers > 96);
+  static constexpr int loader_registers = sum_registers <= (Exact ? 168 : 128) ? 40 : 24;
   static constexpr int threads = 128 * Groups + (Exact || moves_registers ? 128 : 32);
   // A thread's share of a tile is `pieces` runs of V columns, of which it finishes `owned`.
   static constexpr int pieces = slabs * Columns / (2 * V), owned = pieces / Splits / matrices;
   static_assert(width % (4 * V * Tall) == 0 && pieces % Splits == 0);
+  static_assert(!Exact || (slabs == 1 && !TakeTurns));
   static_assert(Splits == 1 || (V == 4 && Tall == 1 && !TakeTurns && !Gated));
 
   using Sum = typename ProductTypes<T>::Sum;
 
   struct Operands {
-    u8 a[rows * 128], b[Columns * 128];
+    u8 a[rows * 128], b[Exact ? 2 : 1][Columns * 128];  // The second holds the rests.
   };
 
   struct Shared {
-    Operands stages[Stages][Exact ? 2 : 1];  // The second holds the remainders.
-    Barrier loaded[Stages], split[Stages], free[Stages], gathered;
+    Operands stages[Stages];
+    // If `Exact`, `b` comes to `unsplit`, so that weights are split while the kernel before still runs.
+    Barrier loaded[Stages], unsplit[Stages], free[Stages], gathered;
     alignas(16) Sum partial[Splits > 1 ? owned : 1][Splits][Splits > 1 ? readers : 1][4];
   };
 
@@ -68,22 +79,25 @@ struct HopperProduct {
   const int steps = all_steps * (rank % Splits + 1) / Splits - first_step;
 
   __device__ __forceinline__ Corner corner(u32 tile) const {
+    if (Back && k > n) tile = tiles - 1 - tile;
     const Corner at = tile_corner(tile, tiles_down, tiles_across);
     return {int(at.row * Tall + rank % Tall) * rows, at.column * width};
   }
 
   template <class A>
   __device__ __forceinline__ void load_a(const A& a, int stage, Corner at, int step) const {
-    a.load(shared.stages[stage][0].a, shared.loaded[stage], at, first_step + step);
+    if constexpr (Exact) shared.loaded[stage].arrive_expecting(sizeof(Operands::a));
+    a.load(shared.stages[stage].a, shared.loaded[stage], at, first_step + step);
   }
 
   __device__ __forceinline__ void load_b(const TensorMap* const (&maps)[2], int stage, int column, int x) const {
     const int offset = rank % Tall * (width / Tall), band = u32(column + offset) / (4 * V);
-    shared.loaded[stage].arrive_expecting(sizeof(Operands));
+    Barrier& done = (Exact ? shared.unsplit : shared.loaded)[stage];
+    done.arrive_expecting(Exact ? Columns * 128 : sizeof(Operands));
 #pragma unroll
     for (int i = 0; i < matrices; ++i) {
-      u8* to = shared.stages[stage][0].b + (i * width + offset) * 128;
-      share_tile<Tall, Passing>(to, *maps[i], shared.loaded[stage], x, 0, 0, 0, band);
+      u8* to = shared.stages[stage].b[0] + (i * width + offset) * 128;
+      share_tile<Tall, Passing>(to, *maps[i], done, x, 0, 0, 0, band);
     }
   }
 
@@ -114,32 +128,15 @@ struct HopperProduct {
     }
   }
 
-  // The three warps beside the loading one write the remainders of each stage.
+  // The three warps beside the loading one write the rests of `b`.
   __device__ __forceinline__ void split(int thread) const {
     Cursor<Stages> cursor;
     for (u32 tile = first_tile; tile < tiles; tile += tile_stride) {
       for (int step = 0; step < steps; ++step, cursor.next()) {
-        const uint4* __restrict__ from = reinterpret_cast<const uint4*>(&shared.stages[cursor.stage][0]);
-        uint4* __restrict__ to = reinterpret_cast<uint4*>(&shared.stages[cursor.stage][1]);
-        constexpr int count = sizeof(Operands) / 16;
-        shared.loaded[cursor.stage].wait(cursor.parity);
-#pragma unroll
-        for (int first = 0; first < count; first += 4 * 96) {
-          uint4 x[4];
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            if (first + i * 96 + thread < count) x[i] = from[first + i * 96 + thread];
-          }
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            if (first + i * 96 + thread < count) {
-              to[first + i * 96 + thread] = {tf32_remainder(x[i].x), tf32_remainder(x[i].y), tf32_remainder(x[i].z),
-                                             tf32_remainder(x[i].w)};
-            }
-          }
-        }
-        fence_async_reads();
-        shared.split[cursor.stage].arrive();
+        auto& b = shared.stages[cursor.stage].b;
+        shared.unsplit[cursor.stage].wait(cursor.parity);
+        write_rests<sizeof(b[0]), 96, loader_registers / 10>(b[1], b[0], thread);
+        publish(shared.loaded[cursor.stage]);
       }
     }
   }
@@ -174,45 +171,74 @@ struct HopperProduct {
   // Calls `issued` once the last product is under way.
   template <class Issued>
   __device__ __forceinline__ void multiply_tile(Sums& sums, Cursor<Stages>& cursor, int top, Issued issued) const {
-    Sums terms, corrections;
-    constexpr int count = slabs * Columns / 2;
-    if constexpr (Exact) {
-#pragma unroll
-      for (int i = 0; i < count; ++i) sums[0][i] = 0;
-    }
     int previous = 0;
 #pragma unroll 1
     for (int step = 0; step < steps; ++step, previous = cursor.stage, cursor.next()) {
-      const auto& stage = shared.stages[cursor.stage];
-      (Exact ? shared.split : shared.loaded)[cursor.stage].wait(cursor.parity);
+      const Operands& stage = shared.stages[cursor.stage];
+      shared.loaded[cursor.stage].wait(cursor.parity);
       begin_wgmma();
-      if constexpr (Exact) {
-        static_assert(slabs == 1);
-        multiply_stage(terms, stage[0].a + top * 128, stage[0].b, false);
-        commit_wgmma();
-        multiply_stage(corrections, stage[1].a + top * 128, stage[0].b, step > 0);
-        multiply_stage(corrections, stage[0].a + top * 128, stage[1].b, true);
-        multiply_stage(corrections, stage[1].a + top * 128, stage[1].b, true);
-      } else {
-        multiply_stage(sums, stage[0].a + top * 128, stage[0].b, step > 0);
-      }
+      multiply_stage(sums, stage.a + top * 128, stage.b[0], step > 0);
       commit_wgmma();
       wait_for_wgmma<1>();
       if (step > 0) release(previous);
-      if constexpr (Exact) {
-        pin(terms);
-#pragma unroll
-        for (int i = 0; i < count; ++i) sums[0][i] += terms[0][i];
-      }
     }
     issued();
     wait_for_wgmma<0>();
-    pin(Exact ? corrections : sums);
+    pin(sums);
     release(previous);
-    if constexpr (Exact) {
+  }
+
+  // The same in true float32. A warp splits the next slices of its rows while the tensor cores take the last ones.
+  __device__ __forceinline__ void multiply_exactly(float (&sums)[Columns / 2], Cursor<Stages>& cursor, int top) const {
+    constexpr int batch = Batch;
+    float terms[Columns / 2], corrections[Columns / 2];
+    u32 words[batch][4];
+    const auto read = [&](int first) {
+      if (first == 0) shared.loaded[cursor.stage].wait(cursor.parity);
 #pragma unroll
-      for (int i = 0; i < count; ++i) sums[0][i] = corrected(sums[0][i], corrections[0][i]);
+      for (int i = 0; i < batch; ++i) read_slice(words[i], shared.stages[cursor.stage].a + top * 128, first + i);
+    };
+#pragma unroll
+    for (float& sum : sums) sum = 0;
+    int previous = 0;
+    if (Early) read(0);
+#pragma unroll 1
+    for (int step = 0; step < steps; ++step) {
+      const int stage = cursor.stage;
+      const u64 parts = tile_descriptor(shared.stages[stage].b[0]), rests = tile_descriptor(shared.stages[stage].b[1]);
+#pragma unroll
+      for (int first = 0; first < 4; first += batch) {
+        const bool is_last = first + batch == 4;
+        SplitFloats a[batch];
+        if (!Early) read(first);
+#pragma unroll
+        for (int i = 0; i < batch; ++i) a[i].set(words[i]);
+        if (Early && !is_last) read(first + batch);
+        begin_wgmma();
+#pragma unroll
+        for (int i = 0; i < batch; ++i) wgmma<T>(terms, a[i].parts, parts + 2 * (first + i), first + i > 0);
+        if (is_last) commit_wgmma();
+#pragma unroll
+        for (int i = 0; i < batch; ++i) {
+          wgmma<T>(corrections, a[i].rests, parts + 2 * (first + i), step > 0 || first + i > 0);
+          wgmma<T>(corrections, a[i].parts, rests + 2 * (first + i));
+        }
+        commit_wgmma();
+        if (is_last) cursor.next();
+        if (Early && is_last && step + 1 < steps) read(0);
+        wait_for_wgmma<1>();
+        if (first == 0 && step > 0) release(previous);
+      }
+      pin_registers(terms);
+#pragma unroll
+      for (int i = 0; i < Columns / 2; ++i) sums[i] += terms[i];
+      previous = stage;
     }
+    wait_for_wgmma<0>();
+    pin_registers(corrections);
+    release(previous);
+#pragma unroll
+    for (int i = 0; i < Columns / 2; ++i) sums[i] = corrected(sums[i], corrections[i]);
   }
 
   // Pieces go down the thread's rows, then across.
@@ -229,7 +255,12 @@ struct HopperProduct {
     for (int piece = 0; piece < pieces; ++piece) {
       Sum values[V];
       read_piece(values, sums, piece);
-      send_to_block(piece / owned, shared.partial[piece % owned][rank][threadIdx.x], shared.gathered, values);
+      Sum* to = shared.partial[piece % owned][rank][threadIdx.x];
+      if (KEEP && piece / owned == rank) {
+        store<4>(to, {values[0], values[1], values[2], values[3]});
+      } else {
+        send_to_block(piece / owned, to, shared.gathered, values);
+      }
     }
     shared.gathered.wait(0);
   }
@@ -246,7 +277,12 @@ struct HopperProduct {
   template <class Epilogue>
   __device__ __forceinline__ void compute(int warp, Epilogue& epilogue) const {
     // How many pieces ahead the epilogue loads, as far as registers allow.
-    constexpr int window = sum_registers > 128 ? 2 : sum_registers > 64 && !moves_registers ? 4 : 8;
+    // A wide tile in true float32 has none to spare until it has multiplied, and then two thirds of them.
+    constexpr bool loads_late = Exact && Columns > 64;
+    constexpr int window = loads_late                               ? Window
+                           : sum_registers > 128                    ? 2
+                           : sum_registers > 64 && !moves_registers ? 4
+                                                                    : 8;
     constexpr int loaded = sizeof(Pending<Epilogue>);
     constexpr int room = loaded > 136 ? 0 : loaded > 112 ? 2 : loaded > 80 && window > 2 ? window / 2 : window;
     constexpr int ahead = owned < room ? owned : room;
@@ -264,13 +300,19 @@ struct HopperProduct {
         pending[index].template start<V>(epilogue, row, at.column + (piece / (2 * slabs) * 4 + lane % 4) * V, m, n);
       };
 #pragma unroll
-      for (int i = 0; i < ahead; ++i) start(i);
+      for (int i = 0; i < ahead && !loads_late; ++i) start(i);
 
       Sums sums;
       if (TakeTurns && tile != first_tile) sync_named(1 + group, 256);
-      multiply_tile(sums, cursor, top, [&] {
-        if (TakeTurns && tile + tile_stride < tiles) arrive_named(2 - group, 256);
-      });
+      if constexpr (Exact) {
+        multiply_exactly(sums[0], cursor, top + warp % 4 * 16);
+#pragma unroll
+        for (int i = 0; i < ahead && loads_late; ++i) start(i);
+      } else {
+        multiply_tile(sums, cursor, top, [&] {
+          if (TakeTurns && tile + tile_stride < tiles) arrive_named(2 - group, 256);
+        });
+      }
       if constexpr (TakeTurns) cursor.skip(steps);
       if constexpr (Splits > 1) exchange(sums);
 
@@ -306,13 +348,13 @@ struct HopperProduct {
       prefetch_map(a.map);
 #pragma unroll
       for (int stage = 0; stage < Stages; ++stage) {
-        shared.loaded[stage].init(1);
+        shared.loaded[stage].init(Exact ? 4 : 1);
         shared.free[stage].init(readers / 32 * Tall);
-        if constexpr (Exact) shared.split[stage].init(96);
+        if constexpr (Exact) shared.unsplit[stage].init(1);
       }
       if constexpr (Splits > 1) {
         shared.gathered.init(1);
-        shared.gathered.arrive_expecting(sizeof(shared.partial));
+        shared.gathered.arrive_expecting(sizeof(shared.partial) / Splits * (Splits - KEEP));
       }
       fence_barrier_init();
     }

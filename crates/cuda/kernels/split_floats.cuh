@@ -7,7 +7,7 @@
 #include "types.cuh"
 
 #ifndef LEAN
-#define LEAN 0x1p-11f
+#define LEAN 0x1.8p-12f
 #endif
 #ifndef AWAY
 #define AWAY 0x1fff
@@ -15,19 +15,21 @@
 
 inline constexpr u32 TF32_BITS = 0xffffe000;
 
-// The left operand of `mma` or `wgmma`. Its parts are rounded, so that the product of the two rests, which is left out,
-// has either sign.
+// The parts of a left operand are rounded, so that the product of the two rests, which is left out, has either sign.
+__device__ __forceinline__ void split_float(u32 word, u32& part, u32& rest) {
+  const float value = __uint_as_float(word);
+  // An addition that rounds towards zero keeps the largest floats finite.
+  part = __float_as_uint(__fmaf_rz(value, LEAN, value)) & TF32_BITS;
+  rest = __float_as_uint(value - __uint_as_float(part));
+}
+
+// A thread's share of the left operand of `mma` or `wgmma`.
 struct SplitFloats {
   u32 parts[4], rests[4];
 
   __device__ __forceinline__ void set(const u32 (&words)[4]) {
 #pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const float value = __uint_as_float(words[i]);
-      // Rounding towards zero keeps the largest floats finite.
-      parts[i] = __float_as_uint(__fmaf_rz(value, LEAN, value)) & TF32_BITS;
-      rests[i] = __float_as_uint(value - __uint_as_float(parts[i]));
-    }
+    for (int i = 0; i < 4; ++i) split_float(words[i], parts[i], rests[i]);
   }
 };
 

@@ -59,8 +59,16 @@ const SMALL: &[Case] = &[
 
 /// Each with the kernel that an H100 runs.
 const LARGE: &[(Case, &str)] = &[
-    ((F32, [33, 12, 12, 200, 200, 32, 32], Padded(f32::MIN as f64)), "attention"),
-    ((F32, [3, 8, 8, 300, 300, 128, 128], Causal), "attention"),
+    ((F32, [33, 12, 12, 200, 200, 32, 32], Padded(f32::MIN as f64)), "attention_wgmma"),
+    ((F32, [3, 8, 8, 300, 300, 128, 128], Causal), "attention_wgmma"),
+    ((F32, [3, 8, 8, 300, 300, 128, 64], Causal), "attention"),
+    ((F32, [33, 12, 12, 200, 200, 32, 16], Padded(f32::MIN as f64)), "attention"),
+    ((F32, [3, 4, 4, 150, 333, 20, 20], Guarded(f64::NEG_INFINITY)), "attention_wgmma"),
+    ((F32, [3, 8, 2, 500, 77, 40, 40], Padded(f64::NEG_INFINITY)), "attention_wgmma"),
+    ((F32, [2, 8, 8, 400, 333, 80, 80], Merged), "attention_wgmma"),
+    ((F32, [3, 16, 4, 200, 500, 64, 64], Cached), "attention_wgmma"),
+    ((F32, [9, 8, 8, 300, 300, 32, 32], Relative), "attention_wgmma"),
+    ((F32, [24, 8, 8, FIXED, FIXED, 64, 64], Filled), "attention_wgmma"),
     ((F16, [3, 32, 8, 200, 700, 64, 64], Cached), "attention_wgmma"),
     ((F16, [3, 8, 2, 70, 300, 256, 256], Cached), "attention_wgmma"),
     ((F16, [3, 32, 8, 200, 700, 64, 32], Cached), "attention"),
@@ -71,7 +79,7 @@ const LARGE: &[(Case, &str)] = &[
     ((F16, [24, 12, 12, FIXED, FIXED, 64, 64], Peaked), "attention_wgmma"),
     ((BF16, [3, 8, 8, 900, 77, 40, 40], Padded(f64::NEG_INFINITY)), "attention_wgmma"),
     ((F16, [9, 12, 12, 300, 300, 64, 64], Relative), "attention_wgmma"),
-    ((F32, [9, 8, 8, 300, 300, 64, 64], Relative), "attention"),
+    ((F32, [9, 8, 8, 300, 300, 64, 64], Relative), "attention_wgmma"),
     ((F16, [2, 16, 16, 500, 333, 80, 80], Merged), "attention_wgmma"),
     ((BF16, [2, 16, 4, 600, 650, 128, 128], Causal), "attention_wgmma"),
     ((F16, [2, 16, 2, 600, 400, 256, 256], Causal), "attention_wgmma"),

@@ -154,8 +154,8 @@ fn many_rows() -> Vec<Case> {
 }
 
 /// Infinities, NaN and the largest values pass through a true float32 product as through plain arithmetic.
-fn check_extremes() {
-    let (m, n, k) = (6, 16, 64);
+fn check_extremes(m: usize) {
+    let (n, k) = (16, 64);
     let mut a = vec![1.0f32; m * k];
     for (row, value) in [f32::INFINITY, f32::NEG_INFINITY, f32::NAN, f32::MAX, -1.234_567_8e38].into_iter().enumerate()
     {
@@ -201,7 +201,7 @@ fn odd_layouts_on_the_emulator() {
 #[test]
 fn extremes_on_the_emulator() {
     sardonyx_emulator::install();
-    check_extremes();
+    check_extremes(6);
 }
 
 #[test]
@@ -219,6 +219,7 @@ fn deep_plain_products_go_to_the_library_unless_they_are_true_float32_or_wide() 
         (F32, true, narrow, LIBRARY),
         (F32, false, narrow, ours),
         (F16, false, wide, ours),
+        (F32, true, wide, ours),
     ] {
         let builder = Builder::new(Arc::default());
         let [a, b] = [0, 1].map(|number| builder.input(number, dtype, &[m.into(), 4800.into()]));
@@ -243,7 +244,8 @@ fn products_on_a_gpu() {
     check_all(&one_row(), "gemv");
     check_all(&few_rows(), "product_");
     check_odd_layouts();
-    check_extremes();
+    check_extremes(6);
+    check_extremes(100);
     if Gpu::open(GpuOptions::default()).unwrap().target(false).is_hopper() {
         check_all(&many_rows(), "product_hopper");
     }

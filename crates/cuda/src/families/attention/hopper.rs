@@ -27,7 +27,7 @@ impl Tiling {
     pub fn choose(problem: &Problem, graph: &Graph, target: Target) -> Option<Self> {
         let (operands, sizes) = (&problem.operands, &graph.sizes);
         let suits = target.is_hopper() && problem.head_size == problem.value_size;
-        let suits = suits && (problem.dtype.is_half() || std::env::var("SX_ATT").is_ok());
+        let suits = suits && (problem.dtype.is_half() || std::env::var("SX_WARPS").is_err());
         let suits = suits && (operands.spans.is_none() || problem.biases().next().is_none());
         // The copy engine only steps forward.
         let forward = |(view, shape): (&Strided, [Dim; 3])| {
@@ -67,15 +67,27 @@ impl Tiling {
     }
 
     fn for_floats(problem: &Problem, sizes: &Sizes, target: Target) -> Option<Self> {
+        let is_tiled = problem.operands.tiled_bias.is_some();
         let (most, tile_keys) = match (panels(problem), target.use_tf32) {
             (1, true) => (4, 64),
             (1, false) | (2, true) => (3, 64),
             (2, false) => (2, 64),
-            (3 | 4, true) => (2, 32),
+            (3 | 4, _) => (2, 32),
             _ => return None,
         };
+        let most = if problem.attention.causal.is_some() {
+            2
+        } else {
+            (most - u32::from(is_tiled && panels(problem) == 1)).max(2)
+        };
         let groups = groups(problem, most, sizes, target);
-        let mut tilings = (2..=4).rev().map(|stages| Self { groups, tile_keys, stages, query_stages: 1 });
+        let tile_keys = if groups == 1 && panels(problem) == 1 && target.use_tf32 { 128 } else { tile_keys };
+        let mut tilings = [(4, 2), (3, 2), (2, 2), (2, 1)].into_iter().map(|(stages, query_stages)| Self {
+            groups,
+            tile_keys,
+            stages,
+            query_stages,
+        });
         tilings.find(|tiling| tiling.shared_bytes(problem, target) <= target.shared_bytes)
     }
 
@@ -159,9 +171,12 @@ fn groups(problem: &Problem, most: u32, sizes: &Sizes, target: Target) -> u32 {
         let jobs = rounds.or(problem.queries.div_ceil(i64::from(64 * groups)).as_constant())?;
         Some((jobs * JOB_TIMES[groups as usize - 2], groups))
     };
+    let fills_four =
+        || sizes.at_most(multiprocessors, problem.batches * problem.heads) && sizes.less(128, problem.queries);
     match (2..=most).filter_map(cost).min() {
         Some((_, groups)) => groups,
         None if most > 2 && sizes.less(256, problem.queries) => 3,
+        None if most == 4 && problem.dtype == DType::F32 && fills_four() => 4,
         None => 2,
     }
 }

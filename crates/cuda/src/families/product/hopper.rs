@@ -10,6 +10,9 @@ use crate::program::{Target, TensorMap};
 const BARRIER_BYTES: usize = 512;
 const MOST_STAGES: usize = 16;
 
+/// How many clusters of more than four blocks surely run at once.
+const MOST_LARGE_CLUSTERS: usize = 14;
+
 /// Weights of this size don't stay in the cache.
 const STREAMED_BYTES: usize = 16 << 20;
 
@@ -28,14 +31,29 @@ impl Tile {
     /// The tile that should finish first, if the number of columns allows any.
     pub fn choose(work: Workload, target: Target) -> Option<Self> {
         let key = format!("{}x{}x{}=", work.m, work.n, work.panels);
-        if let Some(found) = std::env::var("SX_TILE").unwrap_or_default().split(';').find_map(|x| x.strip_prefix(&key)) {
+        if let Some(found) = std::env::var("SX_TILE").unwrap_or_default().split(';').find_map(|x| x.strip_prefix(&key))
+        {
             let v: Vec<usize> = found.split(',').map(|x| x.parse().unwrap()).collect();
-            return Some(Self { group_rows: v[0], groups: v[1], take_turns: v[2] > 0, columns: v[3], tall: v[4], splits: v[5] });
+            return Some(Self {
+                group_rows: v[0],
+                groups: v[1],
+                take_turns: v[2] > 0,
+                columns: v[3],
+                tall: v[4],
+                splits: v[5],
+            });
         }
         let mut tiles = Vec::new();
         for (group_rows, groups, take_turns) in [(64, 1, false), (64, 2, false), (128, 2, true), (64, 2, true)] {
             for columns in (16..=256).step_by(16) {
-                tiles.extend((1..=4).map(|splits| Self { group_rows, groups, take_turns, columns, tall: 1, splits }));
+                tiles.extend((1..=if work.is_exact { 8 } else { 4 }).map(|splits| Self {
+                    group_rows,
+                    groups,
+                    take_turns,
+                    columns,
+                    tall: 1,
+                    splits,
+                }));
             }
         }
         tiles.retain(|tile| tile.is_possible(work, target));
@@ -71,7 +89,8 @@ impl Tile {
         let can_split = (self.columns / 8).is_multiple_of(self.splits)
             && work.panels >= 3 * self.splits
             && self.rows() * self.columns <= 128 * if work.is_exact { 64 } else { 128 }
-            && self.waves(work, target) == 1;
+            && self.waves(work, target) == 1
+            && (self.splits <= 4 || work.tiles(self.rows(), self.columns) <= MOST_LARGE_CLUSTERS);
         work.has_bands(4)
             && work.allows(self.columns)
             && (!work.is_gated || self.splits == 1 && self.columns.is_multiple_of(32))
@@ -90,9 +109,12 @@ impl Tile {
         let (rim, area) = ((self.rows() + self.columns / self.tall) as f64, (self.rows() * self.columns) as f64);
         let blocks = (work.tiles(self.rows(), self.columns) * self.splits) as f64;
         let busy = (blocks / f64::from(target.multiprocessors)).min(1.0);
-        let (loading, multiplying) = if work.is_exact { (rim * 4.8, area / 12.0) } else { (rim * 1.05, area / 44.0) };
-        // Blocks contend for the cache.
-        let step = loading.max(multiplying).max(150.0) + rim * busy * 0.5;
+        let step = if work.is_exact {
+            (190.0 + area / 24.0).max(self.columns as f64 * 5.2)
+        } else {
+            // Blocks contend for the cache.
+            (rim * 1.05).max(area / 44.0).max(150.0) + rim * busy * 0.5
+        };
         let (waves, steps) = (self.waves(work, target) as f64, work.panels.div_ceil(self.splits) as f64);
         let results = (self.rows() * self.width(work)) as f64;
         let finishing = match self {
@@ -126,7 +148,7 @@ impl Tile {
 
     /// The number of stages, and the shared memory with them.
     fn memory(self, work: Workload, target: Target) -> (usize, usize) {
-        let stage = (self.rows() + self.columns) * PANEL_BYTES * if work.is_exact { 2 } else { 1 };
+        let stage = (self.rows() + self.columns * if work.is_exact { 2 } else { 1 }) * PANEL_BYTES;
         let rest = BARRIER_BYTES + if self.splits > 1 { self.rows() * self.columns * 4 } else { 0 };
         let needed = if self.is_persistent(work, target) {
             MOST_STAGES
@@ -148,7 +170,13 @@ impl Tile {
         let Self { group_rows, groups, take_turns, columns, tall, splits } = self;
         let (&Product { m, n, k, ref a, ref b, .. }, target) = (product, writer.lowering.target);
         if std::env::var("SX_SHOW").is_ok() {
-            eprintln!("TILE {}x{}x{}={group_rows},{groups},{},{columns},{tall},{splits}", work.m, work.n, work.panels, u8::from(take_turns));
+            eprintln!(
+                "TILE {}x{}x{}={group_rows},{groups},{},{columns},{tall},{splits}",
+                work.m,
+                work.n,
+                work.panels,
+                u8::from(take_turns)
+            );
         }
         let lanes = self.lanes(&writer, product, work);
         let (stages, shared_bytes) = self.memory(work, target);
@@ -203,6 +231,13 @@ impl Tile {
         let tiles = m.div_ceil(self.rows() * tall) * n.div_ceil(self.width(work));
         let clusters =
             if self.is_persistent(work, target) { (target.multiprocessors as usize / tall).into() } else { tiles };
+        let clusters = match tiles.as_constant() {
+            Some(all) if std::env::var("SX_TRIM").is_ok() => {
+                let (all, most) = (all as u64, clusters.as_constant().unwrap() as u64);
+                (all.div_ceil(all.div_ceil(most)) as usize).into()
+            }
+            _ => clusters,
+        };
         let geometry = Geometry {
             shared_bytes: shared_bytes as u32,
             cluster: (tall * splits) as u32,
