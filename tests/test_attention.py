@@ -1,10 +1,10 @@
-"""The attention and rotary operators of com.microsoft, against ONNX Runtime. The standard ones have node tests."""
+"""Attention beyond ONNX's node tests: the operators of com.microsoft, and forms that exporters spell out."""
 
 import numpy as np
 import onnx
 import pytest
 
-from harness import F32, Backend, assert_close, model, normal, oracle, spell
+from harness import F32, Backend, assert_close, kernels, model, normal, oracle, spell
 
 BATCH, HEADS, SIZE, QUERIES, PAST = 2, 2, 8, 5, 3
 WIDTH = HEADS * SIZE
@@ -114,3 +114,15 @@ def test_relative_position_bias(backend: Backend, random: np.random.Generator, b
         far = exact + (np.log2(np.maximum(distance / exact, 1)) / np.log2(128 / exact) * exact).astype(int)
         bucket = np.where(distance < exact, distance, np.minimum(far, buckets - 1)) + 16 * (ahead > 0) * both_ways
         assert_close(session.run(None, {"n": length})[0], table[None, :, bucket])
+
+
+def test_attention_with_the_channels_first(backend: Backend, random: np.random.Generator) -> None:
+    made = model(
+        "(float[b, 2, 8, n] q, float[b, 2, 8, n] k, float[b, 2, 12, n] v) => (float[b, 2, 12, n] y)",
+        "rows = Transpose<perm = [0, 1, 3, 2]>(q) scores = MatMul(rows, k) scaled = Mul(scores, scale)",
+        "weights = Softmax(scaled) turned = Transpose<perm = [0, 1, 3, 2]>(weights) y = MatMul(v, turned)",
+        scale=np.float32(0.3),
+    )
+    assert any(name.startswith("attention") for name in kernels(made, b=3, n=21))
+    feeds = {name: normal(random, F32, 3, 2, size, 21) for name, size in zip("qkv", (8, 8, 12), strict=True)}
+    assert_close(backend.open(made).run(None, feeds)[0], oracle(made).run(None, feeds)[0], atol=2e-5)

@@ -21,10 +21,20 @@ pub(crate) fn recognize(graph: &Graph) -> Result<Graph> {
                 None => Some(operands::prepare(attention, attention.operands(&inputs))),
                 Some(_) => builder.decompose(&node.op, &inputs),
             },
-            Op::MatMul => spelling.fuse(inputs[0], inputs[1]).ok().map(|result| result.reshape(&node.shape)),
+            Op::MatMul => {
+                let fused = spelling.fuse(inputs[0], inputs[1]).ok().map(|result| result.reshape(&node.shape));
+                fused.or_else(|| mirrored(&spelling, inputs[0], inputs[1]))
+            }
             _ => masks::simplify(builder, node, &inputs),
         })
     })
+}
+
+/// The product of values with their channels first and transposed weights, which is how image networks attend.
+fn mirrored<'g>(spelling: &spelling::Spelling, value: Expr<'g>, weights: Expr<'g>) -> Option<Expr<'g>> {
+    let (weights, value) = follows_softmax(weights, 2).then(|| (weights.transposed(), value.transposed()))?;
+    let shape = [&weights.shape()[..weights.rank() - 1], &[value.node().columns()]].concat();
+    Some(spelling.fuse(weights, value).ok()?.reshape(&shape).transposed())
 }
 
 /// For each softmax that weighs the rows of a matrix but is not run as fused attention, where it is and why not.
