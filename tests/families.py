@@ -169,6 +169,14 @@ CASES = {
     "top of long rows": along_rows("y, y1 = TopK(x, k)", 2, 20_001, k=np.array([40])),
     "scatter": scatter("none"),
     "scatter with sums": scatter("add"),
+    "scatter in tallies": along_rows(
+        'y = ScatterElements<reduction="add">(x, i, x)', 41, 7, i=np.arange(287).reshape(41, 7) % 29
+    ),
+    "regions": Case(
+        "y = RoiAlign<output_height=2, output_width=3>(x, r, i)",
+        {"x": ones(F32, 1, 8, 9, 11), "r": np.array([[0, 0, 11, 9], [2, 3, 4, 5]], F32)},
+        {"i": np.array([0, 0])},
+    ),
     "scatter in lines": along_rows(
         "y = ScatterElements<axis=1>(x, i, x)", 7, 301, i=np.arange(2107).reshape(7, 301) % 29
     ),

@@ -72,6 +72,11 @@ def test_a_sum_over_a_long_first_axis(
     assert_close(run(backend, "y = ReduceSum(x, axes)", x, varies, axes=[0])[0], x.sum(0, keepdims=True))
 
 
+def test_a_sum_over_a_long_middle_axis(backend: Backend, random: np.random.Generator) -> None:
+    x = random.integers(-9, 9, (2, 3, 5001, 3)).astype(F32)
+    assert_close(run(backend, "y = ReduceSum(x, axes)", x, axes=[2])[0], x.sum(2, keepdims=True))
+
+
 @pytest.mark.parametrize(
     ("shape", "axis", "dtype", "varies"),
     [
@@ -161,6 +166,21 @@ def test_scatters_with_collisions(
     assert_close(run(backend, nodes, x, places=places, updates=updates)[0], want)
 
 
+@pytest.mark.parametrize(("reduction", "combine"), [("add", np.add), ("max", np.maximum), ("min", np.minimum)])
+def test_many_updates_of_any_magnitude(
+    backend: Backend, random: np.random.Generator, reduction: str, combine: np.ufunc
+) -> None:
+    """Each element's updates have their own scale, from the subnormal ones up."""
+    scales, places = 2.0 ** np.arange(-140, 120), random.integers(260, size=3000)
+    x, updates = scales.astype(F32), (random.uniform(1, 9, 3000) * (-scales[places])).astype(F32)
+    places[:6], updates[:6] = [0, 1, 2, 2, 3, 4], [np.inf, -np.inf, np.inf, -np.inf, np.nan, -np.nan]
+    want = x.astype(np.float64)
+    with np.errstate(invalid="ignore"):
+        combine.at(want, places, updates)
+    nodes = f'y = ScatterElements<reduction="{reduction}">(x, places, updates)'
+    assert_close(run(backend, nodes, x, places=places, updates=updates)[0], want.astype(F32), rtol=1e-6, atol=0)
+
+
 @pytest.mark.parametrize(
     ("shape", "order"),
     [
@@ -170,6 +190,8 @@ def test_scatters_with_collisions(
         ((9, 40, 14, 14), [0, 2, 3, 1]),
         ((9, 7, 7, 160), [0, 3, 1, 2]),
         ((18, 5, 6, 7, 20), [3, 4, 0, 1, 2]),
+        ((2, 120, 132, 3), [0, 2, 1, 3]),
+        ((701, 803, 2), [1, 0, 2]),
     ],
 )
 def test_a_large_odd_transpose(backend: Backend, random: np.random.Generator, shape: Shape, order: list[int]) -> None:
@@ -177,11 +199,13 @@ def test_a_large_odd_transpose(backend: Backend, random: np.random.Generator, sh
     assert_close(run(backend, f"y = Transpose<perm={order}>(x)", x)[0], x.transpose(order))
 
 
-def test_many_aligned_regions(backend: Backend, random: np.random.Generator) -> None:
-    x, regions = normal(random, F32, 2, 30, 20, 20), np.sort(random.uniform(0, 19, (200, 2, 2)), 1).reshape(200, 4)
-    nodes = "y = RoiAlign<output_height=7, output_width=7, sampling_ratio=2>(x, regions, images)"
+@pytest.mark.parametrize(("ratio", "channels"), [(2, 30), (0, 30), (0, 8)])
+def test_many_aligned_regions(backend: Backend, random: np.random.Generator, ratio: int, channels: int) -> None:
+    x = normal(random, F32, 2, channels, 20, 23)
+    regions = np.sort(random.uniform(-3, 26, (200, 2, 2)), 1).reshape(200, 4)
+    nodes = f"y = RoiAlign<output_height=7, output_width=6, sampling_ratio={ratio}>(x, regions, images)"
     built = model(
-        "(float[2, 30, 20, 20] x) => (y)", nodes, opset=20, regions=regions.astype(F32), images=np.arange(200) % 2
+        f"(float{list(x.shape)} x) => (y)", nodes, opset=20, regions=regions.astype(F32), images=np.arange(200) % 2
     )
     (want,) = oracle(built).run(None, {"x": x})
     assert_close(backend.open(built).run(None, {"x": x})[0], want, atol=2e-5)

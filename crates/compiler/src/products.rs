@@ -17,8 +17,7 @@ const TINY_SIDE: i64 = 16;
 
 fn is_tiny_batch(graph: &Graph, node: &Node) -> bool {
     let (a, rank) = (&graph[node.inputs[0]], node.shape.len());
-    let most = std::env::var("SX_TINY").map_or(TINY_SIDE, |value| value.parse().unwrap_or(0));
-    let is_tiny = |size: Dim| size.as_constant().is_some_and(|size| size <= most);
+    let is_tiny = |size: Dim| size.as_constant().is_some_and(|size| size <= TINY_SIDE);
     rank > 2 && a.dtype == node.dtype && [node.shape[rank - 2], node.columns(), a.columns()].into_iter().all(is_tiny)
 }
 

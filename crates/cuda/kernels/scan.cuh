@@ -124,17 +124,17 @@ INLINE T earlier_tiles_at_once(Slot<T>* slots, Position stride, Position tile, T
 }
 
 // Scans the middle axis of `[lines / inner, length, inner]`. `Sharing` threads take a tile of a line, each `Items`
-// elements in accesses `Lanes` wide. They are neighbours, or else in `Runs` runs that alternate with those of the warp's
-// other threads. `slots` is null if a line is one tile, and else cleared for `[tiles, lines]`.
-template <int Threads, int Sharing, int Apart, int Items, int Lanes, int Runs, int Look, bool Backward, bool Exclusive, class Position, class T, class Stored,
-          class Combine>
+// elements in accesses `Lanes` wide. Where a warp has one line, its threads take those accesses in turn, so that
+// each is contiguous. `slots` is null if a line is one tile, and else cleared for `[tiles, lines]`.
+template <int Threads, int Sharing, int Apart, int Items, int Lanes, bool Backward, bool Exclusive, class Position,
+          class T, class Stored, class Combine>
 INLINE void scan_tiles(const Stored* from, Stored* to, u64* slots, Position lines, Position length, Position inner,
                        T identity, Combine combine) {
   release_dependents();
   constexpr int per_block = Threads / Sharing;
   const Position blocks = (lines + per_block - 1) / per_block, tile = blockIdx.x / blocks;
   const Position line = blockIdx.x % blocks * per_block + threadIdx.x / (Sharing * Apart) * Apart + threadIdx.x % Apart;
-  constexpr int run = Items / Runs;
+  constexpr int run = Apart == 1 && Sharing >= 32 ? Lanes : Items;
   const Position part = threadIdx.x / Apart % Sharing;
   const Position step = (tile * Sharing + part) * Items - part % 32 * (Items - run);
   const auto place = [](int item) { return item / run * 32 * run + item % run; };
@@ -159,7 +159,7 @@ INLINE void scan_tiles(const Stored* from, Stored* to, u64* slots, Position line
       running[i] = Exclusive ? own : next;
       own = next;
     }
-    if constexpr (Runs > 1) {
+    if constexpr (run < Items) {
       const T before = combine(total, exclusive_prefix<32>(own, identity, combine));
 #pragma unroll
       for (int i = first; i < first + run; ++i) running[i] = combine(before, running[i]);
@@ -168,16 +168,17 @@ INLINE void scan_tiles(const Stored* from, Stored* to, u64* slots, Position line
     total = own;
   }
   // A warp's runs count once.
-  if (Runs > 1 && part % 32 != 31) total = identity;
+  if (run < Items && part % 32 != 31) total = identity;
   T before = exclusive_prefix<Sharing, Apart>(total, identity, combine);
   if (slots) {
     Slot<T>* own = reinterpret_cast<Slot<T>*>(slots) + line;
     total = combine(before, total);
-    if constexpr (Look) {
+    if constexpr (Sharing == Threads) {
       before = combine(earlier_tiles_at_once<Threads>(own, lines, tile, total, identity, combine), before);
     } else {
       constexpr int radix = Sharing < 32 ? Sharing : 32;
-      before = combine(earlier_tiles<Sharing, Apart, radix>(own, lines, line < lines, tile, total, identity, combine), before);
+      before = combine(earlier_tiles<Sharing, Apart, radix>(own, lines, line < lines, tile, total, identity, combine),
+                       before);
     }
   }
 #pragma unroll

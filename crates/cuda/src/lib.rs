@@ -21,6 +21,7 @@ macro_rules! headers {
 pub const HEADERS: &[(&str, &str)] = headers![
     "amend.cuh",
     "append.cuh",
+    "blend.cuh",
     "choice.cuh",
     "clear.cuh",
     "decoder.cuh",
@@ -51,6 +52,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "moments_hopper.cuh",
     "scan.cuh",
     "scatter.cuh",
+    "scatter_tally.cuh",
     "sort.cuh",
     "split_floats.cuh",
     "split_floats_hopper.cuh",

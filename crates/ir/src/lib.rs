@@ -1,6 +1,7 @@
 //! The vocabulary that every other Sardonyx crate shares: data types, host tensors, symbolic sizes and the graph.
 
 mod attention;
+mod blend;
 mod builder;
 mod cache;
 mod cell;

@@ -99,6 +99,8 @@ pub enum Op {
     },
     /// See [`crate::Expr::choose`]. Its logits are finite.
     Choose,
+    /// See [`crate::Expr::blend`].
+    Blend,
 }
 
 impl Op {
@@ -125,7 +127,7 @@ impl Op {
     /// Whether this is made of primitives, which [`crate::Builder::decompose`] spells out.
     pub fn is_structured(&self) -> bool {
         matches!(self, Self::MatMul | Self::Softmax | Self::Extreme(_) | Self::Attention(_) | Self::Conv(_))
-            || matches!(self, Self::Append { .. } | Self::Step(_) | Self::Projection(_) | Self::Choose)
+            || matches!(self, Self::Append { .. } | Self::Step(_) | Self::Projection(_) | Self::Choose | Self::Blend)
     }
 }
 

@@ -36,7 +36,7 @@ pub(super) fn parts(mut writer: Writer, axis: usize) {
     let run = |value: Value| Dim::product(&graph[value].shape[axis..]);
     let (lanes, turns) =
         if has_vectors(&writer, join, axis) { (VECTOR_BYTES / graph[join].dtype.bytes(1), 1) } else { (1, SCATTERED) };
-    let rounds = graph[join].count().div_ceil(crate::families::scan::knob("SX_ROUND", ROUND_BLOCKS) * THREADS * turns * lanes);
+    let rounds = graph[join].count().div_ceil(ROUND_BLOCKS * THREADS * turns * lanes);
     let (mut branches, mut blocks, mut offset) = (Vec::new(), Dim::ZERO, Dim::ZERO);
     for &part in &graph[join].inputs {
         let vectors = graph[part].count().div_floor(lanes);
@@ -60,5 +60,9 @@ pub(super) fn parts(mut writer: Writer, axis: usize) {
         (blocks, offset) = (later_blocks, offset + run(part));
     }
     let body = format!("release_dependents();\n{}", branches.join(" else "));
-    writer.launch("parts", Geometry { grid: [blocks, rounds, Dim::ONE], ..Geometry::new(blocks, THREADS as u32) }, &body);
+    writer.launch(
+        "parts",
+        Geometry { grid: [blocks, rounds, Dim::ONE], ..Geometry::new(blocks, THREADS as u32) },
+        &body,
+    );
 }

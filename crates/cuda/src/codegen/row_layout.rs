@@ -125,7 +125,8 @@ impl Layout {
         }
         // Each further block makes the cluster's barriers slower.
         let choice = if blocks > 1 { capacity / MOST_THREADS } else { choice };
-        let coalescing = 1 << (vectors / 2).clamp(1, 32).ilog2();
+        let coalescing =
+            1 << (vectors / std::env::var("SX_COAL").map_or(2, |x| x.parse().unwrap_or(2))).clamp(1, 32).ilog2();
         let sharing = vectors.div_ceil(choice).next_power_of_two().clamp(coalescing, MOST_THREADS * blocks);
         let threads = sharing.clamp(LEAST_THREADS, MOST_THREADS);
         Self { sharing, threads, cluster: sharing.div_ceil(threads), held: Some(vectors.div_ceil(sharing)), ..self }

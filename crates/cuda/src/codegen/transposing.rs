@@ -26,8 +26,11 @@ const TILE: usize = 64;
 /// Below this many elements the cache hides a poor order.
 const LARGE: i64 = 1 << 16;
 
+/// A last axis up to this long, such as a pixel's colours, may stay last while the axes before it are exchanged.
+const MOST_UNIT: i64 = 4;
+
 /// Two runs of the stored values' axes, each of which can be taken as one axis: that along which the kernel's bulk lies
-/// in memory, and the last. `None` if these are the same.
+/// in memory, and the last, both apart from a short axis that stays last. `None` if these are the same.
 pub(super) fn crossed_axes(writer: &mut Writer) -> Option<[Range<usize>; 2]> {
     let (shape, sizes) = (writer.stored_shape()?, &writer.graph.sizes);
     let last = shape.len().checked_sub(1)?;
@@ -38,13 +41,16 @@ pub(super) fn crossed_axes(writer: &mut Writer) -> Option<[Range<usize>; 2]> {
         let has_axis = |term: &Term| term.atoms.iter().any(|&atom| Dim::from(atom) == axes[axis]);
         Dim::sum(position.terms().into_iter().filter(has_axis))
     };
+    let has_unit = last > 1 && shape[last].as_constant().is_some_and(|size| (2..=MOST_UNIT).contains(&size));
     let is_across = |position: Dim| {
         let terms = position.terms();
-        let follows = |axis: &usize| axes[*axis].terms().first().is_some_and(|term| terms.contains(term));
-        let axis = (0..last).find(follows).filter(|_| part(position, last) != Dim::ZERO && !follows(&last))?;
-        Some((position, axis))
+        let steps_by = |axis: usize, step: Dim| (axes[axis] * step).terms().first().is_some_and(|t| terms.contains(t));
+        let (last, unit) =
+            if has_unit && steps_by(last, Dim::ONE) { (last - 1, shape[last]) } else { (last, Dim::ONE) };
+        let axis = (0..last).find(|&axis| steps_by(axis, unit))?;
+        (part(position, last) != Dim::ZERO && !steps_by(last, unit)).then_some((position, axis, last))
     };
-    let (position, axis) = probe.loaded().find_map(|(_, position)| is_across(position))?;
+    let (position, axis, last) = probe.loaded().find_map(|(_, position)| is_across(position))?;
     let continues = |&outer: &usize| {
         let inner = outer + 1;
         shape[outer] != Dim::ONE
@@ -65,34 +71,36 @@ pub(super) fn transposing(mut writer: Writer, runs: [Range<usize>; 2]) {
     let run = |size: Dim, most: usize| {
         [16, 8, 4, 2].into_iter().find(|&run| run <= most && writer.is_multiple(size, run)).unwrap_or(1)
     };
-    let wide = run(width, writer.lanes().min(8));
-    let deep = run(height, writer.lanes().min(MOST_PATCH / wide));
+    let unit = graph.sizes.fix(Dim::product(&shape[runs[1].end..])) as usize;
+    let lanes = writer.lanes() >> unit.ilog2();
+    let wide = run(width, lanes.min(8));
+    let deep = run(height, lanes.min(MOST_PATCH / (wide << unit.ilog2())));
     let only_moves =
         writer.group.members.iter().all(|&member| graph[member].op.is_view() || graph[member].op == Op::Cast);
     let fills_tiles = [height, width].iter().all(|size| size.as_constant() >= Some(TILE as i64));
-    if (wide == 1 || wide * deep == 2) && only_moves && fills_tiles && stores.len() == 1 {
+    if (wide == 1 || wide * deep == 2) && only_moves && fills_tiles && stores.len() == 1 && unit == 1 {
         return through_tile(writer, runs);
     }
     let (down, across) = (height.div_floor(deep), width.div_floor(wide));
-    let wanted = if wide * deep < LEAST_PATCH && writer.is_bulky() { LEAST_PATCH / (wide * deep) } else { 1 };
+    let size = wide * deep * unit;
+    let wanted = if size < LEAST_PATCH && writer.is_bulky() { LEAST_PATCH / size } else { 1 };
     let patches = down.div_ceil(SIDE).as_constant().map_or(wanted.min(4), |most| wanted.min(most as usize));
 
     let mut block = Block::new(&mut writer, wide.max(deep));
     let (starts, definitions) = block.spaced("i1", patches, SIDE, down);
     let mut results = Vec::new();
     for row in starts.into_iter().flat_map(|start| (0..deep).map(move |row| start * deep + row)) {
-        let position = |lane: usize| position(&block, &runs, [row, Dim::index(2, across) * wide + lane]);
-        let positions: Vec<Position> = (0..wide).map(position).collect();
+        let position =
+            |lane: usize| position(&block, &runs, [row, Dim::index(2, across) * wide + lane / unit], lane % unit);
+        let positions: Vec<Position> = (0..wide * unit).map(position).collect();
         results.extend(block.evaluate_run(&positions));
     }
     results.iter().for_each(|(stored, start, elements)| block.store(*stored, *start, elements, &Vec::new()));
     let blocks = [down.div_ceil(SIDE * patches), across.div_ceil(SIDE)];
-    let [rows, columns, tall, broad] = [down, across, blocks[0], blocks[1]].map(|size| block.index(size).0);
+    let ([rows, columns], places) = ([down, across].map(|size| block.index(size).0), place_block(&mut block, blocks));
     let body = format!(
-        "release_dependents();\nconst Index t = threadIdx.x, strip = blockIdx.x / ({broad}), i0 = strip / ({tall});\n\
-         const Index i1 = strip % ({tall}) * {} + t / 64 * 4 + t / 8 % 4;\n\
-         const Index i2 = blockIdx.x % ({broad}) * {SIDE} + t / 32 % 2 * 8 + t % 8;\n\
-         if (i1 < {rows} && i2 < {columns}) {{\n{}}}",
+        "release_dependents();\n{places}const Index t = threadIdx.x, i1 = down * {} + t / 64 * 4 + t / 8 % 4;\n\
+         const Index i2 = across * {SIDE} + t / 32 % 2 * 8 + t % 8;\nif (i1 < {rows} && i2 < {columns}) {{\n{}}}",
         SIDE * patches,
         indented(&(definitions + &block.finish_with("wait_for_inputs();\n")))
     );
@@ -116,20 +124,19 @@ fn through_tile(mut writer: Writer, runs: [Range<usize>; 2]) {
     ];
     let [row, columns, rows, column] = places.map(|(first, count, extent)| block.spaced(first, count, step, extent));
     for (turn, &column) in columns.0.iter().enumerate() {
-        let element = block.evaluate(stored, &position(&block, &runs, [row.0[0], column]), &Vec::new());
+        let element = block.evaluate(stored, &position(&block, &runs, [row.0[0], column], 0), &Vec::new());
         block.line(Stage::Arithmetic, format!("tile[far + {}][near] = {};", turn * step, element.text));
     }
     block.line(Stage::Arithmetic, "__syncthreads();".into());
     for (turn, &row) in rows.0.iter().enumerate() {
         let element = Element::exact(format!("tile[near][far + {}]", turn * step));
-        block.store(stored, position(&block, &runs, [row, column.0[0]]).flat, &[element], &Vec::new());
+        block.store(stored, position(&block, &runs, [row, column.0[0]], 0).flat, &[element], &Vec::new());
     }
     let blocks = [height, width].map(|size| size.div_ceil(TILE));
-    let [tall, broad] = blocks.map(|size| block.index(size).0);
+    let places = place_block(&mut block, blocks);
     let body = format!(
-        "__shared__ {} tile[{TILE}][{TILE} + 1];\nrelease_dependents();\n\
-         const Index near = threadIdx.x % {TILE}, far = threadIdx.x / {TILE}, strip = blockIdx.x / ({broad});\n\
-         const Index i0 = strip / ({tall}), top = strip % ({tall}) * {TILE}, left = blockIdx.x % ({broad}) * {TILE};\n{}{}",
+        "__shared__ {} tile[{TILE}][{TILE} + 1];\nrelease_dependents();\n{places}\
+         const Index near = threadIdx.x % {TILE}, far = threadIdx.x / {TILE}, top = down * {TILE}, left = across * {TILE};\n{}{}",
         computed_type(node.dtype),
         [row.1, columns.1, rows.1, column.1].concat(),
         block.finish_with("wait_for_inputs();\n")
@@ -138,19 +145,37 @@ fn through_tile(mut writer: Writer, runs: [Range<usize>; 2]) {
     writer.launch("transpose", Geometry::new(count, (SIDE * SIDE) as u32), &body);
 }
 
-/// The shape with 1 for the axes of the runs.
+/// The code that defines index 0, and the block's place `down` and `across` among so many. Blocks go along the shorter
+/// side first, so that those which run together cover long stretches of both tensors.
+fn place_block(block: &mut Block, blocks: [Dim; 2]) -> String {
+    let mut sides = [("across", blocks[1]), ("down", blocks[0])];
+    if std::env::var("SX_OLD").is_err()
+        && blocks[0].as_constant().is_some_and(|tall| blocks[1].as_constant().is_none_or(|broad| tall < broad))
+    {
+        sides.reverse();
+    }
+    let [(fast, first), (slow, second)] = sides.map(|(name, count)| (name, block.index(count).0));
+    format!(
+        "const Index {fast} = blockIdx.x % ({first}), strip = blockIdx.x / ({first});\n\
+         const Index {slow} = strip % ({second}), i0 = strip / ({second});\n"
+    )
+}
+
+/// The shape with 1 for the axes of the runs, and for any after them.
 fn others(shape: &[Dim], runs: &[Range<usize>; 2]) -> Vec<Dim> {
-    let size = |(axis, &size)| if runs.iter().any(|run| run.contains(&axis)) { Dim::ONE } else { size };
+    let size = |(axis, &size)| if runs[0].contains(&axis) || axis >= runs[1].start { Dim::ONE } else { size };
     shape.iter().enumerate().map(size).collect()
 }
 
-/// The position of the stored values that has these places along the runs. Index 0 ranges over the other axes.
-fn position(block: &Block, runs: &[Range<usize>; 2], places: [Dim; 2]) -> Position {
+/// The position of the stored values that has these places along the runs, and `last` on an axis after them. Index 0
+/// ranges over the other axes.
+fn position(block: &Block, runs: &[Range<usize>; 2], places: [Dim; 2], last: usize) -> Position {
     let shape = &block.writer.graph[block.writer.group.stores[0]].shape;
     let others = others(shape, runs);
     let mut at = index::unflatten(Dim::index(0, Dim::product(&others)), &others, Dim::div_floor);
     for (run, place) in runs.iter().zip(places) {
         at.splice(run.clone(), index::unflatten(place, &shape[run.clone()], |a, b| block.divide(a, b)));
     }
+    at[runs[1].end..].fill(last.into());
     Position::at(at, shape)
 }

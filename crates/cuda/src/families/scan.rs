@@ -20,10 +20,6 @@ const MORE_ITEMS: usize = 16;
 /// How many threads may share a line of neighbours that is one tile.
 const SHARING: [usize; 5] = [1, 4, 32, 256, 1024];
 
-pub(crate) fn knob(name: &str, usual: usize) -> usize {
-    std::env::var(name).map_or(usual, |value| value.parse().unwrap_or(usual))
-}
-
 pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, scan: Scan) {
     let Scan { op, axis, is_backward, is_exclusive } = scan;
     let (node, sizes) = (&lowering.graph[anchor], &lowering.graph.sizes);
@@ -43,8 +39,8 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, scan:
     let choices = if apart == 1 { &SHARING[..] } else { &[1, 4, TILED_THREADS / apart] };
     let mut choices = choices.iter().copied().filter(|&sharing| !is_few || sharing * apart >= THREADS);
     let whole = choices.find(|&sharing| sizes.at_most(length, sharing * items));
-    let sharing = whole.unwrap_or(knob("SX_THREADS", TILED_THREADS) / apart);
-    let items = if whole.is_none() { items.max(knob("SX_ITEMS", MORE_ITEMS)) } else { items };
+    let sharing = whole.unwrap_or(TILED_THREADS / apart);
+    let items = if whole.is_none() { items.max(MORE_ITEMS) } else { items };
     let threads = THREADS.max(sharing * apart);
     let tiles = if whole.is_some() { Dim::ONE } else { length.div_ceil(sharing * items) };
     let slots = whole.is_none().then(|| cleared_words(lowering, group, tiles * lines * bytes.div_ceil(4)));
@@ -52,15 +48,13 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, scan:
     // Only a fixed length is asked about, so that one which varies needs no plan for each remainder.
     let widest = (VECTOR_BYTES / bytes).min(items);
     let lanes = if apart == 1 && length.mod_floor(widest) == Dim::ZERO { widest } else { 1 };
-    let runs = if apart == 1 && sharing >= 32 && knob("SX_WOVEN", 1) == 1 { items / lanes } else { 1 };
-    let look = usize::from(apart == 1 && whole.is_none()) * knob("SX_LOOK", 1);
     let position = if sizes.less(node.count(), 1i64 << 31) { "u32" } else { "u64" };
     let mut writer = Writer::new(lowering, group);
     let [from, to] = [node.inputs[0], anchor].map(|value| writer.pointer(value));
     let slots = slots.map_or_else(|| "nullptr".into(), |slots| writer.memory("u64", slots));
     let [count, length, inner] = [lines, length, inner].map(|size| writer.long(size));
     let body = format!(
-        "scan_tiles<{threads}, {sharing}, {apart}, {items}, {lanes}, {runs}, {look}, {is_backward}, {is_exclusive}, {position}, {}>({from}, {to}, {slots}, {count}, \
+        "scan_tiles<{threads}, {sharing}, {apart}, {items}, {lanes}, {is_backward}, {is_exclusive}, {position}, {}>({from}, {to}, {slots}, {count}, \
          {length}, {inner}, {}, {});",
         computed_type(node.dtype),
         literal(node.dtype, op.identity()),

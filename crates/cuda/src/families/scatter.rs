@@ -1,9 +1,10 @@
-//! Scatters (`kernels/scatter.cuh`): short lines of the data in shared memory, or else a copy of it and then one of three
-//! ways to settle indices that collide.
+//! Scatters (`kernels/scatter.cuh`): short lines of the data in shared memory, tallies where the updates are
+//! many (`kernels/scatter_tally.cuh`), or else a copy of the data and one of three ways to settle indices that collide.
 
 use sardonyx_compiler::{Group, Opaque, Strided, VECTOR_BYTES};
-use sardonyx_ir::{Binary, Dim, Graph, Value, index};
+use sardonyx_ir::{Binary, DType, Dim, Graph, Value, index};
 
+use super::clear::cleared_words;
 use super::sort::Sort;
 use crate::codegen::{Geometry, Writer, combiner, computed_type, stored_type};
 use crate::lower::Lowering;
@@ -17,6 +18,23 @@ const CHUNK: usize = 256;
 const WARP_BYTES: usize = 8 * 1024;
 const WARP_UPDATES: i64 = 2048;
 const WARPS: usize = 4;
+/// Tallies are kept for at most so many elements for each update, in so many words, and for lines of fewer updates.
+const MOST_PER_UPDATE: usize = 2;
+const MOST_TALLY_WORDS: i64 = 1 << 25;
+const MOST_TALLIED: i64 = 1 << 23;
+
+/// The kernels' tally for this way to combine elements, and its number of words.
+fn tally(dtype: DType, combine: Option<Binary>) -> Option<(&'static str, usize)> {
+    Some(match combine {
+        Some(Binary::Add) if dtype.is_integer() => ("IntegerSum{}", 1),
+        _ if dtype.bits() > 32 => return None,
+        Some(Binary::Add) => ("FloatSum{}", 16),
+        Some(Binary::Max) => ("greatest_update()", 1),
+        Some(Binary::Min) => ("least_update()", 1),
+        None => ("last_update()", 1),
+        Some(_) => return None,
+    })
+}
 
 /// The indices without their broadcast over the axes after `axis`, if they have one and are dense otherwise.
 fn row_indices(graph: &Graph, indices: Value, axis: usize) -> Option<Strided> {
@@ -82,6 +100,15 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, axis:
     {
         return scatter.by_warp(lowering, size.as_constant().unwrap_or(room as i64), combine);
     }
+    let suits = |&(_, words): &(&str, usize)| {
+        (!is_searched && varying == inner)
+            && graph.sizes.at_most(size, count * MOST_PER_UPDATE)
+            && graph.sizes.at_most(node.count() * words, MOST_TALLY_WORDS)
+            && graph.sizes.less(count, MOST_TALLIED)
+    };
+    if let Some((tally, words)) = tally(node.dtype, combine).filter(suits) {
+        return scatter.by_tally(lowering, tally, words);
+    }
     scatter.copy(lowering);
     match combine {
         _ if is_searched => scatter.by_search(lowering, combine),
@@ -111,6 +138,28 @@ impl Scatter<'_> {
             (self.object(&mut writer), computed_type(node.dtype), combiner_or_last(combine));
         let body = format!("{object}.by_warp<{WARPS}, {room}, {computed}>({from}, {to}, {updates}, {combine});");
         writer.launch("scatter_lines", Geometry::new(self.outer.div_ceil(WARPS), 32 * WARPS as u32), &body);
+    }
+
+    fn by_tally(&self, lowering: &mut Lowering, tally: &str, words: usize) {
+        let node = &lowering.graph[self.anchor];
+        let (words, computed) = (cleared_words(lowering, self.group, node.count() * words), computed_type(node.dtype));
+        let mut launch = |name: &str, threads: Dim, arguments: &dyn Fn(&mut Writer) -> Vec<String>| {
+            let mut writer = Writer::new(lowering, self.group);
+            let (words, arguments) = (writer.memory("u64", words), arguments(&mut writer).join(", "));
+            writer.include("scatter_tally.cuh");
+            let body = format!("{name}<{computed}>({arguments}, {words}, {tally});");
+            writer.launch(
+                &format!("scatter_{name}"),
+                Geometry::new(threads.div_ceil(THREADS as usize), THREADS),
+                &body,
+            );
+        };
+        launch("count_updates", self.outer * self.count * self.inner, &|writer| {
+            vec![self.object(writer), writer.pointer(node.inputs[2])]
+        });
+        launch("settle_tallies", node.count(), &|writer| {
+            vec![writer.pointer(node.inputs[0]), writer.pointer(self.anchor), writer.long(node.count())]
+        });
     }
 
     fn by_search(&self, lowering: &mut Lowering, combine: Option<Binary>) {

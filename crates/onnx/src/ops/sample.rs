@@ -169,6 +169,23 @@ fn greatest_count<'g>(node: &Node<'g>, counts: Expr<'g>) -> Result<Dim> {
     node.dim(flat(counts).reduce(Binary::Max, &[0]).cast(DType::I64).max(1.0))
 }
 
+/// The sum of each bin's samples, from the taps for the batch, the rows and the columns. All have the seven axes of
+/// pooled regions, and `shape` gives the sizes of the last five.
+fn blended<'g>(x: Expr<'g>, axes: &[Vec<Tap<'g>>], shape: &[Dim]) -> Expr<'g> {
+    let [[rows, row_weights], columns] = [0, 1].map(|i| {
+        let mut own = vec![Dim::ONE; 7];
+        (own[2], own[3 + i], own[5 + i]) = (shape[0], shape[1 + i], shape[3 + i]);
+        let list = |field: fn(&Tap<'g>) -> Expr<'g>| {
+            let parts: Vec<_> = axes[1 + i].iter().map(|tap| field(tap).broadcast_to(&own).unsqueeze(7)).collect();
+            x.builder.concat(&parts, 7).reshape(&[shape[0], shape[1 + i], shape[3 + i] * parts.len()])
+        };
+        [list(|tap| tap.index), list(|tap| tap.weight)]
+    });
+    let rows = rows + axes[0][0].index.reshape(&[shape[0], Dim::ONE, Dim::ONE]) * x.dim(2);
+    let sums = merge(x.channels_last(), 0..2).blend([rows, row_weights], columns);
+    sums.transpose(&[3, 0, 1, 2]).unsqueeze(0).unsqueeze(5).unsqueeze(6)
+}
+
 fn roi_align<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let x = node.float_input(0)?;
     let ([batch, ..], [count]) = (node.sizes_of::<4>("X", x)?, node.sizes_of("batch_indices", node.input(2)?)?);
@@ -196,12 +213,19 @@ fn roi_align<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
         let places = start + steps(one, bins, 3 + i) * bin + (steps(one, most, 5 + i) + 0.5) * bin / grid;
         let near = places.at_least(-1.0) & places.at_most(size);
         let taps = taps(places.max(0.0).min(size - 1), size, Some(Filter::Linear), Some(Border::Edge));
-        axes.push(taps.into_iter().map(|tap| Tap { weight: near.select(tap.weight, 0.0), ..tap }).collect());
-        (used, samples) = (used & steps(one, most, 5 + i).less(grid), samples * grid);
+        let is_used = steps(one, most, 5 + i).less(grid);
+        let weigh = |tap: Tap<'g>| Tap { weight: (near & is_used).select(tap.weight, 0.0), ..tap };
+        axes.push(taps.into_iter().map(weigh).collect());
+        (used, samples) = (used & is_used, samples * grid);
         shape.push(most);
     }
-    let values = sample(x.swap_axes(0, 1).unsqueeze(0), &axes, &shape, op)?;
-    let pooled = used.select(values, op.identity()).reduce(op, &[5, 6]);
+    // Where the number of samples follows each region's size, most regions have far fewer than the largest.
+    let pooled = if op == Binary::Add && ratio <= 0 && x.dtype().widened() == corners.dtype() {
+        blended(x, &axes, &shape)
+    } else {
+        let values = sample(x.swap_axes(0, 1).unsqueeze(0), &axes, &shape, op)?;
+        used.select(values, op.identity()).reduce(op, &[5, 6])
+    };
     let y = samples.greater(0.0).select(if op == Binary::Add { pooled / samples } else { pooled }, 0.0);
     Ok(y.reshape(&[x.dim(1), count, bins[0], bins[1]]).swap_axes(0, 1).cast(x.dtype()))
 }
