@@ -6,8 +6,10 @@ session = ort.InferenceSession("model.onnx")
 outputs = session.run(None, {"input": array})
 """
 
+import importlib
+from typing import TYPE_CHECKING
+
 from . import _libraries
-from ._binding import IOBinding
 from ._errors import Cancelled, DeviceError, Error, InvalidArgument, InvalidModel, Unsupported
 from ._generator import Generation, Generator, Token
 from ._native import __version__
@@ -25,8 +27,22 @@ from ._options import (
 )
 from ._patch import patch_onnxruntime
 from ._providers import get_all_providers, get_available_providers, get_device
-from ._session import InferenceSession, ModelMetadata, NodeArg
-from ._value import OrtValue
+
+if TYPE_CHECKING:
+    from ._binding import IOBinding
+    from ._session import InferenceSession, ModelMetadata, NodeArg
+    from ._value import OrtValue
+else:
+
+    def __getattr__(name: str) -> object:
+        """What needs NumPy is imported at its first use, since that takes as long as the whole `sardonyx` command."""
+        if name not in __all__:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return globals().setdefault(name, getattr(importlib.import_module("._session", __name__), name))
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__})
+
 
 __all__ = [
     "Cancelled",

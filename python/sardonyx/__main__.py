@@ -1,5 +1,6 @@
 """The `sardonyx` command, as the wheel installs it."""
 
+import os
 import signal
 import sys
 
@@ -9,6 +10,7 @@ from . import _native
 def main() -> None:
     # Python's own handler would wait for the command to return before it acted on Ctrl-C.
     signal.signal(signal.SIGINT, signal.SIG_DFL)
+    os.environ.setdefault(*_native.DRIVER_SETTING)
     sys.exit(_native.command(["sardonyx", *sys.argv[1:]]))
 
 

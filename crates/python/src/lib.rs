@@ -32,6 +32,9 @@ mod native {
     #[allow(non_upper_case_globals, reason = "Python's name")]
     const __version__: &str = env!("CARGO_PKG_VERSION");
 
+    #[pymodule_export]
+    const DRIVER_SETTING: (&str, &str) = sardonyx::command::DRIVER_SETTING;
+
     /// This library also exports the plugin's entry points, for installs that have no separate plugin.
     #[pyfunction]
     fn plugin_name() -> &'static std::ffi::CStr {
