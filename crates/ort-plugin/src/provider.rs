@@ -3,6 +3,7 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
+use std::thread::JoinHandle;
 
 use ort_sys::*;
 use sardonyx::{Binding, DType, Data, Destination, Device, DeviceTensor, Error, Gpu, Item, Options, Result, Session};
@@ -22,6 +23,15 @@ pub struct Provider {
     logger: *const OrtLogger,
     /// Whether one part takes all of the model's inputs and makes all of its outputs.
     is_whole: AtomicBool,
+    /// Starts CUDA while ONNX Runtime reads the model. A failure is left for the first part to report.
+    starting: Option<JoinHandle<()>>,
+}
+
+impl Drop for Provider {
+    fn drop(&mut self) {
+        // The library may be unloaded next.
+        let _ = self.starting.take().map(JoinHandle::join);
+    }
 }
 
 impl Provider {
@@ -39,7 +49,9 @@ impl Provider {
             GetKernelRegistry: kernel_registry,
             _is_concurrent_run_supported: 0,
         };
-        Self { callbacks, options, kernels, logger, is_whole: false.into() }
+        let wanted = options.clone();
+        let starting = std::thread::Builder::new().spawn(move || drop(wanted.choose_gpu())).ok();
+        Self { callbacks, options, kernels, logger, is_whole: false.into(), starting }
     }
 }
 
