@@ -153,6 +153,35 @@ for sizes in ([17, 24, 31], [19, 21, 27]):
     assert 0 < before == after
 
 
+@pytest.mark.on("emulator", "gpu")
+def test_the_bits_do_not_depend_on_which_kernels_were_compiled_together(
+    tmp_path: Path, monkeypatch: pytest.MonkeyPatch
+) -> None:
+    """One processor compiles a model's kernels in few programs. A run for one output compiles only its kernel."""
+    functions = ["Softmax", "LogSoftmax", "LpNormalization", "Hardmax"]
+    outputs = ", ".join(f"float[9, 300] {name.lower()}" for name in functions)
+    nodes = [f"x{name} = Sin({name}) {name.lower()} = {name}(x{name})" for name in functions]
+    inputs = ", ".join(f"float[9, 300] {name}" for name in functions)
+    onnx.save(model(f"({inputs}) => ({outputs})", *nodes), tmp_path / "model.onnx")
+    program = """
+import os, sys, numpy, sardonyx
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+session = sardonyx.InferenceSession("model.onnx", providers=["CUDAExecutionProvider"])
+x = numpy.linspace(-50, 70, 2700, dtype="float32").reshape(9, 300)
+feeds, names = {port.name: x for port in session.get_inputs()}, [port.name for port in session.get_outputs()]
+for wanted in [names] if sys.argv[1] == "together" else [[name] for name in names]:
+    sys.stdout.buffer.writelines(y.tobytes() for y in session.run(wanted, feeds))
+"""
+    results = set()
+    for cache, manner in [("first", "together"), ("first", "apart"), ("second", "apart"), ("second", "together")]:
+        monkeypatch.setenv("SARDONYX_CACHE_DIR", str(tmp_path / cache))
+        results.add(subprocess.check_output([sys.executable, "-c", program, manner], cwd=tmp_path))
+        entries = [entry.read_bytes() for entry in (tmp_path / cache / "kernels").iterdir()]
+        # Kernels that were compiled together have equal entries.
+        assert len(entries) == len(functions) and (len(set(entries)) < len(entries)) == (cache == "first")
+    assert [len(result) for result in results] == [4 * 2700 * len(functions)]
+
+
 @pytest.mark.on("emulator")
 @pytest.mark.usefixtures("pooled_buffers")
 def test_segments_are_compiled_ahead_once_their_sizes_vary(backend: Backend) -> None:

@@ -9,7 +9,10 @@ mod runtime;
 
 pub use describe::describe;
 pub use lower::lower;
-pub use runtime::{DeviceTensor, Executable, Foresee, Gpu, GpuOptions, Input, LaunchProfile, Output, Transfer, join};
+pub use runtime::{
+    DeviceTensor, Executable, Foresee, Gpu, GpuOptions, Input, LaunchProfile, Output, Transfer, distinct_sources,
+    in_parallel, join,
+};
 pub use runtime::probe;
 pub use sardonyx_driver as driver;
 

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 use crate::{Compiled, Headers, Result, Source, nvrtc};
 
 /// Larger programs save little more, and every kernel's entry in the cache holds the whole cubin.
-const MOST_KERNELS: usize = 8;
+const MOST_KERNELS: usize = 6;
 
 /// A header's templates take about as long to compile as this many bytes of generated code.
 const HEADER_BYTES: usize = 5000;
@@ -28,11 +28,11 @@ fn knob(name: &str, default: usize) -> usize {
     std::env::var(name).map_or(default, |value| value.parse().unwrap())
 }
 
-/// Divides kernels into programs for this many threads to compile, longest first. None takes much more than a thread's
-/// share of the time.
+/// Divides kernels into programs for this many threads to compile, longest first. Costs are rough, so none is meant to
+/// take more than half of a thread's share of the time.
 pub fn batches<'a>(sources: &[Source<'a>], threads: usize) -> Vec<Vec<Source<'a>>> {
     let cost = |sources: &[Source]| sources.iter().map(|source| source.cost()).sum::<usize>();
-    let share = (cost(sources) * knob("KNOB_SHARE", 100) / 100 / threads).max(1);
+    let share = (cost(sources) * knob("KNOB_SHARE", 50) / 100 / threads).max(1);
     let mut alike = BTreeMap::<_, Vec<_>>::new();
     sources.iter().for_each(|&source| alike.entry(source.includes()).or_default().push(source));
     let mut batches: Vec<Vec<_>> = Vec::new();

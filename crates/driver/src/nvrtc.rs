@@ -39,10 +39,12 @@ pub struct Compiled {
 }
 
 impl Compiled {
-    /// The bytes that a thread stores to local memory for want of registers.
-    pub fn spilled_bytes(&self) -> usize {
-        let counts = self.log.split(", ").filter_map(|part| part.strip_suffix(" bytes spill stores"));
-        counts.filter_map(|count| count.parse::<usize>().ok()).sum()
+    /// The functions that store to local memory for want of registers, and how many bytes a thread.
+    pub fn spills(&self) -> impl Iterator<Item = (&str, usize)> {
+        self.log.split("Function properties for ").filter_map(|report| {
+            let bytes = report.split(", ").find_map(|part| part.strip_suffix(" bytes spill stores"))?;
+            Some((report.lines().next()?, bytes.parse().ok().filter(|&bytes| bytes > 0)?))
+        })
     }
 }
 

@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use sardonyx_driver::Kernel;
 use sardonyx_ir::{Constant, Result};
 
-use super::kernels::new_sources;
+use super::kernels::distinct_sources;
 use super::layout::{ALIGNMENT, Uses};
 use super::link::Link;
 use super::pool::{Block, Lifetime};
@@ -56,7 +56,7 @@ impl Gpu {
     /// As [`Self::compile`], with the kernels of all programs compiled side by side, each once. If that takes NVRTC,
     /// `foresee` is asked for programs that may follow, whose kernels are compiled too.
     pub fn compile_all(&self, programs: Vec<Program>, foresee: Foresee) -> Result<Vec<Executable>> {
-        let sources = new_sources(&programs, &[]);
+        let sources = distinct_sources(&programs, &[]);
         tracing::debug!(programs = programs.len(), kernels = sources.len(), "loading programs");
         let upload = || {
             let _entered = self.0.context.enter().map_err(failed)?;

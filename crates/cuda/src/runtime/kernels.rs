@@ -5,7 +5,7 @@ use std::sync::{Arc, LazyLock, Weak};
 use rustc_hash::{FxHashMap, FxHashSet};
 use sardonyx_driver::{self as driver, Compiler, Cubin, Kernel, KernelCache, Module, Source};
 
-use super::{Foresee, Gpu, in_parallel, join};
+use super::{Foresee, Gpu, in_parallel};
 use crate::program::Program;
 
 static CACHE: LazyLock<KernelCache> = LazyLock::new(KernelCache::from_environment);
@@ -17,7 +17,7 @@ const AMEND: Source = Source { entry: "amend", text: "#include \"amend.cuh\"\n" 
 pub(super) type Kernels<'a> = FxHashMap<&'a str, driver::Result<Arc<Kernel>>>;
 
 /// One source for each kernel of the programs that is not among the `known`.
-pub(super) fn new_sources<'a>(programs: &'a [Program], known: &[Source<'a>]) -> Vec<Source<'a>> {
+pub fn distinct_sources<'a>(programs: &'a [Program], known: &[Source<'a>]) -> Vec<Source<'a>> {
     let mut seen: FxHashSet<_> = known.iter().map(|source| source.text).collect();
     let new = programs.iter().flat_map(Program::kernels).filter(|kernel| seen.insert(&kernel.source));
     new.map(|kernel| Source { entry: &kernel.name, text: &kernel.source }).collect()
@@ -33,12 +33,29 @@ impl Gpu {
     }
 
     /// The kernels of these sources. If any has to be compiled, those of the programs that `foresee` gives probably have
-    /// to be too, so they are compiled meanwhile, and come second.
+    /// to be too. They join the same batches, and come second if they succeed.
     pub(super) fn kernels<'a>(
         &self,
         sources: &[Source<'a>],
         foresee: Foresee,
     ) -> driver::Result<(Kernels<'a>, Vec<Arc<Kernel>>)> {
+        let (mut kernels, missing) = self.find_kernels(sources)?;
+        if missing.is_empty() {
+            return Ok((kernels, Vec::new()));
+        }
+        let programs = foresee();
+        let (mut others, further) = self.find_kernels(&distinct_sources(&programs, sources))?;
+        others.extend(self.compile_kernels(&[&missing[..], &further].concat())?);
+        kernels.extend(missing.iter().filter_map(|source| Some((source.text, others.remove(source.text)?))));
+        Ok((kernels, others.into_values().flatten().collect()))
+    }
+
+    fn compiler(&self) -> driver::Result<Compiler<'static>> {
+        CACHE.compiler(crate::HEADERS, self.properties().capability)
+    }
+
+    /// The kernels that are loaded or in the cache, and the sources of the rest.
+    fn find_kernels<'a>(&self, sources: &[Source<'a>]) -> driver::Result<(Kernels<'a>, Vec<Source<'a>>)> {
         let (mut kernels, mut missing) = (Kernels::default(), Vec::new());
         for &source in sources {
             match self.0.kernels.lock().get(source.text).and_then(Weak::upgrade) {
@@ -46,31 +63,18 @@ impl Gpu {
                 None => missing.push(source),
             }
         }
-        if missing.is_empty() {
-            return Ok((kernels, Vec::new()));
+        if !missing.is_empty() {
+            for cubin in self.compiler()?.take_cached(&mut missing) {
+                kernels.extend(self.load(&cubin)?);
+            }
         }
-        let compiler = CACHE.compiler(crate::HEADERS, self.properties().capability)?;
-        let cached = compiler.take_cached(&mut missing);
-        tracing::debug!(cubins = cached.len(), missing = missing.len(), "read the kernel cache");
-        for cubin in &cached {
-            kernels.extend(self.load(cubin)?);
-        }
-        if missing.is_empty() {
-            return Ok((kernels, Vec::new()));
-        }
-        // A failure is left for the program that turns out to need the kernel.
-        let further = || {
-            let programs = foresee();
-            let (kernels, _) = self.kernels(&new_sources(&programs, sources), &Vec::new).unwrap_or_default();
-            kernels.into_values().flatten().collect()
-        };
-        let (compiled, foreseen) = join(|| self.compile_kernels(&compiler, &missing), further);
-        kernels.extend(compiled);
-        Ok((kernels, foreseen))
+        tracing::debug!(found = kernels.len(), missing = missing.len(), "looked for kernels");
+        Ok((kernels, missing))
     }
 
     /// Compiles on all processors. A kernel that fails leaves the others whole.
-    fn compile_kernels<'a>(&self, compiler: &Compiler, sources: &[Source<'a>]) -> Kernels<'a> {
+    fn compile_kernels<'a>(&self, sources: &[Source<'a>]) -> driver::Result<Kernels<'a>> {
+        let compiler = self.compiler()?;
         let threads = std::thread::available_parallelism().map_or(1, usize::from);
         let compile = |batch: &[Source<'a>]| self.load(&compiler.compile(batch)?);
         let (batches, mut kernels) = (driver::batches(sources, threads), Kernels::default());
@@ -89,7 +93,7 @@ impl Gpu {
             }
         }
         tracing::debug!(programs = batches.len(), "compiled kernels");
-        kernels
+        Ok(kernels)
     }
 
     fn load<'a>(&self, cubin: &Cubin<'a>) -> driver::Result<Kernels<'a>> {

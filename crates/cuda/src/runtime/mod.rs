@@ -29,6 +29,7 @@ mod transfer;
 
 pub use executable::{Executable, Foresee};
 pub use gpu::{Gpu, GpuOptions};
+pub use kernels::distinct_sources;
 pub use profile::LaunchProfile;
 pub use run::{Input, Output};
 pub use tensor::DeviceTensor;
@@ -59,7 +60,7 @@ pub fn join<A, B: Send>(here: impl FnOnce() -> A, beside: impl Fn() -> B + Sync)
 
 /// Maps `items` on at most `threads` threads of their own. Rayon's would run other tasks while they wait, which
 /// deadlocks when a user's parallel loop runs the same session under a lock.
-fn in_parallel<T: Sync, R: Send>(items: &[T], threads: usize, map: impl Fn(&T) -> R + Sync) -> Vec<R> {
+pub fn in_parallel<T: Sync, R: Send>(items: &[T], threads: usize, map: impl Fn(&T) -> R + Sync) -> Vec<R> {
     with_stacks(STACK_BYTES, items, threads, map)
 }
 

@@ -23,6 +23,8 @@ const GUESSES: [Guess; 2] = [Guess { size: 64, element: 1.0 }, Guess { size: 1, 
 
 /// As a size, this is the least that stays a symbol, and so stands for most others.
 const LIKELY_ELEMENT: f64 = 2.0;
+/// A wrong guess may size a table that is worked out while compiling.
+const LARGEST_ELEMENT: f64 = 512.0;
 
 /// Makes up the values that an instruction reads.
 struct Guesser<'a> {
@@ -137,8 +139,10 @@ impl Model {
     }
 
     /// The segments that follow `segment` up to the next branch or failure, with guesses for the values that they read.
+    /// Those are mostly counts, which are of the order of the largest size that varies.
     pub fn foresee(&self, segment: &Segment, evaluate: Evaluate) -> impl Iterator<Item = Segment> {
-        let guesser = Guesser { evaluate, element: LIKELY_ELEMENT };
+        let largest = segment.graph.sizes.hints().into_iter().max().unwrap_or(0);
+        let guesser = Guesser { evaluate, element: (largest as f64).clamp(LIKELY_ELEMENT, LARGEST_ELEMENT) };
         let follow = move |segment: &Segment| {
             let End::Next(next) = &segment.end else { return None };
             let Step::Call(_) = self.code.instructions[next.entry.position].step else { return None };

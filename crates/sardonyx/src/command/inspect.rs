@@ -2,10 +2,9 @@
 
 use std::path::PathBuf;
 
-use rustc_hash::FxHashSet;
 use sardonyx_compiler::{Folder, optimize, unfused_attention};
 use sardonyx_cuda::program::{Program, Target};
-use sardonyx_cuda::{HEADERS, driver};
+use sardonyx_cuda::{HEADERS, distinct_sources, driver};
 use sardonyx_onnx::{End, Model};
 
 use super::inputs;
@@ -94,17 +93,13 @@ pub(super) fn main(arguments: &Arguments, text: &mut String) -> Result<()> {
 }
 
 fn compile(programs: &[Program], capability: u32, text: &mut String) -> Result<()> {
-    let mut seen = FxHashSet::default();
-    for kernel in programs.iter().flat_map(Program::kernels) {
-        if seen.insert(&kernel.source) {
-            let source = driver::Source { entry: &kernel.name, text: &kernel.source };
-            let compiled = driver::compile(&[source], HEADERS, capability).map_err(|error| Error::Device(error.to_string()))?;
-            if compiled.spilled_bytes() > 0 {
-                say!(text, "spills {} bytes a thread: {}", compiled.spilled_bytes(), kernel.name);
-            }
-        }
+    let sources = distinct_sources(programs, &[]);
+    for batch in driver::batches(&sources, 1) {
+        let compiled =
+            driver::compile(&batch, HEADERS, capability).map_err(|error| Error::Device(error.to_string()))?;
+        compiled.spills().for_each(|(name, bytes)| say!(text, "spills {bytes} bytes a thread: {name}"));
     }
-    say!(text, "kernels compiled: {}", seen.len());
+    say!(text, "kernels compiled: {}", sources.len());
     Ok(())
 }
 

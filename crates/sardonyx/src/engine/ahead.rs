@@ -83,7 +83,9 @@ impl Engine {
             return Vec::new();
         }
         let segments = self.model.foresee(segment, &evaluate_alone).take(most_plans());
-        segments.filter_map(|segment| self.backend.lower(&segment.graph)?.ok()).collect()
+        let graphs: Vec<_> = segments.map(|segment| segment.graph).collect();
+        let programs = sardonyx_cuda::in_parallel(&graphs, graphs.len(), |graph| self.backend.lower(graph)?.ok());
+        programs.into_iter().flatten().collect()
     }
 
     /// Adds plans for the sizes around `symbols`, for a model of one segment.
