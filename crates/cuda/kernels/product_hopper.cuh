@@ -48,7 +48,7 @@ struct HopperProduct {
   static constexpr int sum_registers = slabs * Columns / 2 * (Exact ? 3 : 1);
   // Three warpgroups start with 168 registers a thread, and the one that loads can give most of its own away.
   static constexpr bool moves_registers = Groups > 1 && (Exact || sum_registers > 96);
-  static constexpr int loader_registers = sum_registers <= (Exact ? 168 : 128) ? 40 : 24;
+  static constexpr int loader_registers = Exact && Columns <= 96 ? 56 : sum_registers <= (Exact ? 168 : 128) ? 40 : 24;
   static constexpr int threads = 128 * Groups + (Exact || moves_registers ? 128 : 32);
   // A thread's share of a tile is `pieces` runs of V columns, of which it finishes `owned`.
   static constexpr int pieces = slabs * Columns / (2 * V), owned = pieces / Splits / matrices;
@@ -135,7 +135,7 @@ struct HopperProduct {
       for (int step = 0; step < steps; ++step, cursor.next()) {
         auto& b = shared.stages[cursor.stage].b;
         shared.unsplit[cursor.stage].wait(cursor.parity);
-        write_rests<sizeof(b[0]), 96, loader_registers / 10>(b[1], b[0], thread);
+        write_rests<sizeof(b[0]), 96, loader_registers / 12>(b[1], b[0], thread);
         publish(shared.loaded[cursor.stage]);
       }
     }
