@@ -144,6 +144,48 @@ def test_a_loop_reads_inserts_and_erases_anywhere(backend: Backend, random: np.r
             session.run(None, {"given": given, **feeds, "from": np.where(np.arange(len(trips)) == 2, 99, 0)})
 
 
+NESTED = model(
+    "(int64 n, float[k, 2] x) => (seq(float[]) list, seq(float[]) again, float[?] totals, seq(float[]) rest)",
+    "rows = SplitToSequence<keepdims=0>(x)",
+    "count = SequenceLength(rows)",
+    "none = SequenceEmpty()",
+    """list, totals = Loop(n, , none) <body = outer (int64 i, bool c, seq(float[]) s)
+        => (bool c, seq(float[]) t, float total) {
+            t = Loop(count, , s) <body = inner (int64 j, bool d, seq(float[]) u) => (bool d, seq(float[]) v) {
+                row = SequenceAt(rows, j)
+                found = NonZero(row)
+                places = Cast<to=1>(found)
+                flat = Reshape(places, all)
+                w = SequenceInsert(u, flat)
+                v = SequenceInsert(w, row, j)
+            }>
+            joined = ConcatFromSequence<axis=0>(t)
+            total = ReduceSum<keepdims=0>(joined)
+        }>""",
+    "again = Identity(list)",
+    """rest = Loop("", yes, rows) <body = drain (int64 e, bool f, seq(float[]) p) => (bool more, seq(float[]) q) {
+        q = SequenceErase(p)
+        left = SequenceLength(q)
+        more = Cast<to=9>(left)
+    }>""",
+    all=np.array([-1]),
+    yes=np.array(True),
+)
+
+
+def test_nested_loops_fill_join_and_drain_sequences(backend: Backend, random: np.random.Generator) -> None:
+    session = backend.open(NESTED)
+    for trips, rows in [(2, 3), (1, 1), (3, 35)]:
+        x, want, totals = random.integers(0, 3, (rows, 2)).astype(F32), [], []
+        for _ in range(trips):
+            for place, row in enumerate(x):
+                want.append(row.nonzero()[0].astype(F32))
+                want.insert(place, row)
+            totals.append(np.concatenate(want).sum())
+        tensors, again, summed, rest = session.run(None, {"n": np.array(trips), "x": x})
+        assert_all([*tensors, *again, summed, *rest], *want, *want, np.array(totals))
+
+
 RUNNING_SUM = model(
     "(int64 n, float[k] x) => (float[?, k] y)",
     "first = SequenceConstruct(x)",

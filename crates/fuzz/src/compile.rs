@@ -7,7 +7,7 @@ use fastrand::Rng;
 use prost::Message;
 use sardonyx_compiler::Folder;
 use sardonyx_cuda::program::Target;
-use sardonyx_ir::{DType, Error, Graph, Result, Tensor};
+use sardonyx_ir::{DType, Error, Formulas, Graph, Result, Tensor};
 use sardonyx_onnx::proto::ModelProto;
 use sardonyx_onnx::{Item, Model};
 
@@ -15,6 +15,7 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     if let Err(error @ Error::Internal(_)) = compile(bytes) {
         panic!("{error}");
     }
+    assert_eq!(Formulas::stored(), 0, "formulas have outlived their graphs");
 });
 
 libfuzzer_sys::fuzz_mutator!(|bytes: &mut [u8], size: usize, room: usize, seed: u32| {

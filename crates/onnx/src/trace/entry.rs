@@ -66,6 +66,9 @@ impl Model {
                 Item::None if !port.optional => bail!(Input, "input {:?} is missing", port.name),
                 Item::Tensor(_) if port.sequence => bail!(Input, "input {:?} must be a sequence of tensors", port.name),
                 Item::Sequence(_) if !port.sequence => bail!(Input, "input {:?} must be a tensor", port.name),
+                Item::Sequence(tensors) if tensors.iter().any(|tensor| tensor.0 != tensors[0].0) => {
+                    bail!(Input, "the tensors of input {:?} differ in their type", port.name)
+                }
                 _ => {}
             }
             let declared = port.shape.as_deref().filter(|_| !port.sequence).unwrap_or_default();

@@ -15,32 +15,16 @@ pub struct Next {
     pub entry: Entry,
     /// No input or output of the earlier segment is named twice.
     pub inputs: Vec<Source>,
+    /// What the host does with lists before the segment starts.
     pub list_steps: Vec<ListStep>,
     /// In terms of the earlier segment's symbols.
     pub symbols: Vec<Dim>,
     /// The outputs of the earlier segment that will be read on the host.
     pub read_back: Vec<usize>,
+    /// Those that go on a pile or into a list.
+    pub gathered: Vec<usize>,
     /// Why the earlier segment ends, for people.
     pub reason: String,
-}
-
-impl Next {
-    /// The outputs of the earlier segment that go on a pile or into a list.
-    pub fn gathered(&self) -> impl Iterator<Item = usize> {
-        let piled = self
-            .inputs
-            .iter()
-            .filter_map(|source| if let Source::Pile { top, .. } = *source { Some(top) } else { None });
-        let changes = self
-            .list_steps
-            .iter()
-            .filter_map(|step| if let ListStep::Change { changes, .. } = step { Some(changes) } else { None });
-        piled.chain(
-            changes
-                .flatten()
-                .filter_map(|change| if let (_, Some(Source::Output(number))) = *change { Some(number) } else { None }),
-        )
-    }
 }
 
 /// Where an input of a segment comes from, in the segment before it.
@@ -78,6 +62,7 @@ pub(super) struct Handover<'g> {
     constants: Vec<Expr<'g>>,
     held: FxHashMap<Value, Held>,
     read_back: Vec<usize>,
+    gathered: Vec<usize>,
     found: Vec<[Held; 2]>,
     pub slots: Vec<(Slot, Item<Held>)>,
     pub answers: Vec<Held>,
@@ -95,6 +80,7 @@ impl<'g> Handover<'g> {
             constants: Vec::new(),
             held: FxHashMap::default(),
             read_back: Vec::new(),
+            gathered: Vec::new(),
             found: Vec::new(),
             slots: Vec::new(),
             answers: Vec::new(),
@@ -186,6 +172,7 @@ impl<'g> Handover<'g> {
         let height = self.symbol(below.map_or(Dim::ZERO, |below| below.dim(0)) + top.dim(0));
         // A pile of empty tensors is no input, and is never read.
         let below = below.and_then(|below| if let Op::Input(number) = below.node().op { Some(number) } else { None });
+        self.gathered.push(self.outputs.len());
         let source = Source::Pile { below, top: self.output(top) };
         self.inputs.push(source);
         Held::Input(self.inputs.len() - 1, top.dtype(), [vec![height], self.extents(&top.shape()[1..])].concat())
@@ -199,8 +186,10 @@ impl<'g> Handover<'g> {
                 (ListStep::Describe { list, start, count, width }, self.extents(&shape))
             }
             ListStep::Change { list, changes } => {
+                let earlier_outputs = self.outputs.len();
                 let mut source = |value| self.source(self.reader.builder.expr(value));
                 let changes = changes.into_iter().map(|(position, value)| (position, value.map(&mut source))).collect();
+                self.gathered.extend(earlier_outputs..self.outputs.len());
                 (ListStep::Change { list, changes }, vec![self.symbol(shape[0]), self.extent(shape[1])])
             }
         };
@@ -264,7 +253,7 @@ impl<'g> Handover<'g> {
             found: self.found,
             constants,
         };
-        let Self { outputs, inputs, list_steps, symbols, read_back, .. } = self;
-        (outputs, Next { entry, inputs, list_steps, symbols, read_back, reason })
+        let Self { outputs, inputs, list_steps, symbols, read_back, gathered, .. } = self;
+        (outputs, Next { entry, inputs, list_steps, symbols, read_back, gathered, reason })
     }
 }

@@ -93,11 +93,7 @@ impl<'g> Sequence<'g> {
             }
             // An input with no elements would turn into a constant.
             (None, None) if self.listed() == Dim::ONE => None,
-            (None, _) => self
-                .change(&[(position, tensor)])
-                .map(|request| self.ask(vec![request]))
-                .transpose()?
-                .map(|list| list[0]),
+            (None, _) => self.ask(Vec::from_iter(self.change(&[(position, tensor)])))?.pop(),
         };
         Ok(Item::Sequence(list.into_iter().chain(self.rest).collect()))
     }

@@ -102,7 +102,7 @@ impl Plan {
         let mut destinations = Vec::new();
         if let End::Next(next) = &end {
             destinations.resize(graph.outputs.len(), backend.own_memory());
-            for top in next.gathered() {
+            for &top in &next.gathered {
                 let layer = &graph[graph.outputs[top]];
                 destinations[top] = backend.memory_for_layer(layer.dtype, graph.sizes.hint(layer.count()) as usize);
             }
