@@ -1,21 +1,16 @@
-//! The rewrites that suit the CPU, whose matrix library reads float32 rows.
+//! The rewrites that suit the CPU, which multiplies float32 or bytes.
 
-use sardonyx_ir::{
-    Binary, Constant, Conv, DType, Dim, Expr, Graph, Op, Projection, ProjectionOperands, Result, Weights,
-};
+use sardonyx_cpu::{PANEL, QUAD};
+use sardonyx_ir::{Constant, Conv, DType, Dim, Expr, Graph, Op, Projection, ProjectionOperands, Result, Weights};
 
 use crate::Folder;
 use crate::convolution::channels_last;
-use crate::convolution::quantized::centred_bytes;
+use crate::convolution::quantized::{is_exact_in_floats, with_unsigned_input};
 use crate::fold::{constant_bytes, is_constant};
 use crate::projections::quantized;
 
 /// A depthwise convolution with at most this many taps is a sum of shifted images.
 const MOST_TAPS: i64 = 64;
-
-/// Float32 sums bytes times whole weights exactly for as long as the weights' magnitudes add up to at most this.
-const MOST_EXACT_WEIGHT: f64 = ((1 << f32::MANTISSA_DIGITS) / 255) as f64;
-const MOST_PIECES: i64 = 64;
 
 /// The graph as the CPU should run it: channels last around convolutions, and weights converted and laid out once.
 pub fn optimize_for_cpu(graph: &Graph, folder: &Folder) -> Result<Graph> {
@@ -29,11 +24,23 @@ pub fn optimize_for_cpu(graph: &Graph, folder: &Folder) -> Result<Graph> {
     graph.rewrite(|_, value, new| {
         let node = &graph[value];
         let (Op::Conv(_) | Op::MatMul, &[x, weights]) = (&node.op, &node.operands(new)[..]) else { return Ok(None) };
-        match node.dtype {
-            _ if constant[node.inputs[1].0].is_none() => Ok(None),
-            DType::I32 => in_exact_floats(&node.op, x, weights, folder),
-            dtype if dtype.is_float() => by_float_weights(&node.op, x, weights, folder).map(Some),
-            _ => Ok(None),
+        if constant[node.inputs[1].0].is_none() {
+            return Ok(None);
+        }
+        let kernel = &|conv, x, weights| in_bytes(&conv, x, weights, folder);
+        let quantized = match &node.op {
+            Op::Conv(conv) if conv.groups == Dim::ONE => with_unsigned_input(conv, [x, weights], kernel, folder)?,
+            Op::MatMul if x.rank() == 2 => {
+                with_unsigned_input(&Conv::PRODUCT, [x, weights.transposed()], kernel, folder)?
+            }
+            Op::Conv(_) if node.dtype == DType::I32 && is_exact_in_floats(x, weights) => {
+                Some(by_float_weights(&node.op, x.cast(DType::F32), weights.cast(DType::F32), folder)?.cast(DType::I32))
+            }
+            _ => None,
+        };
+        match quantized {
+            None if node.dtype.is_float() => by_float_weights(&node.op, x, weights, folder).map(Some),
+            _ => Ok(quantized),
         }
     })
 }
@@ -64,33 +71,18 @@ fn by_float_weights<'g>(op: &Op, x: Expr<'g>, weights: Expr<'g>, folder: &Folder
     Ok(x.matmul(if is_ready { weights } else { held_wide(weights)? }))
 }
 
-/// A convolution or product of bytes by constant bytes, in as few pieces of the summed axis as keep its sums exact.
-fn in_exact_floats<'g>(op: &Op, x: Expr<'g>, weights: Expr<'g>, folder: &Folder) -> Result<Option<Expr<'g>>> {
-    let (Some(x), Some(weights)) = (centred_bytes(x), centred_bytes(weights)) else { return Ok(None) };
-    let last = x.rank() - 1;
-    let (axis, summed, most_pieces) = match op {
-        Op::Conv(conv) => (last, Vec::from_iter(1..=last), if conv.groups == Dim::ONE { MOST_PIECES } else { 1 }),
-        _ => (last - 1, vec![last - 1], MOST_PIECES),
-    };
-    let depth = x.builder.sizes().fix(weights.dim(axis));
-    for count in (1..=most_pieces.min(depth)).filter(|count| count.count_ones() == 1) {
-        let piece = |number: i64| {
-            let (start, end) = (number * depth / count, (number + 1) * depth / count);
-            if count == 1 {
-                (x, weights)
-            } else {
-                (x.slice(last, start, end - start), weights.slice(axis, start, end - start))
-            }
-        };
-        let pieces: Vec<_> = (0..count).map(piece).collect();
-        let magnitudes = x.builder.concat(&Vec::from_iter(pieces.iter().map(|piece| piece.1.abs().sum(&summed))), 0);
-        let heaviest = folder.settle(magnitudes.reduce(Binary::Max, &Vec::from_iter(0..=last)))?;
-        if heaviest.as_scalar() <= Some(MOST_EXACT_WEIGHT) {
-            let sums = |(x, weights)| Ok(by_float_weights(op, x, weights, folder)?.cast(DType::I32));
-            return pieces.into_iter().map(sums).reduce(|sum, piece| Ok(sum? + piece?)).transpose();
-        }
-    }
-    Ok(None)
+/// A convolution of bytes as the product of its windows with weights that lie as the CPU's kernel reads them.
+fn in_bytes<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>, folder: &Folder) -> Result<Expr<'g>> {
+    let (windows, sizes) = (conv.windows_by_tap(x), x.builder.sizes());
+    let pixels = &windows.shape()[..=conv.slides.len()];
+    let [filters, terms] = [weights.dim(0), Dim::product(&weights.shape()[1..])].map(|size| Dim::from(sizes.fix(size)));
+    let (panels, quads) = (filters.div_ceil(PANEL), terms.div_ceil(QUAD));
+    let in_quads = |x: Expr<'g>, rows: Dim| x.reshape(&[rows, terms]).pad(1, 0, quads * QUAD - terms, 0.0);
+    let weights = in_quads(weights, filters).pad(0, 0, panels * PANEL - filters, 0.0);
+    let packed = folder.settle(weights.reshape(&[panels, PANEL.into(), quads, QUAD.into()]).swap_axes(1, 2))?;
+    let sums =
+        Conv::PRODUCT.apply(in_quads(windows, Dim::product(pixels)), packed.swap_axes(1, 2).reshape(&weights.shape()));
+    Ok(sums.slice(1, 0, filters).reshape(&[pixels, &[filters]].concat()))
 }
 
 fn has_few_taps(conv: &Conv) -> bool {

@@ -8,6 +8,8 @@ mod arithmetic;
 mod array;
 mod block;
 mod buffer;
+#[allow(unsafe_code)]
+mod bytes;
 mod cell;
 #[allow(unsafe_code)]
 mod gemm;
@@ -24,5 +26,6 @@ mod suppression;
 mod threads;
 mod vectorized;
 
+pub use bytes::{PANEL, QUAD};
 pub use plan::Plan;
 pub use threads::with_threads;

@@ -9,7 +9,7 @@ use crate::buffer::{GRAIN, LeftOver};
 use crate::cell::run_cell;
 use crate::movement::{self, Indexing};
 use crate::source::Source;
-use crate::{matmul, rows};
+use crate::{bytes, matmul, rows};
 
 /// A graph that is ready to run on the CPU, for any values of its symbols that its guards allow.
 pub struct Plan {
@@ -24,14 +24,15 @@ impl Plan {
     /// Prepares `graph`. This may add guards to its sizes.
     pub fn new(graph: &Graph) -> Result<Self> {
         let _collecting = graph.sizes.formulas.collect();
-        let lacks_kernel = |node: &Node| match node.op {
+        let lacks_kernel = |graph: &Graph, node: &Node| match node.op {
             Op::MatMul => false,
+            Op::Conv(ref conv) => !bytes::suits(conv, [0, 1].map(|number| &graph[node.inputs[number]])),
             Op::Projection(Projection::PLAIN) => node.inputs.len() < 4,
             _ => node.op.is_structured(),
         };
         let mut graph = graph.clone();
-        while let Some(first) = graph.nodes.iter().find(|node| lacks_kernel(node)).cloned() {
-            graph = graph.decompose(lacks_kernel)?;
+        while let Some(first) = graph.nodes.iter().find(|node| lacks_kernel(&graph, node)).cloned() {
+            graph = graph.decompose(|node| lacks_kernel(&graph, node))?;
             let remains = graph.nodes.iter().any(|node| node.op == first.op && node.shape == first.shape);
             ensure!(!remains, Internal, "{}: {:?} has no decomposition", first.origin, first.op);
         }
@@ -131,6 +132,7 @@ impl Run<'_> {
             Op::Suppress => crate::suppression::suppress(&operands, shape)?.into(),
             Op::Cell(cell) => run_cell(cell, operands, shape)?,
             Op::MatMul => matmul::matmul(operand(0), shape_of(0), operand(1), shape_of(1))?,
+            Op::Conv(_) => bytes::product(operand(0), operand(1), columns())?,
             Op::Projection(_) => crate::projection::project([0, 1, 2, 3].map(operand), [shape[0], columns()])?,
             Op::Recurrence(op) => crate::recurrence::recur(*op, operands.clone(), shape_of(5), dtype)?,
             op => bail!(Internal, "{}: the CPU has no kernel for {op:?}", node.origin),

@@ -100,11 +100,6 @@ impl<'g> Quantized<'g> {
     }
 }
 
-/// The int32 `value` as float32, if it is bytes less their zero point, and so at most 255 in magnitude.
-pub(crate) fn centred_bytes(value: Expr) -> Option<Expr> {
-    Some(Quantized::of(value)?.centred(DType::F32))
-}
-
 fn widened_bytes(value: Expr) -> Option<Expr> {
     let is_cast = value.node().op == Op::Cast && matches!(value.dtype(), DType::I32 | DType::F32);
     is_cast.then(|| value.operand(0)).filter(|bytes| matches!(bytes.dtype(), DType::U8 | DType::I8))
@@ -135,26 +130,45 @@ pub(crate) fn recognize(graph: &Graph, folder: &Folder) -> Result<Graph> {
     graph.rewrite(|_, value, new| {
         let node = &graph[value];
         let (&[a, b], dtype) = (&node.operands(new)[..], node.dtype) else { return Ok(None) };
-        let in_bytes = |conv: &Conv, weights| {
-            let [Some(x), Some(weights)] = [a, weights].map(|operand| Quantized::of(operand)?.per_slice()) else {
-                return Ok(None);
-            };
-            let terms = Dim::product(&weights.bytes.shape()[1..]);
-            let suits = has_kernel(conv, x.bytes, weights.bytes, &node.shape)
-                && (dtype == DType::I32 || graph.sizes.at_most(terms, MOST_TERMS));
-            suits.then(|| convolve(conv.clone(), x, weights, dtype, folder)).transpose()
+        let on_gpu = |conv: &Conv, weights| {
+            let suits = |[x, weights]: &[Quantized; 2]| has_kernel(conv, x.bytes, weights.bytes, &node.shape);
+            let Some(operands) = in_bytes(a, weights).filter(suits) else { return Ok(None) };
+            convolve(conv.clone(), operands, &|conv, x, weights| Ok(conv.apply(x, weights)), dtype, folder).map(Some)
         };
         let batched = || (node.columns() != Dim::ONE && constant[value.0].is_none()).then(|| in_halves(a, b)).flatten();
         Ok(match &node.op {
-            Op::Conv(conv) if conv.groups == Dim::ONE && !is_direct(conv, DType::F32, &b.shape()) => in_bytes(conv, b)?,
+            Op::Conv(conv) if conv.groups == Dim::ONE && !is_direct(conv, DType::F32, &b.shape()) => on_gpu(conv, b)?,
             Op::Conv(conv) if dtype == DType::I32 => in_floats(conv, a, b),
-            Op::MatMul if node.shape.len() == 2 => {
-                in_bytes(&Conv { slides: Vec::new(), groups: Dim::ONE }, b.transposed())?.or_else(batched)
-            }
+            Op::MatMul if node.shape.len() == 2 => on_gpu(&Conv::PRODUCT, b.transposed())?.or_else(batched),
             Op::MatMul => batched(),
             _ => None,
         })
     })
+}
+
+/// The operands of a convolution as bytes, if they are quantized and an int32 can stand for its sums.
+fn in_bytes<'g>(x: Expr<'g>, weights: Expr<'g>) -> Option<[Quantized<'g>; 2]> {
+    let operands = [Quantized::of(x)?.per_slice()?, Quantized::of(weights)?.per_slice()?];
+    (x.dtype() == DType::I32 || x.builder.sizes().at_most(Dim::product(&weights.shape()[1..]), MOST_TERMS))
+        .then_some(operands)
+}
+
+/// A convolution of quantized operands, for a kernel that takes only unsigned by signed bytes.
+pub(crate) fn with_unsigned_input<'g>(
+    conv: &Conv,
+    [x, weights]: [Expr<'g>; 2],
+    kernel: Kernel<'_, 'g>,
+    folder: &Folder,
+) -> Result<Option<Expr<'g>>> {
+    let Some([input, weights]) = in_bytes(x, weights) else { return Ok(None) };
+    convolve(conv.clone(), [input.recoded(DType::U8), weights], kernel, x.dtype(), folder).map(Some)
+}
+
+/// Whether the operands of a convolution are quantized, and its sums short enough to be exact in float32.
+pub(crate) fn is_exact_in_floats(x: Expr, weights: Expr) -> bool {
+    Dim::product(&weights.shape()[1..]).as_constant().is_some_and(|terms| terms <= MOST_FLOAT_TERMS)
+        && Quantized::of(x).is_some()
+        && Quantized::of(weights).is_some()
 }
 
 /// A product that has no int8 kernel, such as those of attention, on float16 tensor cores.
@@ -183,16 +197,17 @@ fn in_halves<'g>(a: Expr<'g>, b: Expr<'g>) -> Option<Expr<'g>> {
 
 /// An integer convolution through the direct kernel, if its sums are short enough to be exact in float32.
 fn in_floats<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> Option<Expr<'g>> {
-    let suits = is_direct(conv, DType::F32, &weights.shape())
-        && Dim::product(&weights.shape()[1..]).as_constant()? <= MOST_FLOAT_TERMS
-        && Quantized::of(x).and(Quantized::of(weights)).is_some();
+    let suits = is_direct(conv, DType::F32, &weights.shape()) && is_exact_in_floats(x, weights);
     suits.then(|| conv.clone().apply(x.cast(DType::F32), weights.cast(DType::F32)).cast(DType::I32))
 }
 
+/// Convolves bytes with signed bytes.
+type Kernel<'a, 'g> = &'a dyn Fn(Conv, Expr<'g>, Expr<'g>) -> Result<Expr<'g>>;
+
 fn convolve<'g>(
     mut conv: Conv,
-    x: Quantized<'g>,
-    weights: Quantized<'g>,
+    [x, weights]: [Quantized<'g>; 2],
+    kernel: Kernel<'_, 'g>,
     to: DType,
     folder: &Folder,
 ) -> Result<Expr<'g>> {
@@ -210,14 +225,14 @@ fn convolve<'g>(
     }
     let (bytes, builder) = (settled(weights.bytes, folder)?, x.bytes.builder);
     let per_filter = |part: Expr<'g>| part.reshape(&[part.count()]);
-    let mut sums = conv.clone().apply(x.bytes, bytes);
+    let mut sums = kernel(conv.clone(), x.bytes, bytes)?;
     if let Some(zero) = x.zero {
         let centred = weights.zero.map_or(bytes.cast(DType::I32), |zero| bytes.cast(DType::I32) - zero);
         sums = sums - zero * settled(per_filter(centred.sum(&Vec::from_iter(1..bytes.rank()))), folder)?;
     }
     if let Some(zero) = weights.zero {
         let ones = builder.full(DType::I8, &[&[Dim::ONE], &bytes.shape()[1..]].concat(), 1.0);
-        sums = sums - per_filter(zero) * conv.apply(x.bytes, ones);
+        sums = sums - per_filter(zero) * kernel(conv, x.bytes, ones)?;
     }
     let scale = [x.scale, weights.scale.map(per_filter)].into_iter().flatten().reduce(|a, b| a * b);
     Ok(scale.map_or(sums.cast(to), |scale| sums.cast(to) * scale))
