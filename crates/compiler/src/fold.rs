@@ -111,11 +111,13 @@ impl Folder {
     pub(crate) fn evaluate(&self, graph: &Graph) -> Result<Tensor> {
         let step = |node: &Node| (node.op.clone(), node.inputs.clone(), node.dtype, node.shape.clone());
         let recipe: Recipe = graph.nodes.iter().map(step).collect();
-        if let Some(known) = self.0.lock().known.get(&recipe) {
+        // Held throughout, so that plans that are compiled at the same time work each weight out once.
+        let mut results = self.0.lock();
+        if let Some(known) = results.known.get(&recipe) {
             return Ok(known.clone());
         }
         let result = sardonyx_cpu::Plan::new(graph)?.run(&graph.sizes.hints(), &[])?.remove(0);
-        Ok(self.0.lock().remember(recipe, result))
+        Ok(results.remember(recipe, result))
     }
 }
 

@@ -127,6 +127,12 @@ impl Session {
         self.recorder.time(|| contain_panic(|| self.engine.run(&binding.inputs, &binding.outputs, cancelled)))
     }
 
+    /// Compiles for a run that will come. A failure is left for that run to report.
+    #[cfg(feature = "generate")]
+    pub(crate) fn prepare(&self, binding: &Binding) {
+        let _ = contain_panic(|| self.engine.prepare(&binding.inputs, &binding.outputs));
+    }
+
     /// Starts to time every run, and on a GPU every launch. Launches are then made one by one, which is slower.
     pub fn start_profile(&self) {
         self.recorder.start(self.gpu());

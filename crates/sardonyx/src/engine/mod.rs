@@ -74,6 +74,10 @@ fn updates_in_place(inputs: &[Value], outputs: &[Destination]) -> bool {
     })
 }
 
+fn first_registers<'a>(inputs: &'a [Value], draw: Register<'a>) -> Registers<'a> {
+    inputs.iter().flat_map(Item::tensors).map(Register::Given).chain([draw]).collect()
+}
+
 fn layouts(inputs: &[Value]) -> Vec<Item<Layout<'_>>> {
     inputs.iter().map(|input| input.map(|data| (data.dtype(), data.shape()))).collect()
 }
@@ -100,8 +104,7 @@ impl Engine {
     /// Only the last segment writes to the caller's buffers, so they may be those of inputs.
     pub fn run(&self, inputs: &[Value], outputs: &[Destination], cancelled: &dyn Fn() -> bool) -> Result<Vec<Value>> {
         mark("begin");
-        let mut registers: Registers = inputs.iter().flat_map(Item::tensors).map(Register::Given).collect();
-        registers.push(self.draw());
+        let mut registers = first_registers(inputs, self.draw());
         let start = self.start(inputs, outputs, &registers)?;
         mark("start");
         let mut chosen;
@@ -129,6 +132,12 @@ impl Engine {
             chosen = following;
             choice = &chosen;
         }
+    }
+
+    /// Compiles the plan with which such a run would start.
+    #[cfg(feature = "generate")]
+    pub fn prepare(&self, inputs: &[Value], outputs: &[Destination]) -> Result<()> {
+        self.start(inputs, outputs, &first_registers(inputs, Register::Draw(0))).map(drop)
     }
 
     fn draw<'a>(&self) -> Register<'a> {

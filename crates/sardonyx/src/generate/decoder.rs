@@ -151,9 +151,13 @@ impl Sequence {
         let settings = self.limits.map_or(vec![], |limits| [&limits[..], &[seed]].concat());
         self.binding.inputs[self.decoder.settings] = host(Tensor::new(&[settings.len()], settings)?);
         let (earlier, last) = tokens.split_at(tokens.len() - 1);
-        for chunk in earlier.chunks(CHUNK) {
-            self.run(chunk, Destination::Skip)?;
-            ensure!(!cancelled(), Cancelled, "the generation was cancelled");
+        if self.capacity.is_some() && !earlier.is_empty() {
+            // Caches of fixed length let the last token's kernels compile beside the prompt's.
+            self.bind(last, Destination::Host)?;
+            let (decoder, binding) = (self.decoder.clone(), self.binding.clone());
+            sardonyx_cuda::join(|| self.read(earlier, cancelled), || decoder.session.prepare(&binding)).0?;
+        } else {
+            self.read(earlier, cancelled)?;
         }
         match self.run(last, Destination::Host)? {
             Item::Tensor(Data::Host(token)) => Ok(token.values::<i64>()?[0] as u32),
@@ -161,7 +165,26 @@ impl Sequence {
         }
     }
 
+    fn read(&mut self, tokens: &[u32], cancelled: &dyn Fn() -> bool) -> Result<()> {
+        for chunk in tokens.chunks(CHUNK) {
+            self.run(chunk, Destination::Skip)?;
+            ensure!(!cancelled(), Cancelled, "the generation was cancelled");
+        }
+        Ok(())
+    }
+
     fn run(&mut self, tokens: &[u32], token: Destination) -> Result<Value> {
+        self.bind(tokens, token)?;
+        let mut outputs = self.decoder.session.run_bound(&self.binding)?;
+        for &(input, output) in self.decoder.states.iter().filter(|_| self.capacity.is_none()) {
+            self.binding.inputs[input] = std::mem::take(&mut outputs[output]);
+        }
+        self.length += tokens.len();
+        Ok(std::mem::take(&mut outputs[self.decoder.token]))
+    }
+
+    /// Sets the inputs for `tokens` to come next.
+    fn bind(&mut self, tokens: &[u32], token: Destination) -> Result<()> {
         let (decoder, before, after) = (&*self.decoder, self.length, self.length + tokens.len());
         let mut give = |input: usize, shape: &[usize], values: Vec<i64>| {
             let tensor = match decoder.session.inputs()[input].dtype {
@@ -183,12 +206,7 @@ impl Sequence {
             if is_multimodal { give(input, &shape, positions.repeat(3)) } else { give(input, &shape[1..], positions) }?;
         }
         self.binding.outputs[decoder.token] = token;
-        let mut outputs = decoder.session.run_bound(&self.binding)?;
-        for &(input, output) in decoder.states.iter().filter(|_| self.capacity.is_none()) {
-            self.binding.inputs[input] = std::mem::take(&mut outputs[output]);
-        }
-        self.length = after;
-        Ok(std::mem::take(&mut outputs[decoder.token]))
+        Ok(())
     }
 }
 
