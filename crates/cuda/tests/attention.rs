@@ -1,8 +1,11 @@
 //! Attention in many spellings and sizes: each must be planned as the named kernel, and agree with the CPU.
 
+mod reference;
+
 use std::sync::Arc;
 
 use fastrand::Rng;
+use reference::{cast, on_cpu};
 use sardonyx_compiler::Folder;
 use sardonyx_cuda::program::{Buffer, Program, Role, Target, Work};
 use sardonyx_cuda::{Gpu, GpuOptions, Input, Output, describe, lower};
@@ -168,12 +171,6 @@ fn noise(rng: &mut Rng, shape: &[i64]) -> Tensor {
     Tensor::new(&shape, values).unwrap()
 }
 
-fn cast(tensor: Tensor, dtype: DType) -> Tensor {
-    let builder = Builder::new(Arc::default());
-    let graph = builder.graph(&[builder.constant(tensor).cast(dtype)]);
-    sardonyx_cpu::Plan::new(&graph).unwrap().run(&[], &[]).unwrap().remove(0)
-}
-
 /// The names of the kernels. No product may be left to the library.
 fn kernels(program: &Program) -> Vec<&str> {
     let names = program.launches.iter().map(|launch| match &launch.work {
@@ -201,7 +198,7 @@ fn fault(gpu: &Gpu, case: Case, reference: Case, use_tf32: bool) -> Option<Strin
     }
     let for_reference = |input: &Tensor| cast(input.clone(), if input.dtype() == case.0 { reference.0 } else { F32 });
     let reference_inputs: Vec<Tensor> = inputs.iter().map(for_reference).collect();
-    let expected = sardonyx_cpu::Plan::new(&unfused).unwrap().run(&symbols, &reference_inputs).unwrap().remove(0);
+    let expected = on_cpu(&unfused, &reference_inputs).remove(0);
     let (inputs, output) = (inputs.iter().map(Input::Host).collect::<Vec<_>>(), Output::Host(case.0, expected.shape()));
     let actual = gpu.compile(program).unwrap().run(&symbols, &inputs, &[output]).unwrap().remove(0);
     // Values are below 2, and the unfused graph rounds scores of up to 8 to the type.

@@ -1,22 +1,21 @@
 //! Scans, compaction, sorts and scatters through each of their kernels, against the CPU.
 
+mod reference;
+
 use std::sync::Arc;
 
 use fastrand::Rng;
 use rayon::prelude::*;
+use reference::{cast, on_cpu};
 use sardonyx_compiler::Folder;
 use sardonyx_cuda::{Gpu, GpuOptions, Input, Output, describe, lower};
 use sardonyx_ir::DType::{self, BF16, Bool, F16, F32, F64, I4, I8, I32, I64, U8, U64};
 use sardonyx_ir::{Binary, Builder, Dim, Error, Expr, Graph, Result, Sizes, Tensor};
 
-fn on_cpu(graph: &Graph, inputs: &[Tensor]) -> Vec<Tensor> {
-    sardonyx_cpu::Plan::new(graph).unwrap().run(&graph.sizes.hints(), inputs).unwrap()
-}
-
 fn tensor(dtype: DType, shape: &[usize], mut value: impl FnMut(&mut Rng) -> f64) -> Tensor {
-    let (rng, builder) = (&mut Rng::with_seed(shape.iter().sum::<usize>() as u64), Builder::new(Arc::default()));
+    let rng = &mut Rng::with_seed(shape.iter().sum::<usize>() as u64);
     let values = Tensor::new(shape, (0..shape.iter().product()).map(|_: usize| value(rng)).collect()).unwrap();
-    on_cpu(&builder.graph(&[builder.constant(values).cast(dtype)]), &[]).remove(0)
+    cast(values, dtype)
 }
 
 /// The graph that `build` makes of the inputs. Sizes are symbols, but for multiples of 4, which stay constants.

@@ -1,9 +1,12 @@
 //! Matrix products through each of our kernels, against the same product in float64 on the CPU.
 
+mod reference;
+
 use std::sync::Arc;
 
 use fastrand::Rng;
 use rayon::prelude::*;
+use reference::{cast, on_cpu};
 use sardonyx_compiler::Folder;
 use sardonyx_cuda::program::{Program, Target};
 use sardonyx_cuda::{Gpu, GpuOptions, Input, Output, describe, lower};
@@ -46,14 +49,9 @@ fn cases(right: Right, sizes: &[[usize; 3]]) -> Vec<Case> {
         .collect()
 }
 
-fn on_cpu(graph: &Graph, inputs: &[Tensor]) -> Tensor {
-    sardonyx_cpu::Plan::new(graph).unwrap().run(&graph.sizes.hints(), inputs).unwrap().remove(0)
-}
-
 fn random(rng: &mut Rng, dtype: DType, shape: &[usize], scale: f32) -> Tensor {
     let values: Vec<f32> = (0..shape.iter().product()).map(|_: usize| (rng.f32() * 2.0 - 1.0) * scale).collect();
-    let builder = Builder::new(Arc::default());
-    on_cpu(&builder.graph(&[builder.constant(Tensor::new(shape, values).unwrap()).cast(dtype)]), &[])
+    cast(Tensor::new(shape, values).unwrap(), dtype)
 }
 
 fn run(gpu: &Gpu, program: Program, graph: &Graph, inputs: &[Tensor], shape: &[usize]) -> Vec<f64> {
@@ -99,7 +97,7 @@ impl Case {
         let (graph, inputs) = self.build(self.dtype);
         let program = self.lower(&graph, gpu.target(self.tf32), family);
         let actual = run(gpu, program, &graph, &inputs, &[self.m, self.n]);
-        let expected = on_cpu(&self.build(F64).0, &inputs).floats();
+        let expected = on_cpu(&self.build(F64).0, &inputs)[0].floats();
         let rounding = match self.dtype {
             BF16 => 1.0 / 256.0,
             F16 => 1.0 / 2048.0,
@@ -170,7 +168,7 @@ fn check_extremes(m: usize) {
     let program = lower(&graph, gpu.target(false), &Folder::default()).unwrap();
     assert!(describe(&program, false).contains("product_"));
     for (expected, actual) in
-        on_cpu(&graph, &inputs).floats().into_iter().zip(run(&gpu, program, &graph, &inputs, &[m, n]))
+        on_cpu(&graph, &inputs)[0].floats().into_iter().zip(run(&gpu, program, &graph, &inputs, &[m, n]))
     {
         let agree = match expected.is_finite() {
             true => (expected - actual).abs() <= 1e-6 * expected.abs(),

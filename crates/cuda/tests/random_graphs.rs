@@ -3,10 +3,13 @@
 //! Every value is a small whole number, which all types hold exactly and all orders of summing agree on, so the results
 //! must be equal. Only a last smooth step, such as a softmax, is compared with a tolerance.
 
+mod reference;
+
 use std::sync::Arc;
 
 use fastrand::Rng;
 use rayon::prelude::*;
+use reference::cast;
 use sardonyx_compiler::Folder;
 use sardonyx_cuda::{Gpu, GpuOptions, Input, Output, describe, lower};
 use sardonyx_ir::index::Affine;
@@ -30,9 +33,7 @@ struct Generator<'g> {
 
 fn random_tensor(rng: &mut Rng, dtype: DType, shape: &[usize]) -> Tensor {
     let values: Vec<i64> = (0..shape.iter().product()).map(|_: usize| rng.i64(-5..=5)).collect();
-    let builder = Builder::new(Arc::default());
-    let graph = builder.graph(&[builder.constant(Tensor::new(shape, values).unwrap()).cast(dtype)]);
-    sardonyx_cpu::Plan::new(&graph).unwrap().run(&[], &[]).unwrap().remove(0)
+    cast(Tensor::new(shape, values).unwrap(), dtype)
 }
 
 impl<'g> Generator<'g> {
