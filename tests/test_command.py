@@ -139,7 +139,8 @@ def test_output_names_stay_inside_the_folder_and_apart() -> None:
 def test_a_closed_pipe_is_no_crash() -> None:
     reader, writer = os.pipe()
     os.close(reader)
-    child = subprocess.run([*COMMAND, "inspect", "model.onnx"], stdout=writer, stderr=subprocess.PIPE, text=True)
+    arguments = [*COMMAND, "inspect", "model.onnx", "--dim=n=2"]
+    child = subprocess.run(arguments, stdout=writer, stderr=subprocess.PIPE, text=True)
     os.close(writer)
     assert (child.returncode, child.stderr) == (0, "")
 
