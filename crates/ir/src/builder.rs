@@ -174,6 +174,16 @@ impl Builder {
         self.expr(value)
     }
 
+    /// Adds a node of another graph, which is known to be right and simplified for operands like these.
+    pub(crate) fn keep(&self, node: &Node, inputs: &[Expr]) -> Expr<'_> {
+        let inputs: Vec<_> = inputs.iter().map(|input| input.value).collect();
+        let key = (node.op.clone(), inputs.clone(), node.dtype, node.shape.clone());
+        let known = self.state.borrow().known.get(&key).copied();
+        let value = known.unwrap_or_else(|| self.push(Node { inputs, ..node.clone() }));
+        self.state.borrow_mut().known.insert(key, value);
+        self.expr(value)
+    }
+
     fn push(&self, node: Node) -> Value {
         let nodes = &mut self.state.borrow_mut().nodes;
         nodes.push(Rc::new(node));

@@ -166,12 +166,16 @@ impl Graph {
         mut replace: impl for<'g> FnMut(&'g Builder, Value, &[Expr<'g>]) -> Result<Option<Expr<'g>>>,
     ) -> Result<Self> {
         let builder = Builder::new(self.sizes.clone());
-        let mut new = Vec::with_capacity(self.nodes.len());
+        let (mut new, mut is_as_before) = (Vec::with_capacity(self.nodes.len()), Vec::<bool>::new());
         for value in self.values() {
             let node = &self[value];
             builder.set_origin(node.origin.clone());
-            let replacement = replace(&builder, value, &new)?
-                .unwrap_or_else(|| builder.add(node.op.clone(), &node.operands(&new), node.dtype, &node.shape));
+            let replacement = replace(&builder, value, &new)?;
+            is_as_before.push(replacement.is_none() && node.inputs.iter().all(|input| is_as_before[input.0]));
+            let replacement = replacement.unwrap_or_else(|| match is_as_before[value.0] {
+                true => builder.keep(node, &node.operands(&new)),
+                false => builder.add(node.op.clone(), &node.operands(&new), node.dtype, &node.shape),
+            });
             builder.check().map_err(|error| error.at(&node.origin))?;
             new.push(replacement);
         }

@@ -1,6 +1,6 @@
 //! Quotients and remainders of symbolic integers, simplified as far as is easy to prove.
 
-use super::{Atom, Dim, Term, canonical, gcd};
+use super::{Atom, Dim, Term, canonical, gcd, remembered};
 
 impl Dim {
     /// The quotient, rounded down. The divisor must be positive and uniform.
@@ -9,8 +9,10 @@ impl Dim {
         if let (Some(a), Some(b)) = (self.as_constant(), divisor.as_constant()) {
             return a.checked_div_euclid(b).unwrap_or(0).into();
         }
-        let (whole, rest) = self.long_division(divisor);
-        whole + rest.irreducible_quotient(divisor)
+        remembered(self, '/', divisor, || {
+            let (whole, rest) = self.long_division(divisor);
+            whole + rest.irreducible_quotient(divisor)
+        })
     }
 
     /// The quotient, rounded up.

@@ -11,7 +11,7 @@ use std::ops::{Add, Mul, Neg, Sub};
 use std::rc::Rc;
 
 pub use self::store::{Collecting, Formulas};
-use self::store::{Formula, Interned};
+use self::store::{Formula, Interned, remembered};
 
 /// An integer that may depend on the sizes of a run's inputs. It is valid while its [`Formulas`] live.
 #[derive(Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
@@ -286,7 +286,7 @@ impl<T: Into<Self>> Add<T> for Dim {
             (Some(a), Some(b)) => a.wrapping_add(b).into(),
             (Some(0), _) => other,
             (_, Some(0)) => self,
-            _ => Self::sum(self.terms().into_iter().chain(other.terms())),
+            _ => remembered(self, '+', other, || Self::sum(self.terms().into_iter().chain(other.terms()))),
         }
     }
 }
@@ -299,10 +299,10 @@ impl<T: Into<Self>> Mul<T> for Dim {
             (Some(a), Some(b)) => a.wrapping_mul(b).into(),
             (Some(1), _) => other,
             (_, Some(1)) => self,
-            _ => {
+            _ => remembered(self, '*', other, || {
                 let (left, right) = (self.terms(), other.terms());
                 Self::sum(left.iter().flat_map(|a| right.iter().map(|b| a.times(b))))
-            }
+            }),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Stores each formula once, for as long as an owner of it lives.
 //!
-//! A [`Dim`](super::Dim) is `Copy`, so it can't count its own uses. It holds a number instead, which is never given out
+//! A [`Dim`] is `Copy`, so it can't count its own uses. It holds a number instead, which is never given out
 //! again. A formula that is used after its owners are gone is therefore a panic, and never another formula.
 
 use std::cell::RefCell;
@@ -12,15 +12,20 @@ use std::sync::{Arc, LazyLock};
 use parking_lot::Mutex;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::Term;
+use super::{Dim, Term};
 
 /// How many formulas a thread keeps at hand, so that reading them takes no lock.
 const AT_HAND: usize = 2048;
+
+/// How many results of arithmetic a thread remembers.
+const MOST_RESULTS: usize = 1 << 14;
 
 static STORE: LazyLock<Mutex<Store>> = LazyLock::new(Mutex::default);
 
 thread_local! {
     static OWNER: RefCell<Option<Formulas>> = const { RefCell::new(None) };
+    /// Of arithmetic since the owner last changed, which keeps them valid.
+    static RESULTS: RefCell<FxHashMap<(char, Dim, Dim), Dim>> = RefCell::default();
     static RECENT: RefCell<Vec<Option<Rc<Formula>>>> = RefCell::new(vec![None; AT_HAND]);
 }
 
@@ -73,6 +78,20 @@ impl Interned {
     }
 }
 
+/// What `compute` gives for `a operator b`. A model's layers ask the same over and over.
+pub(super) fn remembered(a: Dim, operator: char, b: Dim, compute: impl FnOnce() -> Dim) -> Dim {
+    RESULTS.with_borrow(|results| results.get(&(operator, a, b)).copied()).unwrap_or_else(|| {
+        let result = compute();
+        RESULTS.with_borrow_mut(|results| {
+            if results.len() == MOST_RESULTS {
+                results.clear();
+            }
+            results.insert((operator, a, b), result);
+        });
+        result
+    })
+}
+
 /// By content, not number: the order shows in kernel source, which is a cache key across processes.
 impl Ord for Interned {
     fn cmp(&self, other: &Self) -> Ordering {
@@ -97,6 +116,7 @@ impl Formulas {
     /// Owns every formula that this thread makes until the result is dropped.
     #[must_use]
     pub fn collect(&self) -> Collecting {
+        RESULTS.take();
         Collecting { outer: OWNER.replace(Some(self.clone())), thread: PhantomData }
     }
 
@@ -128,6 +148,7 @@ pub struct Collecting {
 
 impl Drop for Collecting {
     fn drop(&mut self) {
+        RESULTS.take();
         OWNER.set(self.outer.take());
     }
 }
@@ -135,7 +156,7 @@ impl Drop for Collecting {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Atom, Dim};
+    use crate::Atom;
 
     fn times(owner: &Formulas, factor: i64) -> Dim {
         let _collecting = owner.collect();
