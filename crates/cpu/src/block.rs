@@ -4,7 +4,7 @@ use half::slice::HalfFloatSliceExt;
 use half::{bf16, f16};
 use sardonyx_ir::DType;
 
-use crate::vectorized::{each, each_pair, to_i32};
+use crate::vectorized::{each, each_pair, map, to_i32};
 
 /// Some elements of a tensor. Floats of 16 and 32 bits are `Single`. Bool and every integer type are `Integer`, by
 /// value, except that a uint64 is held by its bits, as the floats of 8 and 4 bits are.
@@ -32,18 +32,12 @@ pub(crate) fn working_type(dtype: DType) -> DType {
     if dtype.is_float() || dtype == DType::U64 { dtype.widened() } else { DType::I64 }
 }
 
-fn read<const N: usize, T: Copy + Default>(bytes: &[u8], convert: impl Fn([u8; N]) -> T) -> Vec<T> {
+fn read<const N: usize, T: Copy>(bytes: &[u8], convert: impl Fn([u8; N]) -> T) -> Vec<T> {
     map(bytes.as_chunks().0, convert)
 }
 
 fn write<const N: usize, T: Copy>(values: &[T], bytes: &mut [u8], convert: impl Fn(T) -> [u8; N]) {
     each_pair(bytes.as_chunks_mut().0, values, |_, value| convert(value));
-}
-
-fn map<A: Copy, B: Copy + Default>(values: &[A], convert: impl Fn(A) -> B) -> Vec<B> {
-    let mut converted = vec![B::default(); values.len()];
-    each_pair(&mut converted, values, |_, value| convert(value));
-    converted
 }
 
 impl Block {
@@ -87,11 +81,10 @@ impl Block {
     /// Integers wrapped around into the range of `dtype`.
     pub fn wrapped(mut self, dtype: DType) -> Self {
         if let Self::Integer(values) = &mut self {
-            let spare = if dtype == DType::Bool { 63 } else { 64 - dtype.bits() };
-            match spare {
-                0 => {}
-                _ if dtype.is_signed() => each(values, |x| x << spare >> spare),
-                _ => each(values, |x| x & (u64::MAX >> spare) as i64),
+            let bits = if dtype == DType::Bool { 1 } else { dtype.bits() };
+            if bits < 64 {
+                let (mask, sign) = ((1i64 << bits) - 1, i64::from(dtype.is_signed()) << (bits - 1));
+                each(values, move |x| ((x & mask) ^ sign).wrapping_sub(sign));
             }
         }
         self

@@ -181,7 +181,7 @@ fn select<T: Copy>(conditions: &[i64], yes: &mut [T], no: &[T]) {
         #[inline(always)]
         || {
             for ((yes, &no), &condition) in yes.iter_mut().zip(no).zip(conditions) {
-                *yes = if condition == 0 { no } else { *yes };
+                *yes = std::hint::select_unpredictable(condition == 0, no, *yes);
             }
         },
     );

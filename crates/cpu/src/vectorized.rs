@@ -4,6 +4,7 @@
 //! so every processor gives the same bits.
 
 use std::f64::consts::{LN_2, LOG2_E};
+use std::mem::MaybeUninit;
 
 use sardonyx_ir::Unary;
 
@@ -54,6 +55,16 @@ pub(crate) fn each_pair<A: Copy, B: Copy>(targets: &mut [A], values: &[B], funct
             }
         },
     );
+}
+
+/// A `function` of each value. Collecting would not be inlined, and clearing the memory first takes as long again.
+#[allow(unsafe_code)]
+pub(crate) fn map<A: Copy, B: Copy>(values: &[A], function: impl Fn(A) -> B) -> Vec<B> {
+    let mut results = Vec::with_capacity(values.len());
+    each_pair(results.spare_capacity_mut(), values, |_, value| MaybeUninit::new(function(value)));
+    // SAFETY: so many were just written.
+    unsafe { results.set_len(values.len()) };
+    results
 }
 
 /// `x as i32`, for which processors have no vector instruction.
