@@ -67,6 +67,11 @@ WINDOW = "kernel_shape=[3, 3], strides=[2, 2], pads=[1, 1, 1, 1]"
 BOXES = np.sort(np.random.default_rng(0).uniform(0, 55, (500, 2, 2)), axis=1).reshape(500, 4).astype(np.float32)
 LIMITS = {"k": [100], "t": np.float32(0.5)}
 STEP = "{ next = Add(state, item) out = Tanh(next) }"
+GREEDY_STEP = (
+    "{ item = Gather(e, token) p = MatMul(state, r) sum = Add(p, item) next = Tanh(sum) logits = MatMul(next, w)"
+    " chosen = ArgMax<axis=1, keepdims=0>(logits) out = Identity(chosen) best = ReduceMax<keepdims=0>(chosen)"
+    " again = Greater(best, end) }"
+)
 BYTE_SCALES = {"s": np.float32(0.05), "t": np.float32(4), "u": np.uint8(128), "o": np.int8(0)}
 
 
@@ -78,6 +83,16 @@ def recurrent(name: str, gates: int, attributes: str = "") -> Row:
 def resize(name: str, size: int, attributes: str, scale: float, source: Input = MAPS) -> Row:
     scales = np.array([1, 1, scale, scale], np.float32)
     return Row(f"resize/{name}", size, f"y = Resize<{attributes}>(a, , s)", [source], {"s": scales}, opset=18)
+
+
+def scatter(name: str, size: int, reduction: str, *shape: int) -> Row:
+    inputs = [indices(shape[0], N, *shape[1:]), floats(N, *shape[1:])]
+    return Row(name, size, f'y = ScatterElements<reduction="{reduction}">(w, a, b)', inputs, {"w": weights(*shape)})
+
+
+def regions(name: str, ratio: int) -> Row:
+    nodes = f"y = RoiAlign<output_height=7, output_width=7, sampling_ratio={ratio}>(a, r, i)"
+    return Row(name, 64, nodes, [floats(1, N, 56, 56)], {"r": BOXES, "i": [0] * 500})
 
 
 def signed_bytes(*shape: int) -> np.ndarray:
@@ -104,12 +119,15 @@ MEMORY_BOUND = [
     Row("transpose/small-maps", 40, "y = Transpose<perm=[0, 2, 3, 1]>(a)", [floats(N, 2048, 7, 7)]),
     Row("transpose/half", 40, "y = Transpose<perm=[0, 2, 3, 1]>(a)", [HALF_MAPS]),
     Row("transpose/bytes", 112, "y = Transpose<perm=[0, 2, 3, 1]>(a)", [octets(N, 3, 224, 224)]),
+    Row("transpose/half-odd", 8191, "y = Transpose(a)", [halves(N, 1001)]),
+    Row("transpose/pixels", 2048, "y = Transpose<perm=[1, 0, 2]>(a)", [halves(N, 1024, 3)]),
     Row("depth-to-space", 20, "y = DepthToSpace<blocksize=2>(a)", [MAPS]),
     Row("slice", 8192, "y = Slice(a, s, e, x)", [MATRIX], {"s": [3], "e": [1003], "x": [1]}),
     Row("flip", 4096, "y = Slice(a, s, e, x, s)", [MATRIX], {"s": [-1], "e": [-2000], "x": [1]}),
     Row("concat/channels", 10, "y = Concat<axis=1>(a, b)", [MAPS, MAPS]),
     Row("concat/last", 4096, "y = Concat<axis=1>(a, b)", [MATRIX, floats(N, 3)]),
     Row("concat/odd", 48, "y = Concat<axis=1>(a, b, a)", [halves(N, 21, 65, 65), halves(N, 3, 65, 65)]),
+    Row("concat/bytes", 96, "y = Concat<axis=1>(a, b)", [octets(N, 21, 65, 65), octets(N, 19, 65, 65)]),
     Row("split", 4096, "y, z = Split<axis=1, num_outputs=2>(a)", [MATRIX], outputs="yz"),
     Row("pad/reflect", 20, 'y = Pad<mode="reflect">(a, p)', [MAPS], {"p": [0, 0, 1, 1] * 2}),
     Row("pad/zeros", 40, "y = Pad(a, p)", [HALF_MAPS], {"p": [0, 0, 1, 1] * 2}),
@@ -129,6 +147,8 @@ MEMORY_BOUND = [
     Row("sum/odd", 4099, "y = ReduceSum(a, x)", [ODD_MATRIX], {"x": [1]}),
     Row("sum/odd-middle", 48, "y = ReduceSum(a, x)", [ODD_MAPS], {"x": [1]}),
     Row("sum/narrow", 1 << 20, "y = ReduceSum(a, x)", [floats(N, 4)], {"x": [0]}),
+    Row("sum/long-middle", 30, "y = ReduceSum(a, x)", [floats(N, 50_000, 3)], {"x": [1]}),
+    Row("sum/small-maps", 80, "y = ReduceSum(a, x)", [halves(N, 2048, 7, 7)], {"x": [2, 3]}),
     Row("sum/float64", 2048, "y = ReduceSum(a, x)", [doubles(N, 1024)], {"x": [1]}),
     Row("mean/tokens", 20, "y = ReduceMean(a, x)", [TOKENS], {"x": [1]}),
     Row("max/all", 4096, "y = ReduceMax(a)", [MATRIX]),
@@ -139,6 +159,8 @@ MEMORY_BOUND = [
     Row("cumsum/first", 4096, "y = CumSum(a, x)", [MATRIX], {"x": 0}),
     Row("cumsum/middle", 20, "y = CumSum(a, x)", [MAPS], {"x": 1}),
     Row("cumsum/half", 20, "y = CumSum(a, x)", [TOKENS], {"x": 1}),
+    Row("cumsum/odd", 4099, "y = CumSum(a, x)", [ODD_MATRIX], {"x": 1}),
+    Row("cumsum/backward", 4096, "y = CumSum<reverse=1, exclusive=1>(a, x)", [MATRIX], {"x": 1}),
     Row("cumsum/long", 1 << 22, "y = CumSum(a, x)", [floats(N)], {"x": 0}),
     Row("softmax/last", 4096, "y = Softmax(a)", [MATRIX]),
     Row("softmax/channels", 20, "y = Softmax<axis=1>(a)", [MAPS]),
@@ -177,6 +199,10 @@ OTHERS = [
     Row("scatter", 1024, "y = ScatterElements<axis=1>(a, b, c)", [MATRIX, indices(1024, N, 1), floats(N, 1)]),
     Row("scatter/many", 1024, "y = ScatterElements<axis=1>(a, b, a)", [MATRIX, indices(1024, N, 1024)]),
     Row("scatter-add", 1024, 'y = ScatterElements<axis=1, reduction="add">(a, b, a)', [MATRIX, indices(1024, N, 1024)]),
+    Row("scatter/first", 1024, "y = ScatterElements(a, b, a)", [MATRIX, indices(1024, N, 1024)]),
+    scatter("scatter-add/first", 20_000, "add", 5000, 64),
+    scatter("scatter-add/bins", 100_000, "add", 256),
+    scatter("scatter-max", 100_000, "max", 50_000),
     Row(
         "scatter-nd",
         4096,
@@ -211,6 +237,7 @@ OTHERS = [
         opset=22,
     ),
     Row("col2im", 2, "y = Col2Im(a, s, k)", [floats(N, 64 * 9, 54 * 54)], {"s": [56, 56], "k": [3, 3]}),
+    Row("max-pool/large", 20, "y = MaxPool<kernel_shape=[13, 13], pads=[6, 6, 6, 6]>(a)", [floats(N, 512, 20, 20)]),
     Row("max-pool/indices", 20, f"y, z = MaxPool<{WINDOW}>(a)", [MAPS], outputs="yz"),
     Row("determinant", 1000, "y = Det(a)", [floats(N, 8, 8)]),
     Row("cross-entropy", 128, "y = SoftmaxCrossEntropyLoss(a, b)", [floats(N, 32000), indices(32000, N)]),
@@ -221,13 +248,8 @@ OTHERS = [
         f" ngram_indexes={list(range(150))}, pool_int64s={list(range(100)) * 2}>(a)",
         [indices(100, N, 512)],
     ),
-    Row(
-        "roi-align",
-        64,
-        "y = RoiAlign<output_height=7, output_width=7, sampling_ratio=2>(a, r, i)",
-        [floats(1, N, 56, 56)],
-        {"r": BOXES, "i": [0] * 500},
-    ),
+    regions("roi-align", 2),
+    regions("roi-align/adaptive", 0),
     Row("lrn", 20, "y = LRN<size=5>(a)", [MAPS]),
     Row("random", 4096, "y = RandomNormalLike(a)", [MATRIX], is_checked=False),
     Row("random/choice", 8, "y = Multinomial(a)", [floats(N, 32000)], is_checked=False),
@@ -275,6 +297,22 @@ OTHERS = [
         "n = Shape<end=1>(b) m = Squeeze(n) y = Loop<body=step (int64 i, bool go, float[8, 256] state) => (again, next)"
         " { again = Identity(go) item = Gather(b, i) sum = Add(state, item) next = Tanh(sum) }>(m, , a)",
         [floats(8, 256), floats(N, 8, 256)],
+    ),
+    Row(
+        "loop/greedy",
+        50,
+        "n = Size(b) last, y, z = Loop<body=step (int64 i, bool go, int64[8] token, float[8, 256] state)"
+        f" => (again, chosen, next, out) {GREEDY_STEP}>(n, yes, k, a)",
+        [floats(8, 256), floats(N)],
+        {
+            "yes": True,
+            "k": [1] * 8,
+            "end": -1,
+            "e": weights(4000, 256),
+            "r": weights(256, 256),
+            "w": weights(256, 4000),
+        },
+        outputs="yz",
     ),
     Row(
         "sequence",
