@@ -31,7 +31,7 @@ def blocks(page: Path, language: str) -> list[str]:
 
 def commands(page: Path) -> list[list[str]]:
     """The arguments of each call of the `sardonyx` command."""
-    calls = re.findall(r"^(?:cargo run -q -p sardonyx --|sardonyx) (.*)", "".join(blocks(page, "sh")), re.MULTILINE)
+    calls = re.findall(r"^(?:cargo run -p sardonyx --|sardonyx) (.*)", "".join(blocks(page, "sh")), re.MULTILINE)
     return [shlex.split(call, comments=True) for call in calls]
 
 
