@@ -133,3 +133,17 @@ def test_an_operator_that_reads_a_count_can_be_planned_without_data() -> None:
     signature = "(float[1, 500, 4] boxes, float[1, 1, 500] scores) => (int64[?, 3] y)"
     graph = model(signature, "y = NonMaxSuppression(boxes, scores, most)", most=[9])
     assert "a size that depends on data" in inspect(graph)
+
+
+@pytest.mark.on("emulator")
+def test_a_steering_input_is_fetched_once_for_all_plans(backend: Backend, pooled_buffers: None) -> None:
+    nodes = "a, b = Split<num_outputs = 2>(bounds) some = Slice(x, a, b) y = Tile(some, b)"
+    session, x = backend.open(model("(float[9] x, int64[2] bounds) => (float[?] y)", nodes)), np.arange(9, dtype=F32)
+    for first, last in [(0, 4), (1, 4), (2, 5), (-8, 3)] * 3:
+        binding = bind(session, {"x": backend.value(x), "bounds": backend.value(np.array([first, last]))}, {})
+        binding.bind_output("y", "cuda")
+        take_counters()
+        session.run_with_iobinding(binding)
+        waits = take_counters("synchronizations")
+        assert_close(binding.copy_outputs_to_cpu()[0], np.tile(x[first:last], last))
+    assert waits == {"synchronizations": 2}

@@ -13,7 +13,7 @@ use sardonyx_onnx::Segment;
 
 use super::cache::Link;
 use super::plan::{Choice, Plan, evaluate};
-use super::values::Register;
+use super::values::{HostCopies, Register};
 use super::{Engine, evaluate_alone};
 
 /// The most plans that are compiled ahead at a time, and the most for each processor.
@@ -170,12 +170,12 @@ fn evaluate_scaled(graph: &Graph, inputs: &[Register], scale: f64) -> Result<Ten
     if graph.inputs().is_empty() || graph.nodes.iter().any(has_other_shape) {
         return evaluate_without_inputs(graph);
     }
-    let value = evaluate(graph, inputs)?;
+    let value = evaluate(graph, &HostCopies::of(inputs))?;
     let Some(sizes) = value.integers() else { return Ok(value) };
     let sizes: Vec<i64> = sizes.into_iter().map(|size| scaled(size, scale)).collect();
     Tensor::from_integers(value.dtype(), value.shape(), &sizes)
 }
 
 fn evaluate_without_inputs(graph: &Graph) -> Result<Tensor> {
-    if graph.inputs().is_empty() { evaluate(graph, &[]) } else { Err(Error::Input("a guess has no values".into())) }
+    if graph.inputs().is_empty() { evaluate_alone(graph) } else { Err(Error::Input("a guess has no values".into())) }
 }

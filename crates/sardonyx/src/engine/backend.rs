@@ -5,8 +5,8 @@ use sardonyx_cuda::program::{Program, Target};
 use sardonyx_cuda::{DeviceTensor, Executable, Foresee, Gpu, Input, Output};
 use sardonyx_ir::{DType, Error, Graph, Result, bail};
 
-use super::plan::{Choice, Plan, on_host};
-use super::values::{Register, Registers, joined};
+use super::plan::{Choice, Plan};
+use super::values::{HostCopies, Register, Registers, joined};
 use super::{Data, Destination, List};
 use crate::Options;
 
@@ -114,7 +114,7 @@ impl Backend {
         match (&choice.plan.compiled, &self.gpu) {
             (Compiled::Gpu(executable), Some((gpu, _))) => run_on_gpu(gpu, executable, choice, inputs, destinations),
             (Compiled::Cpu(plan), _) => {
-                let inputs = on_host(&choice.plan.reads, inputs)?;
+                let inputs = HostCopies::of(inputs).only(&choice.plan.reads)?;
                 let tensors = sardonyx_cpu::with_threads(self.cpu_threads, || plan.run(&choice.symbols, &inputs))?;
                 let deliver = |(tensor, destination): (_, &&Destination)| match destination {
                     Destination::Into(buffer) => buffer.write(&tensor).map(|()| Data::Device(buffer.clone())),

@@ -22,7 +22,7 @@ use self::backend::Backend;
 use self::cache::{Cache, Link, Signature, Start};
 use self::plan::{Choice, Plan};
 pub use self::values::{Data, Destination, Supplier, Value};
-use self::values::{Register, Registers};
+use self::values::{HostCopies, Register, Registers};
 
 /// The most causes that the refusal of a model lists.
 const MOST_REFUSALS: usize = 100;
@@ -63,7 +63,7 @@ pub(crate) fn outline(model: &Model, inputs: &[Value]) -> Vec<Result<sardonyx_on
 }
 
 fn evaluate_alone(graph: &Graph) -> Result<Tensor> {
-    plan::evaluate(graph, &[])
+    plan::evaluate(graph, &HostCopies::of(&[]))
 }
 
 /// Whether an output goes into an input's buffer, as a decoder's cache does. Its memory is better left to that cache.
@@ -172,7 +172,8 @@ impl Engine {
 
     /// The plan that suits these symbols and inputs, which is compiled if there is none yet.
     fn choose(&self, link: Link, symbols: &[i64], inputs: &Registers) -> Result<Choice> {
-        for plan in self.cache.menu(link).candidates(symbols) {
+        let (menu, inputs) = (self.cache.menu(link), &HostCopies::of(inputs));
+        for plan in menu.candidates(symbols) {
             mark("menu");
             if let Some(choice) = Choice::new(plan, symbols, inputs)? {
                 self.cache.touch(plan);
@@ -186,6 +187,10 @@ impl Engine {
         let compiled = self.backend.compile(&segment.graph, &|| self.foresee(&segment))?;
         let plan = Arc::new(Plan::new(segment, compiled, &self.backend)?);
         self.cache.insert(link.entry, plan.clone());
+        // A third plan means that sizes vary widely, so others near these will follow.
+        if menu.plans.len() >= 2 && !symbols.is_empty() {
+            plan.rehearse();
+        }
         Ok(Choice::as_traced(plan))
     }
 

@@ -10,7 +10,7 @@ use sardonyx_onnx::{End, Layout, Segment};
 
 use super::backend::{Backend, Compiled};
 use super::cache::Shortcut;
-use super::values::Register;
+use super::values::HostCopies;
 use super::{Destination, List};
 
 pub(super) struct Plan {
@@ -61,27 +61,18 @@ impl Formula {
         })
     }
 
-    fn evaluate(&self, symbols: &[i64], inputs: &[Register]) -> Result<Tensor> {
+    fn evaluate(&self, symbols: &[i64], inputs: &HostCopies) -> Result<Tensor> {
         match self {
-            Self::Input(number) => inputs[*number].to_host(),
-            Self::Graph(plan, reads) => Ok(plan.run(symbols, &on_host(reads, inputs)?)?.remove(0)),
+            Self::Input(number) => inputs.get(*number),
+            Self::Graph(plan, reads) => Ok(plan.run(symbols, &inputs.only(reads)?)?.remove(0)),
         }
     }
 }
 
 /// Computes a value for the tracer. The result is a copy, since a plan may keep it, and inputs may be borrowed.
-pub(super) fn evaluate(graph: &Graph, inputs: &[Register]) -> Result<Tensor> {
+pub(super) fn evaluate(graph: &Graph, inputs: &HostCopies) -> Result<Tensor> {
     let tensor = Formula::new(graph)?.evaluate(&graph.sizes.hints(), inputs)?;
     Tensor::from_storage(tensor.dtype(), tensor.shape(), tensor.bytes().to_vec())
-}
-
-/// The inputs with these numbers on the host, with a placeholder for the others.
-pub(super) fn on_host(reads: &[usize], inputs: &[Register]) -> Result<Vec<Tensor>> {
-    let mut tensors = vec![Tensor::scalar(false); inputs.len()];
-    for &number in reads {
-        tensors[number] = inputs[number].to_host()?;
-    }
-    Ok(tensors)
 }
 
 impl Plan {
@@ -170,7 +161,7 @@ type Shape = List<usize>;
 
 impl Choice {
     /// `None` unless the plan, whose [entry guards](Plan::entry_guards) hold, is right for these symbols and inputs.
-    pub fn new(plan: &Arc<Plan>, symbols: &[i64], inputs: &[Register]) -> Result<Option<Self>> {
+    pub fn new(plan: &Arc<Plan>, symbols: &[i64], inputs: &HostCopies) -> Result<Option<Self>> {
         let (mut symbols, mut evaluation) = (symbols.to_vec(), Evaluation::default());
         let (mut guards, mut checked) = (plan.later_guards.iter(), plan.entry_guards().len());
         let mut hold_up_to = |end: usize, symbols: &[i64]| {

@@ -1,5 +1,6 @@
 //! The values that go into a run, come out of it, and pass between its segments.
 
+use std::cell::RefCell;
 use std::sync::Arc;
 
 use sardonyx_cuda::{DeviceTensor, Input};
@@ -119,6 +120,38 @@ impl Register<'_> {
             Self::List(_) => bail!(Internal, "a list is taken for a tensor"),
             Self::Draw(number) => Ok(Tensor::scalar(*number)),
         }
+    }
+}
+
+/// A segment's inputs as the host reads them. Each is fetched once, however many probes of how many plans ask for it.
+pub(super) struct HostCopies<'r, 'a> {
+    inputs: &'r [Register<'a>],
+    fetched: RefCell<Vec<(usize, Tensor)>>,
+}
+
+impl<'r, 'a> HostCopies<'r, 'a> {
+    pub fn of(inputs: &'r [Register<'a>]) -> Self {
+        Self { inputs, fetched: RefCell::default() }
+    }
+
+    pub fn get(&self, number: usize) -> Result<Tensor> {
+        let Some(Data::Device(on_device)) = self.inputs[number].data() else { return self.inputs[number].to_host() };
+        let mut fetched = self.fetched.borrow_mut();
+        if let Some((_, tensor)) = fetched.iter().find(|(known, _)| *known == number) {
+            return Ok(tensor.clone());
+        }
+        let tensor = on_device.download()?;
+        fetched.push((number, tensor.clone()));
+        Ok(tensor)
+    }
+
+    /// The inputs with these numbers, with a placeholder for the others.
+    pub fn only(&self, reads: &[usize]) -> Result<Vec<Tensor>> {
+        let mut tensors = vec![Tensor::scalar(false); self.inputs.len()];
+        for &number in reads {
+            tensors[number] = self.get(number)?;
+        }
+        Ok(tensors)
     }
 }
 
