@@ -1,7 +1,10 @@
 """Times the first run of a shape against later ones, and watches memory over many different shapes.
 
 Prints the ratio's median, 90th percentile and maximum for each model. A first run can be timed only once in a process,
-so each shape's ratio is the median of several processes. Nothing else should be using the GPU.
+so each time is the median of several processes. Nothing else should be using the GPU.
+
+Drawing an image empties the processor's caches, which slows the next run whatever its shape. A first run is therefore
+compared both with a known shape's run on newly drawn inputs, and with runs of the same arrays back to back.
 """
 
 import multiprocessing
@@ -58,15 +61,30 @@ def milliseconds(session: sardonyx.InferenceSession, feeds: Feeds) -> float:
     return (time.perf_counter() - start) * 1e3
 
 
-def ratios(name: str, model: Path) -> list[float]:
+def times(session: sardonyx.InferenceSession, draw: Callable[..., Feeds], shape: tuple[int, ...]) -> list[float]:
+    """Of a shape's first three runs, of its later ones back to back, and of a later one on new inputs."""
+    feeds = draw(*shape)
+    runs = [milliseconds(session, feeds) for _ in range(6)]
+    return [*runs[:3], statistics.median(runs[3:]), milliseconds(session, draw(*shape))]
+
+
+def trial(name: str, model: Path) -> list[list[float]]:
     _, ranges, draw = STREAMS[name]
     _, session = race.open_session("sardonyx", model)
-    found = []
-    for shape in shuffled_shapes(ranges, WARM + TIMED):
-        feeds = draw(*shape)
-        first, _, *later = (milliseconds(session, feeds) for _ in range(7))
-        found.append(first / statistics.median(later))
-    return found[WARM:]
+    return [times(session, draw, shape) for shape in shuffled_shapes(ranges, WARM + TIMED)][WARM:]
+
+
+def report(name: str, trials: list[list[list[float]]]) -> None:
+    first, second, third, back_to_back, on_new_inputs = np.median(trials, axis=0).T
+    ratios = {
+        "first run over a later one on new inputs": first / on_new_inputs,
+        "first run over later ones back to back": first / back_to_back,
+        "second run over those": second / back_to_back,
+        "third run over those": third / back_to_back,
+    }
+    for what, ratio in ratios.items():
+        median, high, most = np.percentile(ratio, [50, 90, 100])
+        print(f"{name}: {what}: {median:.2f}, {high:.2f} and at most {most:.2f}", flush=True)
 
 
 def watch_memory(model: Path) -> None:
@@ -82,9 +100,7 @@ def main() -> None:
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as apart:
         for name in filter(re.compile(args.only).search, STREAMS):
             model = write(name, args.models)
-            trials = list(apart.map(ratios, [name] * PROCESSES, [model] * PROCESSES))
-            median, high, most = np.percentile(np.median(trials, axis=0), [50, 90, 100])
-            print(f"{name}: a new shape costs {median:.2f}, {high:.2f} and at most {most:.2f} times a repeated one")
+            report(name, list(apart.map(trial, [name] * PROCESSES, [model] * PROCESSES)))
             if name == "minilm-f32":
                 apart.submit(watch_memory, model).result()
 

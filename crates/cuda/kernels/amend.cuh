@@ -1,4 +1,4 @@
-// Gives the kernels of a graph other grids and arguments, just before they start. The host writes the table.
+// The first kernel of a graph, which gives the later ones other grids and arguments. The host writes the table.
 #pragma once
 #include "types.cuh"
 

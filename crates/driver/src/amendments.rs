@@ -1,4 +1,4 @@
-//! A table of new grids and arguments for a graph's kernels, which a kernel applies on the device.
+//! A table of new grids and arguments for a graph's kernels, which the graph's first kernel applies on the device.
 //! That costs the host a store for each changed word, where the driver takes microseconds to patch each node.
 
 use std::num::NonZeroU32;
@@ -58,7 +58,7 @@ impl Amendments {
         Ok(Self { table, entries: 0, blocks: blocks as u32, room, nodes: Vec::new(), words: Vec::new() })
     }
 
-    /// Queues the kernel that applies the table. It must be over before the first of the captured launches starts.
+    /// Captures the launch of the kernel that applies the table, which comes before all others.
     ///
     /// # Safety
     /// `amend` must be the kernel of `kernels/amend.cuh`. When it runs, the graph must be uploaded and the table alive.

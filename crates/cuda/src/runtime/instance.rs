@@ -3,11 +3,10 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use sardonyx_driver::Context;
+use sardonyx_driver::{Context, Stream};
 use sardonyx_ir::{Error, Result};
 
 use super::executable::Loaded;
-use super::link::Link;
 use super::placement::{Placement, Route};
 use super::probe::mark;
 use super::replay::Replay;
@@ -204,9 +203,9 @@ impl Instance {
 
     /// # Safety
     /// The instance must be bound to memory that stays valid until the stream has done the work.
-    pub unsafe fn launch(&mut self, gpu: &Gpu, link: &mut Link) -> Result<()> {
+    pub unsafe fn launch(&mut self, gpu: &Gpu, stream: &Stream) -> Result<()> {
         if self.runs_until_capture == Some(0) {
-            self.capture(gpu, link)?;
+            self.capture(gpu, stream)?;
         }
         self.runs_until_capture = self.runs_until_capture.map(|runs| runs - 1);
 
@@ -217,13 +216,13 @@ impl Instance {
                 self.update(steps.clone())?;
                 mark("update");
                 // SAFETY: the caller's promise, and the graph is up to date.
-                unsafe { self.replays[replayed].launch(link) }.map_err(failed)?;
+                unsafe { self.replays[replayed].graph.launch(stream) }.map_err(failed)?;
                 mark("launch");
                 (position, after_kernel, replayed) = (steps.end, false, replayed + 1);
             } else {
                 self.update(position..position + 1)?;
                 // SAFETY: the caller's promise.
-                unsafe { self.steps[position].launch(&link.stream, after_kernel) }
+                unsafe { self.steps[position].launch(stream, after_kernel) }
                     .map_err(|error| failed(error).at(name(&self.loaded.program.launches[position])))?;
                 (position, after_kernel) = (position + 1, self.loaded.is_kernel(position));
             }
@@ -232,19 +231,12 @@ impl Instance {
     }
 
     /// Makes the graphs of an instance that is bound. Nothing runs, so its addresses need not be valid.
-    pub fn capture(&mut self, gpu: &Gpu, link: &mut Link) -> Result<()> {
+    pub fn capture(&mut self, gpu: &Gpu, stream: &Stream) -> Result<()> {
         self.update(0..self.steps.len())?;
         mark("steps");
-        let stream = &link.stream;
-        let replay = |steps: Range<usize>| {
-            let mut replay = match self.purpose {
-                Purpose::Repeat => Replay::plain(stream, &mut self.steps, steps),
-                Purpose::Scout => {
-                    Replay::amendable(self.context, stream, &mut self.steps, steps, gpu.amending_kernel()?)
-                }
-            }?;
-            mark("instantiate");
-            replay.graph.upload(stream).map(|()| replay)
+        let replay = |steps: Range<usize>| match self.purpose {
+            Purpose::Repeat => Replay::plain(stream, &mut self.steps, steps),
+            Purpose::Scout => Replay::amendable(self.context, stream, &mut self.steps, steps, gpu.amending_kernel()?),
         };
         match pieces(&self.loaded, self.purpose).into_iter().map(replay).collect() {
             Ok(replays) => (self.replays, self.runs_until_capture) = (replays, None),
@@ -252,10 +244,6 @@ impl Instance {
                 tracing::warn!("launching without a CUDA graph for now: {error}");
                 self.runs_until_capture = Some(RUNS_BETWEEN_CAPTURES);
             }
-        }
-        if self.replays.iter().any(Replay::is_amended_beside) {
-            // An upload would undo the amendments that came before it. The side stream takes long to open.
-            link.beside(|_| Ok(())).and_then(|()| link.stream.synchronize()).map_err(failed)?;
         }
         Ok(())
     }
@@ -281,8 +269,8 @@ fn pieces(loaded: &Loaded, purpose: Purpose) -> Vec<Range<usize>> {
         pieces.push(start..start + length);
         start += length.max(1);
     }
-    // A lone kernel is as quick to launch as a graph.
-    pieces.retain(|steps| steps.len() > 1 || steps.len() == count && super::probe::knob("SX_LONE").is_some());
+    // A graph starts sooner than a direct launch, but not a lone kernel that must be amended or follows other work.
+    pieces.retain(|steps| steps.len() > 1 || (steps.len(), purpose) == (count, Purpose::Repeat));
     pieces
 }
 

@@ -76,7 +76,7 @@ impl Lane {
         // Any address will do for the ports, which have no place yet.
         let buffers = buffer_addresses(&scout, arena);
         scout.bind(Addresses { buffers, fault: self.tray.address(), workspace: arena });
-        scout.capture(gpu, &mut self.link)?;
+        scout.capture(gpu, &self.link.stream)?;
         self.link.stream.synchronize().map_err(failed)?;
         self.repertoire.keep(scout);
         Ok(())
@@ -110,7 +110,7 @@ impl Lane {
     fn prepare_repeats(&mut self, gpu: &Gpu, running: &Instance) -> Result<()> {
         if running.purpose == Purpose::Scout && self.repertoire.has_scouted(running) {
             let mut instance = Box::new(running.for_repeats()?);
-            instance.capture(gpu, &mut self.link)?;
+            instance.capture(gpu, &self.link.stream)?;
             self.repertoire.keep(instance);
         }
         Ok(())
@@ -174,7 +174,7 @@ impl Lane {
                 let stopwatch = Stopwatch::launch(run.gpu.0.context, instance, &self.link.stream);
                 run.stopwatch = Some(stopwatch.map_err(failed)?);
             } else {
-                instance.launch(run.gpu, &mut self.link)?;
+                instance.launch(run.gpu, &self.link.stream)?;
             }
             self.fetch_outputs(run, instance)
         }

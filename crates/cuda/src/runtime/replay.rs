@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use sardonyx_driver::{Amendments, Capture, Context, Graph, Kernel, Node, Result, Stream};
 
-use super::link::Link;
 use super::step::Step;
 
 pub(super) struct Replay {
@@ -18,8 +17,8 @@ pub(super) struct Replay {
 enum Changes {
     /// The driver patches them. There is a node for each step that is a kernel.
     ByHost(Vec<Option<Node>>),
-    /// A kernel applies them: the graph's first, or else one that runs beside the steps before the graph.
-    ByDevice { amendments: Amendments, amend: Arc<Kernel>, is_first_node: bool },
+    /// The graph's first kernel applies them.
+    ByDevice { amendments: Amendments, _amend: Arc<Kernel> },
 }
 
 impl Replay {
@@ -46,37 +45,18 @@ impl Replay {
     ) -> Result<Self> {
         let kernels: Vec<_> = all[steps.clone()].iter_mut().filter_map(Step::as_kernel).collect();
         let arguments: Vec<_> = kernels.iter().map(|(.., arguments)| &**arguments).collect();
-        let (mut amendments, is_first_node) = (
-            Amendments::new(context, &arguments)?,
-            super::probe::knob("SX_SIDE").map_or(steps.start == 0, |from| steps.start < from[0]),
-        );
+        let mut amendments = Amendments::new(context, &arguments)?;
         let capture = Capture::begin(stream)?;
         // SAFETY: the launches are only recorded, and the replay keeps the table and `amend`.
         unsafe {
-            if is_first_node {
-                amendments.apply(stream, &amend)?;
-            }
+            amendments.apply(stream, &amend)?;
             for (kernel, geometry, arguments) in kernels {
                 amendments.launch(stream, kernel, geometry, arguments)?;
             }
         }
-        Ok(Self { steps, graph: capture.finish()?, changes: Changes::ByDevice { amendments, amend, is_first_node } })
-    }
-
-    pub fn is_amended_beside(&self) -> bool {
-        matches!(self.changes, Changes::ByDevice { is_first_node: false, .. })
-    }
-
-    /// # Safety
-    /// As for [`Graph::launch`], and if the graph is amended beside the stream, its upload must be over.
-    pub unsafe fn launch(&mut self, link: &mut Link) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            if let Changes::ByDevice { amendments, amend, is_first_node: false } = &self.changes {
-                link.beside(|stream| amendments.apply(stream, amend))?;
-            }
-            self.graph.launch(&link.stream)
-        }
+        let mut graph = capture.finish()?;
+        graph.upload(stream)?;
+        Ok(Self { steps, graph, changes: Changes::ByDevice { amendments, _amend: amend } })
     }
 
     /// Makes later launches follow `step`, which is the one at this position in the program.

@@ -45,6 +45,9 @@ impl Executable {
 
     /// Makes the graphs and memory that new sizes like these will need, so that their first run waits for neither.
     pub fn rehearse(&self, symbols: &[i64]) -> Result<()> {
+        if self.gpu.saves_memory() {
+            return Ok(());
+        }
         self.on_a_lane(|lane| lane.rehearse(&self.gpu, &self.loaded, symbols))
     }
 

@@ -11,14 +11,14 @@ use crate::programs::*;
 fn a_repeated_run_is_one_launch_and_one_wait() {
     let gpu = gpu();
     let [x, y] = [1.0, 0.0].map(|factor| DeviceTensor::upload(&gpu, &ramp(100, factor)).unwrap());
-    for (steps, kernel_launches, graph_launches) in [(1, 1, 0), (5, 0, 1)] {
+    for steps in [1, 5] {
         let executable = gpu.compile(doubling(steps)).unwrap();
         for _ in 0..3 {
             take_counters();
             run_on_device(&executable, &x, &y);
         }
         let expected =
-            Counters { calls: 3, kernel_launches, graph_launches, synchronizations: 1, ..Counters::default() };
+            Counters { calls: 3, graph_launches: 1, synchronizations: 1, ..Counters::default() };
         assert_eq!(take_counters(), expected);
         assert_eq!(floats(&y), ramp(100, 2f32.powi(steps as i32)).floats());
     }
