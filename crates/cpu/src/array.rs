@@ -1,5 +1,7 @@
 //! Stored elements seen through strides, and the copies that put them in row-major order.
 
+use std::array::from_fn;
+
 use sardonyx_ir::{DType, Result, Tensor};
 
 use crate::block::Block;
@@ -222,7 +224,17 @@ fn copy_runs<const N: usize>(data: &[u8], layout: &Layout, start: usize, target:
 fn copy_tiles<const N: usize>(data: &[u8], layout: &Layout, start: usize, target: &mut [u8]) {
     let (data, target, inner) = (data.as_chunks::<N>().0, target.as_chunks_mut().0, layout.inner());
     let firsts: Vec<isize> = (start..start + target.len()).step_by(inner.size).map(|row| layout.locate(row)).collect();
+    let rows_are_neighbours = firsts.len() == TILE && firsts.windows(2).all(|pair| pair[1] == pair[0] + 1);
     for column in (0..inner.size).step_by(TILE) {
+        if rows_are_neighbours && column + TILE <= inner.size {
+            // Lines that lie a power of two apart would push each other out of the cache, so each is read once.
+            let place = |i: usize| (firsts[0] + (column + i) as isize * inner.stride) as usize;
+            let square: [[[u8; N]; TILE]; TILE] = from_fn(|i| data[place(i)..][..TILE].as_chunks().0[0]);
+            for (row, i) in target.chunks_mut(inner.size).zip(0..TILE) {
+                row[column..][..TILE].iter_mut().zip(&square).for_each(|(element, line)| *element = line[i]);
+            }
+            continue;
+        }
         for (row, first) in target.chunks_mut(inner.size).zip(&firsts) {
             let tile = &mut row[column..inner.size.min(column + TILE)];
             copy_run(data, first + column as isize * inner.stride, inner.stride, tile);
