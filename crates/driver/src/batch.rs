@@ -32,7 +32,7 @@ fn knob(name: &str, default: usize) -> usize {
 /// take more than half of a thread's share of the time.
 pub fn batches<'a>(sources: &[Source<'a>], threads: usize) -> Vec<Vec<Source<'a>>> {
     let cost = |sources: &[Source]| sources.iter().map(|source| source.cost()).sum::<usize>();
-    let share = (cost(sources) * knob("KNOB_SHARE", 50) / 100 / threads).max(1);
+    let share = (cost(sources) * knob("KNOB_SHARE", 66) / 100 / threads).max(1);
     let mut alike = BTreeMap::<_, Vec<_>>::new();
     sources.iter().for_each(|&source| alike.entry(source.includes()).or_default().push(source));
     let mut batches: Vec<Vec<_>> = Vec::new();

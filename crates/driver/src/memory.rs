@@ -9,6 +9,9 @@ use crate::api::FORKS;
 use crate::library::call;
 use crate::{Context, Error, Result};
 
+/// For less, the fence after non-temporal stores takes longer than they save.
+const LEAST_STREAMED_BYTES: usize = 16 << 10;
+
 /// Uninitialized device memory, aligned to at least 256 bytes.
 pub struct DeviceMemory {
     context: &'static Context,
@@ -74,8 +77,8 @@ impl PinnedMemory {
         self.pointer
     }
 
-    /// Copies `data` to `offset`, a multiple of 16, past the processor's caches. The device reads it twice as fast from
-    /// memory as from there.
+    /// Copies `data` to `offset`, a multiple of 16, past the processor's caches if it is large. A large upload then takes
+    /// about half as long.
     ///
     /// # Safety
     /// The device must not be using that range.
@@ -84,7 +87,7 @@ impl PinnedMemory {
         // SAFETY: the range is aligned and inside the allocation, and the caller promises the rest.
         unsafe {
             let to = self.pointer.add(offset);
-            let rest = if std::env::var_os("KNOB_CACHED").is_some() { data } else { stream_vectors(to, data) };
+            let rest = if data.len() < LEAST_STREAMED_BYTES { data } else { stream_vectors(to, data) };
             to.add(data.len() - rest.len()).copy_from_nonoverlapping(rest.as_ptr(), rest.len());
         }
     }
@@ -106,11 +109,15 @@ impl PinnedMemory {
 /// `to` must be a multiple of 16, with room for `data`.
 #[cfg(target_arch = "x86_64")]
 unsafe fn stream_vectors(to: *mut u8, data: &[u8]) -> &[u8] {
-    use std::arch::x86_64::{_mm_loadu_si128, _mm_sfence, _mm_stream_si128};
+    use std::arch::x86_64::{_MM_HINT_T0, _mm_loadu_si128, _mm_prefetch, _mm_sfence, _mm_stream_si128};
     let (vectors, rest) = data.as_chunks::<16>();
     // SAFETY: the caller's promise. The fence orders the stores before whatever tells the device of them.
     unsafe {
         for (number, vector) in vectors.iter().enumerate() {
+            // The processor's own prefetching stops at the end of each page.
+            if number % 4 == 0 {
+                _mm_prefetch::<_MM_HINT_T0>(vector.as_ptr().wrapping_add(2048).cast());
+            }
             _mm_stream_si128(to.add(16 * number).cast(), _mm_loadu_si128(vector.as_ptr().cast()));
         }
         _mm_sfence();

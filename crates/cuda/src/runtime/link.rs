@@ -21,8 +21,6 @@ const PIECE_BYTES: usize = CHUNK_BYTES / 4;
 pub(super) struct Link {
     context: &'static Context,
     pub stream: Stream,
-    /// For [`Self::beside`], from its first call.
-    side: Option<(Stream, Event)>,
     couriers: Vec<Courier>,
     /// One for each chunk of a download.
     arrivals: Vec<Event>,
@@ -37,7 +35,7 @@ struct Courier {
 
 impl Link {
     pub fn new(context: &'static Context) -> driver::Result<Self> {
-        Ok(Self { context, stream: Stream::new(context)?, side: None, couriers: Vec::new(), arrivals: Vec::new() })
+        Ok(Self { context, stream: Stream::new(context)?, couriers: Vec::new(), arrivals: Vec::new() })
     }
 
     /// Lends a link for copies outside runs, and waits for what `copy` queued on it.
@@ -50,17 +48,6 @@ impl Link {
         link.stream.synchronize().map_err(failed)?;
         IDLE.lock().push(link);
         outcome.map_err(failed)
-    }
-
-    /// Queues work that need not wait for what the stream holds. What the stream gets later waits for it.
-    pub fn beside(&mut self, work: impl FnOnce(&Stream) -> driver::Result<()>) -> driver::Result<()> {
-        let (side, done) = match &mut self.side {
-            Some(side) => side,
-            none => none.insert((Stream::new(self.context)?, Event::new(self.context)?)),
-        };
-        work(side)?;
-        side.record(done)?;
-        self.stream.wait_for(done)
     }
 
     /// Makes the couriers that an upload of `bytes` takes, and says how many that is.
@@ -105,6 +92,7 @@ impl Link {
         while self.arrivals.len() * CHUNK_BYTES < to.len() {
             self.arrivals.push(Event::new(self.context)?);
         }
+        let t0 = std::time::Instant::now();
         let (start, mut pieces) = (landing.pointer(), Vec::new());
         let mut chunks = (0..).step_by(CHUNK_BYTES).zip(to.chunks_mut(CHUNK_BYTES)).zip(&self.arrivals);
         let queued = chunks.try_for_each(|((offset, chunk), arrival)| {
@@ -121,7 +109,9 @@ impl Link {
             unsafe { piece.as_mut_ptr().copy_from_nonoverlapping(with_exposed_provenance(*landed), piece.len()) };
             Ok(())
         };
+        let t1 = t0.elapsed();
         let outcome = queued.and_then(|()| with_stacks(STACK_BYTES, &pieces, count, take_on).into_iter().collect());
+        tracing::debug!(?t1, all = ?t0.elapsed(), at = start as usize, "download");
         // Copies into the landing may still be under way.
         outcome.inspect_err(|_| drop(self.stream.synchronize()))
     }

@@ -23,11 +23,7 @@ impl Lane {
             unsafe {
                 match (run.inputs[number], route) {
                     (Input::Host(tensor), Route::Tray { tray: offset, .. }) => {
-                        if bytes >= 16 << 10 && std::env::var_os("KNOB_TRAY").is_some() {
-                            self.tray.write(offset, &tensor.bytes()[..bytes]);
-                        } else {
-                            tray.add(offset).copy_from_nonoverlapping(tensor.bytes().as_ptr(), bytes);
-                        }
+                        self.tray.write(offset, &tensor.bytes()[..bytes]);
                     }
                     (Input::Host(tensor), _) => large.push((address, &tensor.bytes()[..bytes])),
                     (Input::Device(tensor), _) => self.link.stream.copy(address, tensor.address(), bytes)?,

@@ -22,8 +22,8 @@ use clap::Parser;
 pub use self::progress::with_progress;
 use crate::{Binding, Device, Error, Options, Result, Session, Tensor, Value};
 
-/// An environment variable for the command's process, unless the user has set it. The command uses one stream at a time,
-/// and making and ending the driver's eight queues would be half of a short run.
+/// An environment variable for the command's process, unless the user has set it. Its streams hardly overlap, and
+/// making and ending the driver's eight queues would be over half of a short run.
 pub const DRIVER_SETTING: (&str, &str) = ("CUDA_DEVICE_MAX_CONNECTIONS", "1");
 
 /// Runs ONNX models on NVIDIA GPUs as a few fused kernels.
