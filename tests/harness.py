@@ -173,3 +173,11 @@ def assert_rounds_to(got: np.ndarray, exact: np.ndarray, dtype: np.dtype, magnit
         want = np.asarray(exact).astype(dtype)
     step = float(ml_dtypes.finfo(dtype).eps)
     assert_close(got, want, rtol=step + 1e-6, atol=1e-6 * magnitude)
+
+
+def assert_near(got: np.ndarray, want: np.ndarray, roundings: float) -> None:
+    """The distance, relative to the norm, is within this many of the type's relative rounding steps."""
+    assert got.shape == want.shape
+    step = {F16: 2.0**-11, BF16: 2.0**-8, F32: 2.0**-21}[got.dtype]
+    wide = want.astype(np.float64)
+    assert np.linalg.norm(got.astype(np.float64) - wide) <= roundings * step * np.linalg.norm(wide)

@@ -273,30 +273,3 @@ def test_a_fused_operator_agrees_with_its_formula(backend: Backend, random: np.r
     (got,) = backend.open(build(inputs, (f"y = {MS}{fused}",), 22, weights)).run(None, values)
     formula = build(inputs, (SPELLED_OUT[fused],), 22, weights)
     assert_close(got, oracle(formula).run(None, values)[0], rtol=1e-5, atol=2e-5)
-
-
-def test_a_recurrent_layer_takes_a_long_sequence(backend: Backend) -> None:
-    one = np.ones((1, 1, 1), F32)
-    node = 'v, y = RNN<hidden_size=1, activations=["Relu"]>(x, k, r)'
-    session = backend.open(build("float x[n,1,1]", (node,), 22, {"k": one, "r": one}))
-    assert session.run(None, {"x": np.ones((10_000, 1, 1), F32)})[0].item() == 10_000
-
-
-@pytest.mark.parametrize("hidden", [5, 100, 500])
-def test_a_recurrent_layer_in_float64_follows_its_formula(
-    backend: Backend, random: np.random.Generator, hidden: int
-) -> None:
-    """A state passes unchanged through the steps after its sequence's end, even a NaN with every bit set."""
-    x, k, r = (
-        random.normal(size=(4, 3, 2)),
-        random.normal(size=(1, hidden, 2)),
-        random.normal(size=(1, hidden, hidden)) / hidden,
-    )
-    start, lengths = random.normal(size=(1, 3, hidden)), np.array([4, 2, 0], np.int32)
-    start.view(np.int64)[0, 2] = -1
-    node = f'v, y = RNN<hidden_size={hidden}, direction="reverse">(x, k, r, "", l, h)'
-    session = backend.open(build("double x[n,b,2]", (node,), 22, {"k": k, "r": r, "l": lengths, "h": start}))
-    state = start[0]
-    for step in reversed(range(4)):
-        state = np.where((step < lengths)[:, None], np.tanh(x[step] @ k[0].T + state @ r[0].T), state)
-    assert_close(session.run(None, {"x": x})[0], state[None], atol=1e-12)

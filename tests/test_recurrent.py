@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 import pytest
 
-from harness import F16, F32, Backend, assert_all, model, normal, oracle, spell
+from harness import F16, F32, Backend, assert_all, assert_close, model, normal, oracle, spell
 
 STEPS, FEATURES = 4, 3
 LAYERS = {"LSTM": (4, 2), "GRU": (3, 1), "RNN": (1, 1)}
@@ -50,3 +50,28 @@ def test_many_sequences(
         x, h = normal(random, dtype, STEPS, sequences, FEATURES), normal(random, dtype, 2, sequences, hidden, scale=0.5)
         want = reference.run(None, {"x": x.astype(F32), "h": h.astype(F32)} | lengths)
         assert_all(session.run(None, {"x": x, "h": h} | lengths), *(y.astype(dtype) for y in want), atol=atol)
+
+
+def test_a_long_sequence(backend: Backend) -> None:
+    one = np.ones((1, 1, 1), F32)
+    node = 'v, y = RNN<hidden_size=1, activations=["Relu"]>(x, k, r)'
+    session = backend.open(model("(float[n, 1, 1] x) => (y)", node, opset=22, k=one, r=one))
+    assert session.run(None, {"x": np.ones((10_000, 1, 1), F32)})[0].item() == 10_000
+
+
+@pytest.mark.parametrize("hidden", [5, 100, 500])
+def test_float64_follows_the_formula(backend: Backend, random: np.random.Generator, hidden: int) -> None:
+    """A state passes unchanged through the steps after its sequence's end, even a NaN with every bit set."""
+    x, k, r = (
+        random.normal(size=(4, 3, 2)),
+        random.normal(size=(1, hidden, 2)),
+        random.normal(size=(1, hidden, hidden)) / hidden,
+    )
+    start, lengths = random.normal(size=(1, 3, hidden)), np.array([4, 2, 0], np.int32)
+    start.view(np.int64)[0, 2] = -1
+    node = f'v, y = RNN<hidden_size={hidden}, direction="reverse">(x, k, r, "", l, h)'
+    session = backend.open(model("(double[n, b, 2] x) => (y)", node, opset=22, k=k, r=r, l=lengths, h=start))
+    state = start[0]
+    for step in reversed(range(4)):
+        state = np.where((step < lengths)[:, None], np.tanh(x[step] @ k[0].T + state @ r[0].T), state)
+    assert_close(session.run(None, {"x": x})[0], state[None], atol=1e-12)
