@@ -24,21 +24,18 @@ impl<'a> Source<'a> {
     }
 }
 
-fn knob(name: &str, default: usize) -> usize {
-    std::env::var(name).map_or(default, |value| value.parse().unwrap())
-}
-
-/// Divides kernels into programs for this many threads to compile, longest first. Costs are rough, so none is meant to
-/// take more than half of a thread's share of the time.
+/// Divides kernels into programs for this many threads to compile, longest first. None is meant to take more than a
+/// thread's share of the time.
 pub fn batches<'a>(sources: &[Source<'a>], threads: usize) -> Vec<Vec<Source<'a>>> {
     let cost = |sources: &[Source]| sources.iter().map(|source| source.cost()).sum::<usize>();
-    let share = (cost(sources) * knob("KNOB_SHARE", 66) / 100 / threads).max(1);
+    let share = (cost(sources) / threads).max(1);
     let mut alike = BTreeMap::<_, Vec<_>>::new();
     sources.iter().for_each(|&source| alike.entry(source.includes()).or_default().push(source));
     let mut batches: Vec<Vec<_>> = Vec::new();
     for mut sources in alike.into_values() {
-        let most = knob("KNOB_MOST", MOST_KERNELS);
-        let count = cost(&sources).div_ceil(share).clamp(sources.len().div_ceil(most), sources.len());
+        // Some headers take far longer than their cost says, so each kind is spread over a quarter of the threads.
+        let least = sources.len().div_ceil(MOST_KERNELS).max(threads / 4);
+        let count = cost(&sources).div_ceil(share).max(least).min(sources.len());
         sources.sort_by_cached_key(|source| Reverse(source.cost()));
         batches.extend((0..count).map(|first| sources[first..].iter().step_by(count).copied().collect()));
     }

@@ -10,6 +10,9 @@ use crate::program::Program;
 
 static CACHE: LazyLock<KernelCache> = LazyLock::new(KernelCache::from_environment);
 
+/// Further threads would only wait for NVRTC's lock, each with a smaller batch.
+const MOST_THREADS: usize = 16;
+
 /// The kernel with which a scout's graphs start.
 const AMEND: Source = Source { entry: "amend", text: "#include \"amend.cuh\"\n" };
 
@@ -72,10 +75,10 @@ impl Gpu {
         Ok((kernels, missing))
     }
 
-    /// Compiles on all processors. A kernel that fails leaves the others whole.
+    /// A kernel that fails leaves the others whole.
     fn compile_kernels<'a>(&self, sources: &[Source<'a>]) -> driver::Result<Kernels<'a>> {
         let compiler = self.compiler()?;
-        let threads = std::thread::available_parallelism().map_or(1, usize::from);
+        let threads = std::thread::available_parallelism().map_or(1, usize::from).min(MOST_THREADS);
         let compile = |batch: &[Source<'a>]| self.load(&compiler.compile(batch)?);
         let (batches, mut kernels) = (driver::batches(sources, threads), Kernels::default());
         for (batch, outcome) in batches.iter().zip(in_parallel(&batches, threads, |batch| compile(batch))) {
