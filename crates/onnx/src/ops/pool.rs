@@ -79,8 +79,8 @@ fn max_pool<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
 
 fn channels_last_max_pool<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let x = node.with_axes("x", node.input(0)?, 3)?.channels_first();
-    let (windows, rank) = windows(node, x)?;
-    Ok(combine_taps(Binary::Max, &[windows.over(x, f64::NEG_INFINITY)], rank, &|taps| taps[0]).channels_last())
+    let (windows, _) = windows(node, x)?;
+    Ok(windows.pool(Binary::Max, x, &|tap| tap).channels_last())
 }
 
 fn max_unpool<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
