@@ -9,11 +9,8 @@
 #include "ptx_hopper.cuh"
 #include "split_floats_hopper.cuh"
 
-#ifndef KEEP
-#define KEEP 1
-#endif
 #ifndef BACK
-#define BACK false
+#define BACK true
 #endif
 
 // The operand `a` loads the rows of a step, and tells where in k that step starts.
@@ -36,8 +33,7 @@ struct DenseTiles {
 // Gated:      the two halves of the columns are the same rows of two matrices, which give one result.
 // Passing:    all tiles that need a part of `b` read it at about the same time, so the cache needn't keep it.
 template <class T, bool Exact, int GroupRows, int Groups, bool TakeTurns, int Columns, int Stages, int V, int Tall,
-          int Splits, bool Gated, bool Passing, int Batch = (Columns > 96 ? 1 : 2), bool Early = true, int Window = 8,
-          bool Back = BACK>
+          int Splits, bool Gated, bool Passing>
 struct HopperProduct {
   static constexpr int rows = TakeTurns ? GroupRows : GroupRows * Groups;
   static constexpr int matrices = Gated ? 2 : 1, width = Columns / matrices;
@@ -79,7 +75,8 @@ struct HopperProduct {
   const int steps = all_steps * (rank % Splits + 1) / Splits - first_step;
 
   __device__ __forceinline__ Corner corner(u32 tile) const {
-    if (Back && k > n) tile = tiles - 1 - tile;
+    // Where `a` is the larger side, its last rows come first: they were written last, and are still in the cache.
+    if (BACK && k > n) tile = tiles - 1 - tile;
     const Corner at = tile_corner(tile, tiles_down, tiles_across);
     return {int(at.row * Tall + rank % Tall) * rows, at.column * width};
   }
@@ -190,7 +187,7 @@ struct HopperProduct {
 
   // The same in true float32. A warp splits the next slices of its rows while the tensor cores take the last ones.
   __device__ __forceinline__ void multiply_exactly(float (&sums)[Columns / 2], Cursor<Stages>& cursor, int top) const {
-    constexpr int batch = Batch;
+    constexpr int batch = Columns > 96 ? 1 : 2;
     float terms[Columns / 2], corrections[Columns / 2];
     u32 words[batch][4];
     const auto read = [&](int first) {
@@ -201,7 +198,7 @@ struct HopperProduct {
 #pragma unroll
     for (float& sum : sums) sum = 0;
     int previous = 0;
-    if (Early) read(0);
+    read(0);
 #pragma unroll 1
     for (int step = 0; step < steps; ++step) {
       const int stage = cursor.stage;
@@ -210,10 +207,9 @@ struct HopperProduct {
       for (int first = 0; first < 4; first += batch) {
         const bool is_last = first + batch == 4;
         SplitFloats a[batch];
-        if (!Early) read(first);
 #pragma unroll
         for (int i = 0; i < batch; ++i) a[i].set(words[i]);
-        if (Early && !is_last) read(first + batch);
+        if (!is_last) read(first + batch);
         begin_wgmma();
 #pragma unroll
         for (int i = 0; i < batch; ++i) wgmma<T>(terms, a[i].parts, parts + 2 * (first + i), first + i > 0);
@@ -225,7 +221,7 @@ struct HopperProduct {
         }
         commit_wgmma();
         if (is_last) cursor.next();
-        if (Early && is_last && step + 1 < steps) read(0);
+        if (is_last && step + 1 < steps) read(0);
         wait_for_wgmma<1>();
         if (first == 0 && step > 0) release(previous);
       }
@@ -256,7 +252,7 @@ struct HopperProduct {
       Sum values[V];
       read_piece(values, sums, piece);
       Sum* to = shared.partial[piece % owned][rank][threadIdx.x];
-      if (KEEP && piece / owned == rank) {
+      if (piece / owned == rank) {
         store<4>(to, {values[0], values[1], values[2], values[3]});
       } else {
         send_to_block(piece / owned, to, shared.gathered, values);
@@ -279,10 +275,7 @@ struct HopperProduct {
     // How many pieces ahead the epilogue loads, as far as registers allow.
     // A wide tile in true float32 has none to spare until it has multiplied, and then two thirds of them.
     constexpr bool loads_late = Exact && Columns > 64;
-    constexpr int window = loads_late                               ? Window
-                           : sum_registers > 128                    ? 2
-                           : sum_registers > 64 && !moves_registers ? 4
-                                                                    : 8;
+    constexpr int window = loads_late ? 8 : sum_registers > 128 ? 2 : sum_registers > 64 && !moves_registers ? 4 : 8;
     constexpr int loaded = sizeof(Pending<Epilogue>);
     constexpr int room = loaded > 136 ? 0 : loaded > 112 ? 2 : loaded > 80 && window > 2 ? window / 2 : window;
     constexpr int ahead = owned < room ? owned : room;
@@ -354,7 +347,7 @@ struct HopperProduct {
       }
       if constexpr (Splits > 1) {
         shared.gathered.init(1);
-        shared.gathered.arrive_expecting(sizeof(shared.partial) / Splits * (Splits - KEEP));
+        shared.gathered.arrive_expecting(sizeof(shared.partial) / Splits * (Splits - 1));
       }
       fence_barrier_init();
     }

@@ -27,7 +27,6 @@ impl Tiling {
     pub fn choose(problem: &Problem, graph: &Graph, target: Target) -> Option<Self> {
         let (operands, sizes) = (&problem.operands, &graph.sizes);
         let suits = target.is_hopper() && problem.head_size == problem.value_size;
-        let suits = suits && (problem.dtype.is_half() || std::env::var("SX_WARPS").is_err());
         let suits = suits && (operands.spans.is_none() || problem.biases().next().is_none());
         // The copy engine only steps forward.
         let forward = |(view, shape): (&Strided, [Dim; 3])| {
@@ -67,21 +66,21 @@ impl Tiling {
     }
 
     fn for_floats(problem: &Problem, sizes: &Sizes, target: Target) -> Option<Self> {
-        let is_tiled = problem.operands.tiled_bias.is_some();
-        let (most, tile_keys) = match (panels(problem), target.use_tf32) {
-            (1, true) => (4, 64),
-            (1, false) | (2, true) => (3, 64),
-            (2, false) => (2, 64),
-            (3 | 4, _) => (2, 32),
-            _ => return None,
-        };
-        let most = if problem.attention.causal.is_some() {
-            2
-        } else {
-            (most - u32::from(is_tiled && panels(problem) == 1)).max(2)
+        let panels = panels(problem);
+        // Wider heads, rests and a tiled bias each take registers.
+        let most = match (panels, target.use_tf32, problem.operands.tiled_bias.is_some()) {
+            (5.., ..) => return None,
+            _ if problem.attention.causal.is_some() => 2,
+            (1, true, false) => 4,
+            (1 | 2, true, _) | (1, false, false) => 3,
+            _ => 2,
         };
         let groups = groups(problem, most, sizes, target);
-        let tile_keys = if groups == 1 && panels(problem) == 1 && target.use_tf32 { 128 } else { tile_keys };
+        let tile_keys = match panels {
+            3.. => 32,
+            _ if groups == 1 && target.use_tf32 => 128,
+            _ => 64,
+        };
         let mut tilings = [(4, 2), (3, 2), (2, 2), (2, 1)].into_iter().map(|(stages, query_stages)| Self {
             groups,
             tile_keys,

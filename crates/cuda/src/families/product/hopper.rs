@@ -2,7 +2,7 @@
 
 use sardonyx_ir::{DType, Dim};
 
-use super::{Operand, PANEL_BYTES, Product, ROW_CLASSES, Workload};
+use super::{DEEP_PANELS, Operand, PANEL_BYTES, Product, ROW_CLASSES, Workload};
 use crate::codegen::{Geometry, Writer};
 use crate::program::{Target, TensorMap};
 
@@ -110,11 +110,14 @@ impl Tile {
         let blocks = (work.tiles(self.rows(), self.columns) * self.splits) as f64;
         let busy = (blocks / f64::from(target.multiprocessors)).min(1.0);
         let step = if work.is_exact {
-            (190.0 + area / 24.0).max(self.columns as f64 * 5.2)
+            (160.0 + area / 22.0).max(area / 17.0)
         } else {
             // Blocks contend for the cache.
             (rim * 1.05).max(area / 44.0).max(150.0) + rim * busy * 0.5
         };
+        // The copy engine gathers one window at a time.
+        let gather = std::env::var("GATHER").map_or(3.0, |ns| ns.parse().unwrap());
+        let step = if work.is_gathered { step.max(self.rows() as f64 * gather) } else { step };
         let (waves, steps) = (self.waves(work, target) as f64, work.panels.div_ceil(self.splits) as f64);
         let results = (self.rows() * self.width(work)) as f64;
         let finishing = match self {
@@ -123,8 +126,10 @@ impl Tile {
             _ => waves * results / 7.0,
         };
         let gathering = if self.splits > 1 { 700.0 + area / 12.0 } else { 0.0 };
+        // So narrow a tile of weights from memory draws enough power to slow the kernels around it.
+        let drain = if self.tall > 1 && self.columns <= 64 { 1.03 } else { 1.0 };
         // On an idle multiprocessor, the next kernel starts early.
-        waves * steps * step + finishing + gathering + busy * 600.0
+        waves * steps * step * drain + finishing + gathering + busy * 600.0
     }
 
     fn rows(self) -> usize {
@@ -139,6 +144,15 @@ impl Tile {
     /// Whether each block goes on to further tiles, loading for the next while it finishes one.
     fn is_persistent(self, work: Workload, target: Target) -> bool {
         self.splits == 1 && work.tiles(self.rows(), self.columns) > target.multiprocessors as usize
+    }
+
+    /// A deep product runs into the power limit, where it pays to idle the clusters that would save no round.
+    fn persistent_clusters(self, tiles: Dim, work: Workload, target: Target) -> usize {
+        let most = target.multiprocessors as usize / self.tall;
+        match tiles.as_constant().map(|tiles| tiles as usize) {
+            Some(tiles) if work.panels >= DEEP_PANELS => tiles.div_ceil(tiles.div_ceil(most)),
+            _ => most,
+        }
     }
 
     fn threads(self, work: Workload) -> usize {
@@ -230,14 +244,7 @@ impl Tile {
         );
         let tiles = m.div_ceil(self.rows() * tall) * n.div_ceil(self.width(work));
         let clusters =
-            if self.is_persistent(work, target) { (target.multiprocessors as usize / tall).into() } else { tiles };
-        let clusters = match tiles.as_constant() {
-            Some(all) if std::env::var("SX_TRIM").is_ok() => {
-                let (all, most) = (all as u64, clusters.as_constant().unwrap() as u64);
-                (all.div_ceil(all.div_ceil(most)) as usize).into()
-            }
-            _ => clusters,
-        };
+            if self.is_persistent(work, target) { self.persistent_clusters(tiles, work, target).into() } else { tiles };
         let geometry = Geometry {
             shared_bytes: shared_bytes as u32,
             cluster: (tall * splits) as u32,

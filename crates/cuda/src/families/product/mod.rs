@@ -150,6 +150,8 @@ struct Workload {
     is_exact: bool,
     /// Whether the columns are those of two matrices, which a tile takes in equal parts.
     is_gated: bool,
+    /// Whether the rows are windows that must be gathered.
+    is_gathered: bool,
 }
 
 impl Workload {
@@ -168,6 +170,7 @@ impl Workload {
             panels: product.dtype.bytes(depth).div_ceil(PANEL_BYTES),
             is_exact: product.dtype == DType::F32 && !target.use_tf32,
             is_gated,
+            is_gathered: false,
         })
     }
 

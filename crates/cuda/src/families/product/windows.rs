@@ -37,6 +37,7 @@ pub(in crate::families) fn lower_windows(
         panels: dtype.bytes(taps * channels).div_ceil(PANEL_BYTES),
         is_exact: dtype == DType::F32 && !target.use_tf32,
         is_gated: false,
+        is_gathered: leading.is_none(),
     };
     let by_taps = Workload { panels: taps * dtype.bytes(channels).div_ceil(PANEL_BYTES), ..work };
     let has_whole_steps = work.group.is_none() || dtype.bytes(channels).is_multiple_of(PANEL_BYTES);
