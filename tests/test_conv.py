@@ -93,6 +93,7 @@ CASES = {
     "wide groups": Case((2, 48, 7, 7), (96, 16, 3, 3), {"group": 3, "pads": [1, 1, 1, 1]}),
     "wide pointwise groups": Case((1, 128, 5, 9), (96, 64, 1, 1), {"group": 2}),
     "groups of part of a panel": Case((2, 96, 37), (32, 48, 9), {"group": 2, "pads": [4, 4]}),
+    "groups of odd widths": Case((2, 57, 6, 5), (51, 19, 2, 3), {"group": 3, "pads": [1, 1, 0, 1]}),
     "one long filter": Case((2, 1, 300), (1, 1, 61), {"strides": [2], "pads": [3, 0]}),
     "many pixels": Case((1, 8, 45, 40), (40, 8, 2, 2)),
     "patches of few channels": Case((5, 8, 47, 53), (40, 8, 3, 3), {"pads": [1, 2, 0, 1]}),
@@ -114,6 +115,7 @@ CASES = {
 LARGE = {
     "3x3": Case((9, 64, 61, 67), (128, 64, 3, 3), {"pads": [1, 1, 1, 1]}),
     "groups": Case((9, 128, 31, 37), (192, 64, 3, 3), {"group": 2}),
+    "groups of 56": Case((9, 112, 31, 37), (112, 56, 3, 3), {"group": 2}),
     "narrow groups": Case((9, 64, 61, 67), (64, 8, 3, 3), {"group": 8, "pads": [1, 1, 1, 1]}),
     "long filters": Case((9, 2, 70_001), (4, 2, 29), {"strides": [5]}),
     "thin": Case((9, 24, 61, 67), (72, 24, 1, 1)),

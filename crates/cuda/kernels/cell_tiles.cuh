@@ -68,7 +68,8 @@ INLINE void start_tiles(const Layers& all, f32* hidden, u64* counters, i64 bands
   }
 }
 
-template <class Layers, class Steps>
+// A step goes band by band, which lets the next one start early, unless its tiles should `ShareWeights`.
+template <class Layers, class Steps, bool ShareWeights>
 struct TiledCell {
   static constexpr int kRows = Steps::kRows, kUnits = Steps::kUnits, kThreads = Steps::kThreads;
   static constexpr int kStates = Layers::kStates, kProducts = Layers::kProducts, kHidden = Layers::kHidden;
@@ -100,8 +101,9 @@ struct TiledCell {
     if (threadIdx.x == 0) drawn = atomicAdd(counters, u64(1));
     __syncthreads();
     for (u64 tile = drawn; tile < all.steps * bands * kAcross; tile = drawn) {
-      const u32 band = tile / kAcross % bands;
-      run_tile(tile / kAcross / bands, band, tile % kAcross * kUnits, drawn, fetch, formula);
+      const u32 band = ShareWeights ? tile % bands : tile / kAcross % bands;
+      const u32 column = ShareWeights ? tile / bands % kAcross : tile % kAcross;
+      run_tile(tile / kAcross / bands, band, column * kUnits, drawn, fetch, formula);
       __syncthreads();
       if (threadIdx.x == 0) __threadfence(), atomicAdd(counters + 1 + band, u64(1));
     }

@@ -8,28 +8,31 @@
 // squares of those. That median is near enough to the mean that little cancels.
 template <class T, int Channels, int V>
 struct PixelSums {
-  static constexpr int ahead = 8;
-  float sums[3][V] = {};
+  float median[V], sums[3][V] = {};
 
-  // Adds every `step`th of `count` pixels.
-  INLINE void add(const T* x, u32 start, u32 step, u32 count) {
-    const auto sample = [&](u32 pixel) { return load<V>(x + i64(pixel) * Channels); };
-    const auto first = sample(0), middle = sample(count / 2), last = sample(count - 1);
-    float median[V];
+  // For the `count` pixels at `x`.
+  INLINE void find_median(const T* x, u32 count) {
+    const auto first = load<V>(x), middle = load<V>(x + i64(count / 2) * Channels),
+               last = load<V>(x + i64(count - 1) * Channels);
 #pragma unroll
     for (int c = 0; c < V; ++c) {
       const float a = float(first.at[c]), b = float(middle.at[c]);
       median[c] = fmaxf(fminf(a, b), fminf(fmaxf(a, b), float(last.at[c])));
     }
+  }
+
+  // Adds `read(round)` for each of `rounds`, with `Ahead` reads under way.
+  template <int Ahead, class Read>
+  INLINE void add(u32 rounds, Read read) {
 #pragma unroll 1
-    for (u32 pixel = start; pixel < count; pixel += ahead * step) {
-      Vector<T, V> values[ahead];
+    for (u32 round = 0; round < rounds; round += Ahead) {
+      Vector<T, V> values[Ahead];
 #pragma unroll
-      for (int i = 0; i < ahead; ++i) values[i] = sample(min(pixel + i * step, count - 1));
+      for (int i = 0; i < Ahead; ++i) values[i] = read(min(round + i, rounds - 1));
 #pragma unroll
-      for (int i = 0; i < ahead; ++i) {
+      for (int i = 0; i < Ahead; ++i) {
         // Behind a branch, each load would wait for the one before.
-        const bool inside = pixel + i * step < count;
+        const bool inside = round + i < rounds;
 #pragma unroll
         for (int c = 0; c < V; ++c) {
           const float value = inside ? float(values[i].at[c]) : 0, difference = inside ? value - median[c] : 0;
@@ -39,6 +42,9 @@ struct PixelSums {
     }
   }
 };
+
+// How many of `count` pixels a thread has that takes every `step`th from `start`.
+INLINE u32 rounds_of(u32 start, u32 step, u32 count) { return start < count ? (count - 1 - start) / step + 1 : 0; }
 
 // The sum of squares around the mean of `count` pixels, given their three sums.
 INLINE float centred_squares(const float (&sums)[3], u32 count) {
@@ -61,8 +67,13 @@ struct Moments {
     const u32 own = threadIdx.x % Across * V;
     PixelSums<T, Channels, V> pixel_sums;
     wait_for_inputs();
-    if (count > 0 && slab + own < Channels)
-      pixel_sums.add(x + (i64(image) * pixels + start) * Channels + slab + own, threadIdx.x / Across, down, count);
+    if (count > 0 && slab + own < Channels) {
+      const u32 row = threadIdx.x / Across;
+      x += (i64(image) * pixels + start) * Channels + slab + own;
+      pixel_sums.find_median(x, count);
+      pixel_sums.template add<8>(rounds_of(row, down, count),
+                                 [&](u32 round) { return load<V>(x + i64(row + round * down) * Channels); });
+    }
 #pragma unroll
     for (int i = 0; i < 3 * V; ++i) {
       const float sum = lane_sum<32 / Across, Across>(pixel_sums.sums[i / V][i % V]);
@@ -90,16 +101,17 @@ struct SlabBlock {
   static INLINE void finish() {}
 };
 
-// A team takes one slab, which is all pixels of `Width` channels in whole groups. It reads the slab for its statistics
-// and then again, from the cache, for its results.
-template <class T, int Channels, int Group, int V, int Width, int Threads, class Team>
+// A team takes one slab, which is all pixels of `Width` channels in whole groups. A thread keeps its first `Held`
+// vectors in shared memory between the statistics and the results, and reads any others twice.
+template <class T, int Channels, int Group, int Width, int Threads, int Held, class Team>
 struct Standardize {
-  static constexpr int across = Width / V, down = Threads / across, step = down * Team::blocks;
+  static constexpr int V = 16 / sizeof(T), across = Width / V, down = Threads / across, step = down * Team::blocks;
   static_assert(Width <= Threads);
 
   struct Shared {
+    Vector<T, V> held[Held][Threads];
     float partial[down][3][Width], totals[3][Width];
-    float means[Width], squares[Width], centres[Width / Group], factors[Width / Group];
+    float means[Width], squares[Width], centres[Width], factors[Width];
   };
 
   // Leaves each group's centre and factor in shared memory, given each thread's sums there.
@@ -134,16 +146,28 @@ struct Standardize {
 
   template <class Epilogue>
   static INLINE void run(const T* x, u32 pixels, float epsilon, Epilogue epilogue) {
-    __shared__ Shared shared;
+    Shared& shared = *reinterpret_cast<Shared*>(dynamic_shared());
     release_dependents();
     const u32 slab = blockIdx.x / Team::blocks, image = slab / (Channels / Width);
     const u32 row = threadIdx.x / across, own = threadIdx.x % across * V,
               channel = slab % (Channels / Width) * Width + own;
     const u32 start = row < down ? blockIdx.x % Team::blocks * down + row : pixels;
+    const u32 rounds = rounds_of(start, step, pixels);
     x += i64(image) * pixels * Channels + channel;
+    const auto find = [&](u32 round) { return x + i64(start + round * step) * Channels; };
+    const auto read = [&](u32 round) {
+      return pixels <= Held * step || round < Held ? load<V>(shared.held[round][threadIdx.x].at) : load<V>(find(round));
+    };
     wait_for_inputs();
+#pragma unroll
+    for (int round = 0; round < Held; ++round) {
+      if (round < rounds) copy_async(&shared.held[round][threadIdx.x], find(round));
+    }
+    commit_copies();
     PixelSums<T, Channels, V> pixel_sums;
-    pixel_sums.add(x, start, step, pixels);
+    pixel_sums.find_median(x, pixels);
+    wait_for_copies<0>();
+    pixel_sums.template add<3>(rounds, read);
 #pragma unroll
     for (int i = 0; i < 3 * V; ++i) {
       if (row < down) shared.partial[row][i / V][own + i % V] = pixel_sums.sums[i / V][i % V];
@@ -155,16 +179,16 @@ struct Standardize {
 #pragma unroll
     for (int c = 0; c < V; ++c)
       centres[c] = shared.centres[(own + c) / Group], factors[c] = shared.factors[(own + c) / Group];
-    constexpr int ahead = sizeof(Pending<Epilogue>) > 160 ? 2 : 4;
+    constexpr int ahead = sizeof(Pending<Epilogue>) > 160 ? 2 : 3;
 #pragma unroll 1
-    for (u32 first = start; first < pixels; first += ahead * step) {
+    for (u32 first = 0; first < rounds; first += ahead) {
       Vector<T, V> values[ahead];
       Pending<Epilogue> pending[ahead];
 #pragma unroll
       for (int i = 0; i < ahead; ++i) {
-        const u32 pixel = min(first + i * step, pixels - 1);
-        values[i] = load<V>(x + i64(pixel) * Channels);
-        pending[i].start(epilogue, i64(image) * pixels + pixel, i64(channel), first + i * step < pixels);
+        const u32 round = min(first + i, rounds - 1);
+        values[i] = read(round);
+        pending[i].start(epilogue, i64(image) * pixels + start + round * step, i64(channel), first + i < rounds);
       }
 #pragma unroll
       for (int i = 0; i < ahead; ++i) {

@@ -24,8 +24,8 @@ const SHORT_SUM: usize = 32;
 const MOST_STEM_TAPS: i64 = 11;
 const MOST_STEM_STRIDE: i64 = 4;
 
-/// Groups run on tensor cores if their channels and their filters are multiples of this.
-const WIDE_GROUP: i64 = 16;
+/// Groups run on tensor cores if they have this many channels and filters, which is the narrowest tile.
+const WIDE_GROUP: usize = 16;
 
 /// A sum over this many taps is long.
 const MANY_TAPS: i64 = 9;
@@ -53,7 +53,7 @@ pub fn is_direct(conv: &Conv, dtype: DType, weights: &[Dim]) -> bool {
     let needs_padding = (depth * dtype.bytes(1)).mod_floor(VECTOR_BYTES) != Dim::ZERO;
     let is_short = (at_most(depth, NARROW) || needs_padding) && at_most(terms, SHORT_SUM);
     let is_thin = at_most(depth, NARROW) && at_most(weights[0], NARROW);
-    let is_wide = |size: Dim| size.as_constant().is_some_and(|size| size % WIDE_GROUP == 0);
+    let is_wide = |size: Dim| size.as_constant().is_some_and(|size| size >= WIDE_GROUP as i64);
     let has_wide_groups = is_wide(depth) && is_wide(weights[0].div_floor(conv.groups));
     dtype.is_float()
         && !is_stem(conv, dtype, weights)
@@ -90,13 +90,18 @@ pub(crate) fn prepare(graph: Graph, folder: &Folder, is_hopper: bool) -> Result<
         if !has_kernel(conv, x, weights, &node.shape) {
             return Ok(builder.decompose(&Op::Conv(conv.clone()), &[x, weights]));
         }
-        let (conv, x, weights) = match is_direct(conv, x.dtype(), &weights.shape()) {
-            true => (conv.clone(), x, weights),
-            false if conv.groups != Dim::ONE => with_whole_panels(conv, x, weights, is_hopper),
-            false => for_tensor_cores(conv, x, weights),
+        let kernel =
+            |(conv, x, weights): (Conv, _, _)| pack(&conv, weights, folder).map(|weights| conv.apply(x, weights));
+        let result = match is_direct(conv, x.dtype(), &weights.shape()) {
+            true => kernel((conv.clone(), x, weights))?,
+            false if conv.groups == Dim::ONE => kernel(for_tensor_cores(conv, x, weights))?,
+            false => {
+                let (last, filters) = (x.rank() - 1, weights.dim(0).div_floor(conv.groups));
+                let wider = kernel(with_whole_groups(conv, x, weights, is_hopper))?;
+                in_groups(wider, last, conv.groups, |group| group.slice(last + 1, 0, filters))
+            }
         };
-        let weights = pack(&conv, weights, folder)?;
-        Ok(Some(conv.apply(x, weights).reshape(&node.shape)))
+        Ok(Some(result.reshape(&node.shape)))
     })
 }
 
@@ -144,19 +149,28 @@ fn has_kernel(conv: &Conv, x: Expr, weights: Expr, result: &[Dim]) -> bool {
         && counts.all(|count| x.builder.sizes().less(count, MOST_SIZE))
 }
 
-/// Hopper's kernel takes groups whose channels are whole panels. A long sum repays a pass that fills them with zeros.
-fn with_whole_panels<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>, is_hopper: bool) -> (Conv, Expr<'g>, Expr<'g>) {
-    let last = x.rank() - 1;
-    let depth = x.builder.sizes().fix(weights.dim(last)) as usize;
-    let surplus = depth.next_multiple_of(PANEL_BYTES / x.dtype().bytes(1)) - depth;
+/// The convolution with zeros that bring each group's filters to whole tiles, and its channels to whole vectors.
+/// Hopper's kernel needs whole panels, which repay a few more zeros if the sum is long.
+fn with_whole_groups<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>, is_hopper: bool) -> (Conv, Expr<'g>, Expr<'g>) {
+    let (last, sizes) = (x.rank() - 1, x.builder.sizes());
+    let [depth, filters] =
+        [weights.dim(last), weights.dim(0).div_floor(conv.groups)].map(|size| sizes.fix(size) as usize);
+    let up_to = |bytes: usize| depth.next_multiple_of(bytes / x.dtype().bytes(1)) - depth;
     let is_long = Dim::product(&weights.shape()[1..last]).as_constant().is_some_and(|taps| taps >= MANY_TAPS);
-    if !is_hopper || !is_long || surplus == 0 || 2 * surplus > depth {
-        return (conv.clone(), x, weights);
-    }
-    let pixels = &x.shape()[..last];
-    let groups = x.reshape(&[pixels, &[conv.groups, depth.into()]].concat()).pad(last + 1, 0, surplus, 0.0);
-    let x = groups.reshape(&[pixels, &[conv.groups * (depth + surplus)]].concat());
-    (conv.clone(), x, weights.pad(last, 0, surplus, 0.0))
+    let takes_panels = is_hopper && is_long && 2 * up_to(PANEL_BYTES) <= depth;
+    let channels = up_to(if takes_panels { PANEL_BYTES } else { VECTOR_BYTES });
+    let x = in_groups(x, last, conv.groups, |group| group.pad(last + 1, 0, channels, 0.0));
+    let surplus = filters.next_multiple_of(WIDE_GROUP) - filters;
+    let weights = in_groups(weights.pad(last, 0, channels, 0.0), 0, conv.groups, |group| group.pad(1, 0, surplus, 0.0));
+    (conv.clone(), x, weights)
+}
+
+/// `x` after a `change` of its view in which `axis` counts `groups`, and the next axis their members.
+fn in_groups<'g>(x: Expr<'g>, axis: usize, groups: Dim, change: impl Fn(Expr<'g>) -> Expr<'g>) -> Expr<'g> {
+    let shape = x.shape();
+    let with = |sizes: &[Dim]| [&shape[..axis], sizes, &shape[axis + 1..]].concat();
+    let changed = change(x.reshape(&with(&[groups, shape[axis].div_floor(groups)])));
+    changed.reshape(&with(&[groups * changed.dim(axis + 1)]))
 }
 
 fn for_tensor_cores<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>) -> (Conv, Expr<'g>, Expr<'g>) {

@@ -1,4 +1,4 @@
-//! Group and instance norms of images that are small enough to be read from the cache a second time, which then take
+//! Group and instance norms of images that are small enough to wait in shared memory for their statistics, which then take
 //! one kernel. It goes through an image in *slabs*: all pixels of some whole groups of channels.
 
 use rustc_hash::FxHashMap;
@@ -17,15 +17,15 @@ const MOST_BLOCK_BYTES: i64 = 96 << 10;
 const LEAST_SLAB_BYTES: usize = 64;
 const MOST_SLAB_VECTORS: usize = 32;
 
-/// The channels of a slab, and how many of them a thread takes.
-pub fn slab(dtype: DType, channels: usize, group: usize) -> Option<(usize, usize)> {
-    let lanes = (VECTOR_BYTES / dtype.bytes(1)).min(1 << channels.trailing_zeros());
+/// The channels of a slab, which are whole groups and whole vectors.
+pub fn slab(dtype: DType, channels: usize, group: usize) -> Option<usize> {
+    let lanes = VECTOR_BYTES / dtype.bytes(1);
     let least = std::env::var("SLAB").map_or(LEAST_SLAB_BYTES, |bytes| bytes.parse().unwrap());
     let suits = |&width: &usize| {
         let is_wide = dtype.bytes(width) >= least || width == channels;
         is_wide && width.is_multiple_of(group) && channels.is_multiple_of(width)
     };
-    (1..=MOST_SLAB_VECTORS).map(|vectors| vectors * lanes).find(suits).map(|width| (width, lanes))
+    (1..=MOST_SLAB_VECTORS).map(|vectors| vectors * lanes).find(suits)
 }
 
 /// `x` less the mean of each row of `columns`, over the root of the row's variance and `epsilon`.
@@ -60,7 +60,7 @@ impl Norm {
     pub fn at_once<'g>(self, stored: Expr<'g>, layout: &Layout, has_clusters: bool) -> Option<Expr<'g>> {
         let Images { x, group, is_grouped, .. } = Images::of(stored, layout, row_start(&layout.shape, self.columns)?)?;
         let (builder, group) = (x.builder, group.as_constant().filter(|_| is_grouped)? as usize);
-        let (width, _) = slab(x.dtype(), x.dim(2).as_constant()? as usize, group)?;
+        let width = slab(x.dtype(), x.dim(2).as_constant()? as usize, group)?;
         let most = std::env::var("BLOCK_KB").map_or(MOST_BLOCK_BYTES, |kb| kb.parse::<i64>().unwrap() << 10)
             * if has_clusters { SLAB_BLOCKS as i64 } else { 1 };
         let is_small = builder.sizes().usual(x.dim(1))? <= most / x.dtype().bytes(width) as i64;

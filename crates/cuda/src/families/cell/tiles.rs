@@ -18,6 +18,9 @@ const START_THREADS: u32 = 512;
 const WARPS: usize = 8;
 const MOST_STAGES: usize = 8;
 
+/// More weights than this don't stay in the cache.
+const CACHED_BYTES: usize = 24 << 20;
+
 /// The rows of a warpgroup.
 const GROUP_ROWS: usize = 64;
 
@@ -54,7 +57,7 @@ impl Tile {
         let batch = all.batch.as_constant().unwrap_or_else(|| sizes.class(all.batch, &BATCH_CLASSES)) as usize;
         // The copy engine is slow to fill rows past the end.
         let has_warpgroups =
-            knob("CELL_TILES").map_or(target.is_hopper() && all.use_tf32 && batch >= GROUP_ROWS, |kind| kind == 2);
+            knob("CELL_TILES").map_or(target.is_hopper() && all.use_tf32 && 2 * batch > GROUP_ROWS, |kind| kind == 2);
         let of = |rows, units| Self { rows, units, columns: units * all.products, has_warpgroups };
         if let (Some(rows), Some(units)) = (knob("CELL_ROWS"), knob("CELL_UNITS")) {
             return Some(of(rows, units));
@@ -98,7 +101,13 @@ impl Tile {
         } else {
             self.by_warps(&mut writer, all)
         };
-        let body = format!("{layers}TiledCell<Layers, {kind}> cell{{{members}, {value}}};\n{}", all.run(&mut writer));
+        let body = format!(
+            "{layers}TiledCell<Layers, {kind}, {}> cell{{{members}, {value}}};\n{}",
+            knob("CELL_ORDER")
+                .map_or(all.dtype.bytes(all.layers * all.products * all.hidden * all.hidden) > CACHED_BYTES, |on| on
+                    > 0),
+            all.run(&mut writer)
+        );
         let geometry = Geometry::new(blocks.into(), threads as u32);
         writer.launch(
             "cell_tiles",

@@ -17,6 +17,9 @@ const LEAST_BLOCK_BYTES: usize = 8 << 10;
 const ENOUGH_BLOCKS: usize = 2;
 const MOST_BLOCK_BYTES: usize = 48 << 10;
 
+/// Up to this much shared memory, one block loads while another on its multiprocessor stores.
+const MOST_SHARED_BYTES: usize = 112 << 10;
+
 pub(in crate::families) fn opaque(graph: &Graph, value: Value) -> Opaque {
     Opaque { reads: vec![graph[value].inputs[0]], takes_epilogue: true, ..Opaque::default() }
 }
@@ -25,7 +28,8 @@ pub(in crate::families) fn standardize(lowering: &mut Lowering, group: &Group, a
     let mut writer = Writer::new(lowering, group);
     let (graph, node, target) = (writer.graph, &writer.graph[anchor], writer.lowering.target);
     let (input, channels) = (&graph[node.inputs[0]], graph.sizes.fix(node.columns()) as usize);
-    let (width, lanes) = slab(input.dtype, channels, together).expect("the compiler has found a slab");
+    let lanes = VECTOR_BYTES / input.dtype.bytes(1);
+    let width = slab(input.dtype, channels, together).expect("the compiler has found a slab");
     let [batch, pixels] = [0, 1].map(|axis| graph.sizes.usual(node.shape[axis]).unwrap_or(1) as usize);
     let is_enough = |&blocks: &usize| {
         let bytes = input.dtype.bytes(pixels * width) / blocks;
@@ -36,10 +40,16 @@ pub(in crate::families) fn standardize(lowering: &mut Lowering, group: &Group, a
     let blocks =
         knob("NORM_BLOCKS", (0..SLAB_BLOCKS.ilog2()).map(|power| 1 << power).find(is_enough).unwrap_or(SLAB_BLOCKS));
     let threads = knob("NORM_THREADS", THREADS as usize);
+    let (down, room) = (threads / (width / lanes), (target.shared_bytes as usize).min(MOST_SHARED_BYTES));
+    let sums_bytes = 4 * width * (3 * down + 7);
+    let held = pixels.div_ceil(down * blocks).min((room - sums_bytes) / (threads * VECTOR_BYTES));
+    let shared_bytes = held * threads * VECTOR_BYTES + sums_bytes;
     writer.include(if blocks > 1 { "moments_hopper.cuh" } else { "moments.cuh" });
     let body = format!(
         "const auto epilogue = {};\n\
-         Standardize<{}, {channels}, {together}, {lanes}, {width}, {threads}, {}>::run({}, {}, {}, epilogue);",
+         using Norm = Standardize<{}, {channels}, {together}, {width}, {threads}, {held}, {}>;\n\
+         static_assert(sizeof(Norm::Shared) == {shared_bytes});\n\
+         Norm::run({}, {}, {}, epilogue);",
         writer.epilogue(anchor, lanes),
         stored_type(input.dtype),
         if blocks > 1 { format!("SlabCluster<{blocks}>") } else { "SlabBlock".into() },
@@ -48,8 +58,12 @@ pub(in crate::families) fn standardize(lowering: &mut Lowering, group: &Group, a
         literal(DType::F32, graph.scalar(node.inputs[1]).expect("epsilon is a constant")),
     );
     let geometry = Geometry::new(node.shape[0] * (channels / width * blocks), threads as u32);
-    let resident_blocks = knob("NORM_RESIDENT", 2) as u32;
-    writer.launch("standardize", Geometry { cluster: blocks as u32, resident_blocks, ..geometry }, &body);
+    let resident_blocks = knob("NORM_RESIDENT", (target.shared_bytes as usize / shared_bytes).min(3)) as u32;
+    writer.launch(
+        "standardize",
+        Geometry { cluster: blocks as u32, shared_bytes: shared_bytes as u32, resident_blocks, ..geometry },
+        &body,
+    );
 }
 
 pub(in crate::families) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) {
