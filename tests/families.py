@@ -2,7 +2,7 @@
 
 import re
 import sys
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
@@ -133,12 +133,14 @@ CASES = {
     "convolution, stem": conv(F16, (1, 3, 61, 67), (64, 3, 7, 7), ", strides=[2, 2]"),
     "convolution, groups": conv(F16, (2, 24, 9, 8), (24, 2, 5, 5), ", group=12"),
     "convolution, depthwise": conv(F16, (2, 24, 9, 8), (24, 1, 5, 5), ", group=24"),
-    "attention by warps": attention(F32, 2, 19, 70, 32),
+    "attention by warps": attention(F32, 2, 13, 70, 32),
     "attention by warps, split keys": attention(F16, 2, 3, 1100, 32),
     "attention by warpgroups": attention(F16, 34, 197, 197, 64),
     "attention by warpgroups, causal": attention(F16, 34, 197, 197, 128, causal=1),
-    "attention by warps, tiled bias": attention(F32, 2, 19, 70, 32, bias=True),
+    "attention by warps, tiled bias": attention(F32, 2, 13, 70, 32, bias=True),
     "attention by warpgroups, tiled bias": attention(F16, 34, 197, 197, 64, bias=True),
+    "attention by warpgroups, float32": attention(F32, 34, 197, 197, 40, bias=True),
+    "attention by warpgroups, tf32": replace(attention(F32, 34, 197, 197, 80, causal=1), tf32=True),
     "step": cached_attention(1, 19, 40),
     "step, long cache": cached_attention(1, 2100, 2200),
     "step, a batch": cached_attention(1, 19, 40, 20),
@@ -166,7 +168,8 @@ CASES = {
     "patch": along_rows("y = Tile(x, times)", 1031, 1021, times=np.array([5, 1])),
     "sort": along_rows("y, y1 = TopK(x, k)", 3, 301, k=np.array([301])),
     "sort of long rows": along_rows("y, y1 = TopK(x, k)", 1, 9001, k=np.array([9001])),
-    "top of long rows": along_rows("y, y1 = TopK(x, k)", 2, 20_001, k=np.array([40])),
+    "leaders": along_rows("y, y1 = TopK(x, k)", 3, 1001, k=np.array([40])),
+    "top of long rows": along_rows("y, y1 = TopK(x, k)", 4, 40_001, k=np.array([40])),
     "scatter": scatter("none"),
     "scatter with sums": scatter("add"),
     "scatter in tallies": along_rows(
