@@ -159,7 +159,8 @@ fn check_extremes(m: usize) {
     {
         a[row * k + 5] = value;
     }
-    let b = (0..k * n).map(|at| [1.0, -1.0, 0.0, 0.333_333_34, 4.0f32][at % n % 5]).collect();
+    let mut b: Vec<f32> = (0..k * n).map(|at| [1.0, -1.0, 0.0, 0.333_333_34, 4.0][at % n % 5]).collect();
+    (b[7 * n + 12], b[9 * n + 10]) = (f32::MAX, f32::INFINITY);
     let builder = Builder::new(Arc::default());
     let product =
         builder.input(0, F32, &[m.into(), k.into()]).matmul(builder.constant(Tensor::new(&[k, n], b).unwrap()));
