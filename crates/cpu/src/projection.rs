@@ -8,20 +8,30 @@ use crate::memory::zeros;
 use crate::source::Source;
 use crate::vectorized::with_vectors;
 
-/// About how many weights are expanded at a time: for one row of input, and for more.
-const PANEL: [usize; 2] = [1 << 13, 1 << 16];
+/// About how many weights are expanded at a time.
+const PANEL: usize = 1 << 16;
 
-/// Expands whole rows of weights, given a scale and a zero point for each block.
-type Expand = fn(&[u8], [&[f32]; 2], &mut [f32]);
+/// Whole rows of packed weights, with a scale and a zero point for each block.
+#[derive(Clone, Copy)]
+struct Panel<'a> {
+    packed: &'a [u8],
+    scales: &'a [f32],
+    zero_points: &'a [f32],
+    /// From the number of a run to that of its block.
+    block_shift: u32,
+}
+
+/// Writes the product of a panel with the transposed input.
+type Multiply = fn(Panel, Matrix<f32>, &mut [f32]) -> Result<()>;
 
 /// The input `[rows, depth]` times the transpose of `(values - zero) * scale`, in float32. A block is a power of two
 /// from 16.
 pub(crate) fn project([input, values, scales, zero_points]: [Source; 4], [rows, depth]: [usize; 2]) -> Result<Source> {
     let (columns, block) = (values.count / depth, values.count / scales.count);
-    let (expand, run, per_byte): (Expand, usize, usize) = match (values.dtype, block) {
-        (DType::U4, 16) => (expand::<8, 2>, 8, 2),
-        (DType::U4, _) => (expand::<16, 2>, 16, 2),
-        (DType::U8, _) => (expand::<16, 1>, 16, 1),
+    let (multiply, run, per_byte): (Multiply, usize, usize) = match (values.dtype, block) {
+        (DType::U4, 16) => (product::<8, 2>, 8, 2),
+        (DType::U4, _) => (product::<16, 2>, 16, 2),
+        (DType::U8, _) => (product::<16, 1>, 16, 1),
         (other, _) => bail!(Internal, "the CPU can't expand weights of {other}"),
     };
     // The input is transposed, with its terms in the order in which the weights come out.
@@ -31,41 +41,74 @@ pub(crate) fn project([input, values, scales, zero_points]: [Source; 4], [rows, 
     let right = Matrix::dense(input.elements::<f32>(), [depth, rows]);
 
     let (scales, zero_points) = (scales.cast(DType::F32)?, zero_points.cast(DType::F32)?);
-    let panel = PANEL[usize::from(rows > 1)].div_ceil(depth) * rows;
+    let panel = PANEL.div_ceil(depth) * rows;
     let transposed = Buffer::filled(DType::F32, columns * rows, panel, depth.div_ceil(16), &|start, count, bytes| {
         let (first, count) = (start / rows * depth, count / rows * depth);
-        let [scales, zero_points] = [&scales, &zero_points].map(|each| each.read(first / block, count / block));
-        let mut weights = zeros::<f32>(count)?;
-        let packed = &values.bytes()[first / per_byte..][..count / per_byte];
-        expand(packed, [scales?.values(), zero_points?.values()], &mut weights);
-        multiply(Matrix::dense(&weights, [count / depth, depth]), right, bytemuck::cast_slice_mut(bytes), 1)
+        let (scales, zero_points) =
+            (scales.read(first / block, count / block)?, zero_points.read(first / block, count / block)?);
+        let (packed, block_shift) = (&values.bytes()[first / per_byte..][..count / per_byte], (block / length).ilog2());
+        let panel = Panel { packed, scales: scales.values(), zero_points: zero_points.values(), block_shift };
+        multiply(panel, right, bytemuck::cast_slice_mut(bytes))
     })?;
     Ok(Source::view(&transposed.finish()?, 0, &[rows, columns], &[1, rows as isize]))
 }
 
-/// A run of bytes with two weights each gives those in the low halves first, so that no vector is shuffled.
-fn expand<const RUN: usize, const PER_BYTE: usize>(packed: &[u8], [scales, zeros]: [&[f32]; 2], weights: &mut [f32]) {
-    let block_shift = (packed.len() / RUN / scales.len()).ilog2();
-    let targets = weights.as_chunks_mut::<RUN>().0.as_chunks_mut::<PER_BYTE>().0;
+/// The weights are taken `RUN` bytes at a time.
+fn product<const RUN: usize, const PER_BYTE: usize>(
+    panel: Panel,
+    input: Matrix<f32>,
+    result: &mut [f32],
+) -> Result<()> {
+    let [depth, rows] = input.shape;
+    if rows == 1 {
+        with_vectors(
+            #[inline(always)]
+            || panel.times_row::<RUN, PER_BYTE>(input.values, result),
+        );
+        return Ok(());
+    }
+    let mut weights = zeros::<f32>(panel.packed.len() * PER_BYTE)?;
     with_vectors(
         #[inline(always)]
         || {
-            for (number, (&run, parts)) in packed.as_chunks::<RUN>().0.iter().zip(targets).enumerate() {
-                let (scale, zero) = (scales[number >> block_shift], zeros[number >> block_shift]);
-                parts[0] = dequantized(run, |byte| if PER_BYTE == 1 { byte } else { byte & 15 }, zero, scale);
-                if let Some(high) = parts.get_mut(1) {
-                    *high = dequantized(run, |byte| byte >> 4, zero, scale);
-                }
+            for (number, run) in weights.as_chunks_mut().0.as_chunks_mut().0.iter_mut().enumerate() {
+                *run = panel.run::<RUN, PER_BYTE>(number);
             }
         },
     );
+    multiply(Matrix::dense(&weights, [result.len() / rows, depth]), input, result, 1)
 }
 
-#[inline(always)]
-fn dequantized<const RUN: usize>(run: [u8; RUN], code: impl Fn(u8) -> u8, zero: f32, scale: f32) -> [f32; RUN] {
-    let mut weights = [0.0; RUN];
-    for lane in 0..RUN {
-        weights[lane] = (f32::from(code(run[lane])) - zero) * scale;
+impl Panel<'_> {
+    /// A weight that is used once is not worth storing.
+    #[inline(always)]
+    fn times_row<const RUN: usize, const PER_BYTE: usize>(self, input: &[f32], results: &mut [f32]) {
+        let input = input.as_chunks::<RUN>().0.as_chunks::<PER_BYTE>().0;
+        for (row, result) in results.iter_mut().enumerate() {
+            let mut sums = [[0.0; RUN]; PER_BYTE];
+            for (number, terms) in (row * input.len()..).zip(input) {
+                let weights = self.run::<RUN, PER_BYTE>(number);
+                for part in 0..PER_BYTE {
+                    for lane in 0..RUN {
+                        sums[part][lane] += weights[part][lane] * terms[part][lane];
+                    }
+                }
+            }
+            *result = sums.as_flattened().iter().sum();
+        }
     }
-    weights
+
+    /// The weights of one run. Where a byte has two, those in the low halves come first, so that no vector is shuffled.
+    #[inline(always)]
+    fn run<const RUN: usize, const PER_BYTE: usize>(self, number: usize) -> [[f32; RUN]; PER_BYTE] {
+        let (bytes, block) = (self.packed.as_chunks::<RUN>().0[number], number >> self.block_shift);
+        let (scale, zero, mut parts) = (self.scales[block], self.zero_points[block], [[0.0; RUN]; PER_BYTE]);
+        for (part, weights) in parts.iter_mut().enumerate() {
+            for lane in 0..RUN {
+                let code = if PER_BYTE == 1 { bytes[lane] } else { bytes[lane] >> (4 * part) & 15 };
+                weights[lane] = (f32::from(code) - zero) * scale;
+            }
+        }
+        parts
+    }
 }
