@@ -142,6 +142,16 @@ def test_a_whole_sort_is_stable(backend: Backend, random: np.random.Generator, s
     assert_close(order, x.argsort(1, kind="stable"))
 
 
+@pytest.mark.parametrize("largest", [0, 1])
+@pytest.mark.parametrize(("k", "kinds", "dtype"), [(9, 1, F32), (300, 7, np.int8), (1025, 5000, F16), (40, 10**6, F32)])
+def test_the_leaders_of_a_row_are_stable(
+    backend: Backend, random: np.random.Generator, k: int, kinds: int, dtype: Any, largest: int
+) -> None:
+    x = (random.integers(kinds, size=(3, 2501)) - kinds // 2).astype(dtype)
+    _, order = run(backend, f"y, z = TopK<largest={largest}>(x, k)", x, k == 300, "y, z", k=[k])
+    assert_close(order, np.argsort(-x if largest else x, kind="stable")[:, :k])
+
+
 @pytest.mark.parametrize("limit", [0, 45, 1000])
 def test_suppression_among_many_boxes(backend: Backend, random: np.random.Generator, limit: int) -> None:
     settings: dict[str, Any] = {"most": [limit], "overlap": np.float32(0.3), "least": np.float32(-1)}
@@ -192,6 +202,8 @@ def test_many_updates_of_any_magnitude(
         ((18, 5, 6, 7, 20), [3, 4, 0, 1, 2]),
         ((2, 120, 132, 3), [0, 2, 1, 3]),
         ((701, 803, 2), [1, 0, 2]),
+        ((2, 20, 700, 3), [0, 2, 1, 3]),
+        ((131, 150, 5), [1, 0, 2]),
     ],
 )
 def test_a_large_odd_transpose(backend: Backend, random: np.random.Generator, shape: Shape, order: list[int]) -> None:
@@ -199,11 +211,13 @@ def test_a_large_odd_transpose(backend: Backend, random: np.random.Generator, sh
     assert_close(run(backend, f"y = Transpose<perm={order}>(x)", x)[0], x.transpose(order))
 
 
-@pytest.mark.parametrize(("ratio", "channels"), [(2, 30), (0, 30), (0, 8)])
-def test_many_aligned_regions(backend: Backend, random: np.random.Generator, ratio: int, channels: int) -> None:
+@pytest.mark.parametrize(("ratio", "channels", "mode"), [(2, 30, "avg"), (0, 30, "avg"), (0, 8, "max")])
+def test_many_aligned_regions(
+    backend: Backend, random: np.random.Generator, ratio: int, channels: int, mode: str
+) -> None:
     x = normal(random, F32, 2, channels, 20, 23)
     regions = np.sort(random.uniform(-3, 26, (200, 2, 2)), 1).reshape(200, 4)
-    nodes = f"y = RoiAlign<output_height=7, output_width=6, sampling_ratio={ratio}>(x, regions, images)"
+    nodes = f'y = RoiAlign<output_height=7, output_width=6, sampling_ratio={ratio}, mode="{mode}">(x, regions, images)'
     built = model(
         f"(float{list(x.shape)} x) => (y)", nodes, opset=20, regions=regions.astype(F32), images=np.arange(200) % 2
     )

@@ -305,7 +305,7 @@ impl Fuser<'_> {
             *reader = Some(group).max(*reader);
         }
         for (number, operand) in opaque.computes.into_iter().enumerate() {
-            self.note_access(operand, group, [Route::InStep.astray(value, number)].into_iter(), false);
+            self.note_access(operand, group, [Route::InStep.astray((value, number))].into_iter(), false);
         }
     }
 

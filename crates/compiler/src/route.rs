@@ -1,6 +1,6 @@
 //! How a value's positions relate to those of a kernel that reads it, through the views on the way.
 
-use std::hash::{BuildHasher, BuildHasherDefault};
+use std::hash::{BuildHasher, BuildHasherDefault, Hash};
 
 use rustc_hash::FxHasher;
 use sardonyx_ir::{Dim, Graph, Op, Value, index};
@@ -25,9 +25,9 @@ pub(crate) enum Route {
 }
 
 impl Route {
-    /// The route that goes on to the operand of `value` with this number, and says nothing of its positions.
-    pub fn astray(self, value: Value, number: usize) -> Self {
-        Self::Other(BuildHasherDefault::<FxHasher>::default().hash_one((self, value, number)))
+    /// The route that goes on by the step that `key` stands for, and says nothing of its positions.
+    pub fn astray(self, key: impl Hash) -> Self {
+        Self::Other(BuildHasherDefault::<FxHasher>::default().hash_one((self, key)))
     }
 
     /// The route that goes on to the operand of `value` with this number. `reduced` is that operand's entry of
@@ -42,7 +42,13 @@ impl Route {
             (Op::Reindex(_), _) => self.through(graph, value, reduced),
             _ => Some(self),
         };
-        known.unwrap_or_else(|| self.astray(value, number))
+        known.unwrap_or_else(|| match node.op {
+            // Like views of different values lead on to the same positions.
+            Op::Reindex(_) if std::env::var("SX_ROUTE").is_ok() => {
+                self.astray((&node.op, &node.shape, &graph[node.inputs[0]].shape))
+            }
+            _ => self.astray((value, number)),
+        })
     }
 
     fn through(self, graph: &Graph, view: Value, reduced: Option<Dim>) -> Option<Self> {

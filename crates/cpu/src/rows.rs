@@ -54,21 +54,22 @@ pub(crate) fn scan(scan: Scan, source: Source, axes: &[usize]) -> Result<Source>
     Source::from(totals.finish()?).cast(dtype)
 }
 
-/// The positions that put each row in order.
-pub(crate) fn sort(source: Source, columns: usize, descending: bool) -> Result<Source> {
+/// The first `kept` of the positions that put each row in order.
+pub(crate) fn sort(source: Source, columns: usize, kept: usize, descending: bool) -> Result<Source> {
     let source = source.readable()?;
-    let positions = Buffer::filled(DType::I64, source.count, columns, 16, &|start, _, bytes| {
-        let mut entries = zeros::<[i64; 2]>(columns)?;
-        for (block, entries) in entries.chunks_mut(BLOCK).enumerate() {
-            let keys = sort_keys(source.read(start + block * BLOCK, entries.len())?, source.dtype);
-            for (i, (entry, key)) in entries.iter_mut().zip(keys).enumerate() {
-                *entry = [if descending { !key } else { key }, (block * BLOCK + i) as i64];
+    let positions =
+        Buffer::filled(DType::I64, source.count / columns * kept, kept, 16 * columns / kept, &|at, _, bytes| {
+            let (start, mut entries) = (at / kept * columns, zeros::<[i64; 2]>(columns)?);
+            for (block, entries) in entries.chunks_mut(BLOCK).enumerate() {
+                let keys = sort_keys(source.read(start + block * BLOCK, entries.len())?, source.dtype);
+                for (i, (entry, key)) in entries.iter_mut().zip(keys).enumerate() {
+                    *entry = [if descending { !key } else { key }, (block * BLOCK + i) as i64];
+                }
             }
-        }
-        entries.sort_unstable();
-        bytes.as_chunks_mut().0.iter_mut().zip(entries).for_each(|(element, [_, i])| *element = i.to_le_bytes());
-        Ok(())
-    })?;
+            entries.select_nth_unstable(kept - 1).0.sort_unstable();
+            bytes.as_chunks_mut().0.iter_mut().zip(entries).for_each(|(element, [_, i])| *element = i.to_le_bytes());
+            Ok(())
+        })?;
     Ok(positions.finish()?.into())
 }
 

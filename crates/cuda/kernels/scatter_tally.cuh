@@ -3,6 +3,21 @@
 #pragma once
 #include "scatter.cuh"
 
+// The words of one tally.
+struct Words {
+  u64* first;
+  u32 apart;
+
+  INLINE u64& operator[](u32 word) const { return first[word * apart]; }
+};
+
+// Most updates go to a few of a tally's words. Those of many elements lie together, so that they stay in the cache,
+// and those of few lie apart, so that their atomics don't queue.
+template <class Tally>
+INLINE Words tally_of(u64* words, u32 element, u32 elements) {
+  return elements > 16384 ? Words{words + element, elements} : Words{words + element * Tally::kWords, 1};
+}
+
 // Keeps the update of the greatest rank, which `Rank` finds from its value and its number. It has at most 32 bits.
 template <class Rank, class Combine>
 struct Winner {
@@ -11,13 +26,13 @@ struct Winner {
   Combine combine;
 
   template <class T>
-  INLINE void count(u64* words, T update, u32 step) const {
-    atomicMax(words, u64(rank(+update, step)) << 32 | bit_cast<u32>(+update));
+  INLINE void count(Words words, T update, u32 step) const {
+    atomicMax(&words[0], u64(rank(+update, step)) << 32 | bit_cast<u32>(+update));
   }
 
   template <class T>
-  INLINE T settle(const u64* words, T element) const {
-    return *words == 0 ? element : combine(element, T(bit_cast<decltype(+element)>(u32(*words))));
+  INLINE T settle(Words words, T element) const {
+    return words[0] == 0 ? element : combine(element, T(bit_cast<decltype(+element)>(u32(words[0]))));
   }
 };
 
@@ -43,13 +58,13 @@ struct IntegerSum {
   static constexpr int kWords = 1;
 
   template <class T>
-  INLINE void count(u64* words, T update, u32) const {
-    atomicAdd(words, u64(update));
+  INLINE void count(Words words, T update, u32) const {
+    atomicAdd(&words[0], u64(update));
   }
 
   template <class T>
-  INLINE T settle(const u64* words, T element) const {
-    return op::add(element, T(*words));
+  INLINE T settle(Words words, T element) const {
+    return op::add(element, T(words[0]));
   }
 };
 
@@ -59,25 +74,22 @@ struct FloatSum {
   static constexpr int kWords = 16, kExponents = 17;
   static constexpr u64 kAbove = 1, kBelow = 2, kNeither = kAbove | kBelow;
 
-  INLINE void count(u64* words, f32 update, u32) const {
+  INLINE void count(Words words, f32 update, u32) const {
     const u32 bits = __float_as_uint(update), field = bits >> 23 & 255, exponent = field == 0 ? 1 : field;
     if (field == 255) {
-      atomicOr(words + kWords - 1, update > 0 ? kAbove : update < 0 ? kBelow : kNeither);
+      atomicOr(&words[kWords - 1], update > 0 ? kAbove : update < 0 ? kBelow : kNeither);
     } else {
       const u64 magnitude = u64((bits & 0x7fffff) | u32(field != 0) << 23) << exponent % kExponents;
-      atomicAdd(words + exponent / kExponents, bits >> 31 ? -magnitude : magnitude);
+      atomicAdd(&words[exponent / kExponents], bits >> 31 ? -magnitude : magnitude);
     }
   }
 
-  INLINE f32 settle(const u64* words, f32 element) const {
-    Vector<u64, 2> pairs[kWords / 2];
-#pragma unroll
-    for (int i = 0; i < kWords / 2; ++i) pairs[i] = load<2>(words + 2 * i);
+  INLINE f32 settle(Words words, f32 element) const {
     // From the greatest down, so that what cancels there doesn't take the rest along.
     f64 sum = 0, unit = 0x1p88;
 #pragma unroll
-    for (int i = kWords - 2; i >= 0; --i, unit /= 1 << kExponents) sum += f64(i64(pairs[i / 2].at[i % 2])) * unit;
-    const u64 kinds = pairs[kWords / 2 - 1].at[1];
+    for (int i = kWords - 2; i >= 0; --i, unit /= 1 << kExponents) sum += f64(i64(words[i])) * unit;
+    const u64 kinds = words[kWords - 1];
     const f32 infinity = __uint_as_float(0x7f800000);
     if (kinds != 0) return element + (kinds & kAbove ? infinity : 0) - (kinds & kBelow ? infinity : 0);
     return sum == 0 ? element : f32(sum + element);
@@ -89,13 +101,14 @@ INLINE void count_updates(Scatter<Position, Given> scatter, const T* updates, u6
   const auto at = scatter.begin(scatter.count, scatter.inner);
   if (!at.exists) return;
   const Position element = scatter.in_data(at, scatter.target(at.line, at.step));
-  tally.count(words + element * Tally::kWords, Computed(updates[scatter.in_updates(at, at.step)]), at.step);
+  const Words own = tally_of<Tally>(words, element, scatter.outer * scatter.size * scatter.inner);
+  tally.count(own, Computed(updates[scatter.in_updates(at, at.step)]), at.step);
 }
 
 template <class Computed, class T, class Tally>
-INLINE void settle_tallies(const T* from, T* to, i64 count, const u64* words, Tally tally) {
+INLINE void settle_tallies(const T* from, T* to, i64 count, u64* words, Tally tally) {
   release_dependents();
   const i64 element = i64(blockIdx.x) * blockDim.x + threadIdx.x;
   wait_for_inputs();
-  if (element < count) to[element] = T(tally.settle(words + element * Tally::kWords, Computed(from[element])));
+  if (element < count) to[element] = T(tally.settle(tally_of<Tally>(words, element, count), Computed(from[element])));
 }

@@ -44,6 +44,30 @@ INLINE Key sort_key(T x) {
   }
 }
 
+// Sorts each `Run`, a power of two, of a block's entries, of which there are two for each thread.
+template <int Run, class Key>
+INLINE void sort_shared(Entry<Key>* entries) {
+  __syncthreads();
+#pragma unroll
+  for (int sorted = 1; sorted < Run; sorted *= 2) {
+#pragma unroll
+    for (int distance = sorted; distance > 0; distance /= 2) {
+      const int low = 2 * threadIdx.x - (threadIdx.x & (distance - 1));
+      // Mirroring the first comparison lets every one of them put the lesser entry first.
+      const int high = distance == sorted ? low ^ (2 * sorted - 1) : low + distance;
+      const Entry<Key> a = entries[low], b = entries[high];
+      if (b < a) entries[low] = b, entries[high] = a;
+      // A warp keeps to its own 64 entries while this distance and the next are short.
+      if ((distance == 1 ? 2 * sorted : distance) <= 32) {
+        __syncwarp();
+      } else {
+        __syncthreads();
+      }
+    }
+  }
+  __syncthreads();
+}
+
 // Cuts each row into runs of `Run` entries, a power of two, and sorts each. `key(row, column)` gives the keys.
 template <int Threads, int Run, class Key, class To, class KeyAt>
 INLINE void sort_runs(To* to, i64 rows, i64 columns, i64 runs_per_row, KeyAt key) {
@@ -63,26 +87,7 @@ INLINE void sort_runs(To* to, i64 rows, i64 columns, i64 runs_per_row, KeyAt key
     const bool is_real = column[half] < columns;
     entries[half * Threads + threadIdx.x] = {Key(column[half]), is_real ? key(row[half], column[half]) : ~Key(0)};
   }
-  __syncthreads();
-
-#pragma unroll
-  for (int sorted = 1; sorted < Run; sorted *= 2) {
-#pragma unroll
-    for (int distance = sorted; distance > 0; distance /= 2) {
-      const int low = 2 * threadIdx.x - (threadIdx.x & (distance - 1));
-      // Mirroring the first comparison lets every one of them put the lesser entry first.
-      const int high = distance == sorted ? low ^ (2 * sorted - 1) : low + distance;
-      const Entry<Key> a = entries[low], b = entries[high];
-      if (b < a) entries[low] = b, entries[high] = a;
-      // A warp keeps to its own 64 entries while this distance and the next are short.
-      if ((distance == 1 ? 2 * sorted : distance) <= 32) {
-        __syncwarp();
-      } else {
-        __syncthreads();
-      }
-    }
-  }
-  __syncthreads();
+  sort_shared<Run>(entries);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     if (column[half] < columns) put(to + row[half] * columns + column[half], entries[half * Threads + threadIdx.x]);

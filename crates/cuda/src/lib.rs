@@ -57,6 +57,7 @@ pub const HEADERS: &[(&str, &str)] = headers![
     "scatter.cuh",
     "scatter_tally.cuh",
     "sort.cuh",
+    "sort_leaders.cuh",
     "split_floats.cuh",
     "split_floats_hopper.cuh",
     "suppression.cuh",

@@ -218,7 +218,7 @@ impl Builder {
             (Op::Attention(attention), _) if inputs.iter().any(|x| x.node().is_empty()) => {
                 Some(attention.decompose(inputs))
             }
-            (Op::Append { .. } | Op::Step(_) | Op::Blend, _) if inputs.iter().any(|x| x.node().is_empty()) => {
+            (Op::Append { .. } | Op::Step(_) | Op::Blend(_), _) if inputs.iter().any(|x| x.node().is_empty()) => {
                 self.decompose(&node.op, inputs)
             }
             (Op::Select, &[condition, yes, no]) if condition.as_scalar().is_some() => {
@@ -258,7 +258,7 @@ impl Builder {
             (Op::Append { capacity }, &[cache, new, starts]) => cache.scatter_rows(new, starts, *capacity),
             (Op::Step(step), _) => step.decompose(inputs),
             (Op::Choose, &[logits, noise, limits]) => crate::choice::decompose([logits, noise, limits]),
-            (Op::Blend, _) => crate::blend::decompose(inputs.try_into().ok()?),
+            (&Op::Blend(op), _) => crate::blend::decompose(op, inputs.try_into().ok()?),
             (Op::Projection(projection), _) => projection.decompose(inputs),
             (Op::Conv(conv), &[x, weights]) => conv.decompose(x, weights),
             _ => return None,

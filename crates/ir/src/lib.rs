@@ -35,7 +35,7 @@ pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use expr::{Expr, Operand};
 pub use graph::{Graph, Node, Origin, Value};
-pub use op::{Binary, COMPACT_BLOCK_WORDS, Op, Scan, Unary};
+pub use op::{Binary, COMPACT_BLOCK_WORDS, MOST_LEADERS, Op, Scan, Unary};
 pub use projection::{Projection, ProjectionOperands, RunNorm, Weights};
 pub use recurrence::{Recurrence, RecurrenceOperands};
 pub use sizes::{Guard, Sizes};

@@ -6,6 +6,9 @@ use crate::{Attention, Constant, Conv, DType, Dim, Projection, Recurrence, Step}
 /// How many words of its mask [`Op::Compact`] has one running count for.
 pub const COMPACT_BLOCK_WORDS: usize = 256;
 
+/// The most positions that an [`Op::Sort`] keeps, unless it keeps all.
+pub const MOST_LEADERS: i64 = 2048;
+
 /// What a node computes. The node holds the result's type and shape.
 ///
 /// Elementwise operands have the result's shape: a broadcast is a [`Op::Reindex`]. Floats narrower than 32 bits may be
@@ -54,7 +57,8 @@ pub enum Op {
     /// Combines the last axis into one element with `Add`, `Mul`, `Min` or `Max`, in any order.
     Reduce(Binary),
     Scan(Scan),
-    /// The int64 positions that put the last axis in order. The sort is stable and NaN is the greatest value.
+    /// The int64 positions that put the last axis in order. The sort is stable and NaN is the greatest value. For a
+    /// type of 8 to 32 bits and rows below 2^31, the result may have only the first so many, up to [`MOST_LEADERS`].
     Sort {
         descending: bool,
     },
@@ -100,7 +104,7 @@ pub enum Op {
     /// See [`crate::Expr::choose`]. Its logits are finite.
     Choose,
     /// See [`crate::Expr::blend`].
-    Blend,
+    Blend(Binary),
 }
 
 impl Op {
@@ -127,7 +131,7 @@ impl Op {
     /// Whether this is made of primitives, which [`crate::Builder::decompose`] spells out.
     pub fn is_structured(&self) -> bool {
         matches!(self, Self::MatMul | Self::Softmax | Self::Extreme(_) | Self::Attention(_) | Self::Conv(_))
-            || matches!(self, Self::Append { .. } | Self::Step(_) | Self::Projection(_) | Self::Choose | Self::Blend)
+            || matches!(self, Self::Append { .. } | Self::Step(_) | Self::Projection(_) | Self::Choose | Self::Blend(_))
     }
 }
 

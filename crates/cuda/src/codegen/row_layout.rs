@@ -123,10 +123,10 @@ impl Layout {
         if vectors > capacity * blocks {
             return looping;
         }
+        let least_held = if choice > HELD { 4 } else { 2 };
+        let coalescing = 1 << (vectors / least_held).clamp(1, 32).ilog2();
         // Each further block makes the cluster's barriers slower.
         let choice = if blocks > 1 { capacity / MOST_THREADS } else { choice };
-        let coalescing =
-            1 << (vectors / std::env::var("SX_COAL").map_or(2, |x| x.parse().unwrap_or(2))).clamp(1, 32).ilog2();
         let sharing = vectors.div_ceil(choice).next_power_of_two().clamp(coalescing, MOST_THREADS * blocks);
         let threads = sharing.clamp(LEAST_THREADS, MOST_THREADS);
         Self { sharing, threads, cluster: sharing.div_ceil(threads), held: Some(vectors.div_ceil(sharing)), ..self }
@@ -145,6 +145,8 @@ impl Layout {
             |&(value, _): &(Value, Dim)| ![self.rows, self.columns].contains(&probe.writer.graph[value].count());
         let positions: Vec<Vec<Term>> = probe.loaded().filter(is_bulk).map(|(_, position)| position.terms()).collect();
         let follows = |index: Dim| positions.iter().any(|terms| terms.contains(&index.terms()[0]));
-        follows(row) && !follows(column)
+        // Both hold for sliding windows.
+        let overlap = positions.iter().any(|terms| [row, column].iter().all(|index| terms.contains(&index.terms()[0])));
+        overlap || follows(row) && !follows(column)
     }
 }

@@ -13,6 +13,7 @@ use super::{Geometry, Writer};
 
 /// A block is a square of this many threads each way.
 const SIDE: usize = 16;
+const WARP: usize = 32;
 
 /// The most elements of a thread's patch.
 const MOST_PATCH: usize = 32;
@@ -20,14 +21,16 @@ const MOST_PATCH: usize = 32;
 /// Where odd sizes leave a patch fewer elements than this, a thread of a large kernel takes several.
 const LEAST_PATCH: usize = 8;
 
-/// The side of a square in shared memory, for sizes that allow hardly any vectors.
-const TILE: usize = 64;
+/// Sizes that allow hardly any vectors go through a tile in shared memory, if both reach the first number. It holds
+/// at most so many bytes.
+const LEAST_TILED: i64 = 64;
+const TILE_BYTES: usize = 32 << 10;
 
 /// Below this many elements the cache hides a poor order.
 const LARGE: i64 = 1 << 16;
 
 /// A last axis up to this long, such as a pixel's colours, may stay last while the axes before it are exchanged.
-const MOST_UNIT: i64 = 4;
+const MOST_UNIT: i64 = 7;
 
 /// Two runs of the stored values' axes, each of which can be taken as one axis: that along which the kernel's bulk lies
 /// in memory, and the last, both apart from a short axis that stays last. `None` if these are the same.
@@ -77,9 +80,11 @@ pub(super) fn transposing(mut writer: Writer, runs: [Range<usize>; 2]) {
     let deep = run(height, lanes.min(MOST_PATCH / (wide << unit.ilog2())));
     let only_moves =
         writer.group.members.iter().all(|&member| graph[member].op.is_view() || graph[member].op == Op::Cast);
-    let fills_tiles = [height, width].iter().all(|size| size.as_constant() >= Some(TILE as i64));
-    if (wide == 1 || wide * deep == 2) && only_moves && fills_tiles && stores.len() == 1 && unit == 1 {
-        return through_tile(writer, runs);
+    let fills_tiles = [height, width].iter().all(|size| size.as_constant() >= Some(LEAST_TILED));
+    let is_ragged = if unit == 1 { wide == 1 || wide * deep == 2 } else { !unit.is_power_of_two() };
+    let fits_tile = WARP * WARP * unit * graph[stores[0]].dtype.widened().bytes(1) <= TILE_BYTES;
+    if is_ragged && only_moves && fills_tiles && fits_tile && stores.len() == 1 {
+        return through_tile(writer, runs, unit);
     }
     let (down, across) = (height.div_floor(deep), width.div_floor(wide));
     let size = wide * deep * unit;
@@ -90,8 +95,9 @@ pub(super) fn transposing(mut writer: Writer, runs: [Range<usize>; 2]) {
     let (starts, definitions) = block.spaced("i1", patches, SIDE, down);
     let mut results = Vec::new();
     for row in starts.into_iter().flat_map(|start| (0..deep).map(move |row| start * deep + row)) {
-        let position =
-            |lane: usize| position(&block, &runs, [row, Dim::index(2, across) * wide + lane / unit], lane % unit);
+        let position = |lane: usize| {
+            position(&block, &runs, [row, Dim::index(2, across) * wide + lane / unit], (lane % unit).into())
+        };
         let positions: Vec<Position> = (0..wide * unit).map(position).collect();
         results.extend(block.evaluate_run(&positions));
     }
@@ -108,56 +114,68 @@ pub(super) fn transposing(mut writer: Writer, runs: [Range<usize>; 2]) {
     writer.launch("transpose", geometry, &body);
 }
 
-/// A block reads a square along one axis into shared memory, and writes it along the other. A place past the end of
-/// either repeats the last one.
-fn through_tile(mut writer: Writer, runs: [Range<usize>; 2]) {
+/// A block reads a tile along one axis into shared memory, and writes it along the other. A place past the end of
+/// either repeats the last one. The tile is wide rather than high, since a sector that two blocks write is costly.
+fn through_tile(mut writer: Writer, runs: [Range<usize>; 2], unit: usize) {
     let stored = writer.group.stores[0];
     let node = &writer.graph[stored];
     let [height, width] = runs.clone().map(|run| Dim::product(&node.shape[run]));
-    let step = SIDE * SIDE / TILE;
+    let knob = |name: &str, usual: usize| std::env::var(name).map_or(usual, |x| x.parse().unwrap_or(usual));
+    let area = 1 << (knob("SX_TB", TILE_BYTES) / (unit * node.dtype.widened().bytes(1).max(4))).ilog2();
+    let high = knob("SX_TH", if unit == 1 { 2 * WARP } else { WARP });
+    let (wide, warps) = ((area / high).max(WARP), SIDE * SIDE / WARP);
     let mut block = Block::new(&mut writer, 1);
     let places = [
-        ("top + near", 1, height),
-        ("left + far", TILE / step, width),
-        ("top + far", TILE / step, height),
-        ("left + near", 1, width),
+        (format!("top * {unit} + near"), high * unit, WARP, height * unit),
+        ("left + far".into(), wide, warps, width),
+        ("top + far".into(), high, warps, height),
+        (format!("left * {unit} + near"), wide * unit, WARP, width * unit),
     ];
-    let [row, columns, rows, column] = places.map(|(first, count, extent)| block.spaced(first, count, step, extent));
+    let [read, columns, rows, written] =
+        places.map(|(first, span, step, extent)| block.spaced(&first, span / step, step, extent));
+    let split = |place: Dim| (place.div_floor(unit), place.mod_floor(unit));
     for (turn, &column) in columns.0.iter().enumerate() {
-        let element = block.evaluate(stored, &position(&block, &runs, [row.0[0], column], 0), &Vec::new());
-        block.line(Stage::Arithmetic, format!("tile[far + {}][near] = {};", turn * step, element.text));
+        for (part, (row, last)) in read.0.iter().copied().map(split).enumerate() {
+            let element = block.evaluate(stored, &position(&block, &runs, [row, column], last), &Vec::new());
+            let line = format!("tile[far + {}][near + {}] = {};", turn * warps, part * WARP, element.text);
+            block.line(Stage::Arithmetic, line);
+        }
     }
     block.line(Stage::Arithmetic, "__syncthreads();".into());
-    for (turn, &row) in rows.0.iter().enumerate() {
-        let element = Element::exact(format!("tile[near][far + {}]", turn * step));
-        block.store(stored, position(&block, &runs, [row, column.0[0]], 0).flat, &[element], &Vec::new());
+    for &row in &rows.0 {
+        for &place in &written.0 {
+            let (column, last) = split(place);
+            let [near, far] = [(place, format!("left * {unit}")), (row, "top".into())]
+                .map(|(place, start)| format!("({} - {start})", block.index(place).0));
+            let element = format!("tile[{near} / {unit}][{far} * {unit} + {near} % {unit}]");
+            block.store(
+                stored,
+                position(&block, &runs, [row, column], last).flat,
+                &[Element::exact(element)],
+                &Vec::new(),
+            );
+        }
     }
-    let blocks = [height, width].map(|size| size.div_ceil(TILE));
+    let blocks = [height.div_ceil(high), width.div_ceil(wide)];
     let places = place_block(&mut block, blocks);
     let body = format!(
-        "__shared__ {} tile[{TILE}][{TILE} + 1];\nrelease_dependents();\n{places}\
-         const Index near = threadIdx.x % {TILE}, far = threadIdx.x / {TILE}, top = down * {TILE}, left = across * {TILE};\n{}{}",
+        "__shared__ {} tile[{wide}][{}];\nrelease_dependents();\n{places}const Index near = threadIdx.x % {WARP}, \
+         far = threadIdx.x / {WARP}, top = down * {high}, left = across * {wide};\n{}{}",
         computed_type(node.dtype),
-        [row.1, columns.1, rows.1, column.1].concat(),
+        (high + 1) * unit,
+        [read.1, columns.1, rows.1, written.1].concat(),
         block.finish_with("wait_for_inputs();\n")
     );
     let count = Dim::product(&others(&node.shape, &runs)) * blocks[0] * blocks[1];
     writer.launch("transpose", Geometry::new(count, (SIDE * SIDE) as u32), &body);
 }
 
-/// The code that defines index 0, and the block's place `down` and `across` among so many. Blocks go along the shorter
-/// side first, so that those which run together cover long stretches of both tensors.
+/// The code that defines index 0, and the block's place `down` and `across` among so many.
 fn place_block(block: &mut Block, blocks: [Dim; 2]) -> String {
-    let mut sides = [("across", blocks[1]), ("down", blocks[0])];
-    if std::env::var("SX_OLD").is_err()
-        && blocks[0].as_constant().is_some_and(|tall| blocks[1].as_constant().is_none_or(|broad| tall < broad))
-    {
-        sides.reverse();
-    }
-    let [(fast, first), (slow, second)] = sides.map(|(name, count)| (name, block.index(count).0));
+    let [tall, broad] = blocks.map(|count| block.index(count).0);
     format!(
-        "const Index {fast} = blockIdx.x % ({first}), strip = blockIdx.x / ({first});\n\
-         const Index {slow} = strip % ({second}), i0 = strip / ({second});\n"
+        "const Index across = blockIdx.x % ({broad}), strip = blockIdx.x / ({broad});\n\
+         const Index down = strip % ({tall}), i0 = strip / ({tall});\n"
     )
 }
 
@@ -169,13 +187,13 @@ fn others(shape: &[Dim], runs: &[Range<usize>; 2]) -> Vec<Dim> {
 
 /// The position of the stored values that has these places along the runs, and `last` on an axis after them. Index 0
 /// ranges over the other axes.
-fn position(block: &Block, runs: &[Range<usize>; 2], places: [Dim; 2], last: usize) -> Position {
+fn position(block: &Block, runs: &[Range<usize>; 2], places: [Dim; 2], last: Dim) -> Position {
     let shape = &block.writer.graph[block.writer.group.stores[0]].shape;
     let others = others(shape, runs);
     let mut at = index::unflatten(Dim::index(0, Dim::product(&others)), &others, Dim::div_floor);
     for (run, place) in runs.iter().zip(places) {
         at.splice(run.clone(), index::unflatten(place, &shape[run.clone()], |a, b| block.divide(a, b)));
     }
-    at[runs[1].end..].fill(last.into());
+    at[runs[1].end..].fill(last);
     Position::at(at, shape)
 }

@@ -1,14 +1,14 @@
-//! Weighted sums of an image's pixels (`kernels/blend.cuh`).
+//! The sums or maxima of an image's weighted pixels (`kernels/blend.cuh`).
 
 use sardonyx_compiler::{Group, VECTOR_BYTES};
-use sardonyx_ir::{Dim, Value};
+use sardonyx_ir::{Binary, Dim, Value};
 
-use crate::codegen::{Geometry, Writer, computed_type};
+use crate::codegen::{Geometry, Writer, combiner, computed_type, literal};
 use crate::lower::Lowering;
 
 const THREADS: usize = 256;
 
-pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) {
+pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, op: Binary) {
     let (graph, node) = (lowering.graph, &lowering.graph[anchor]);
     let (image, channels, widest) = (node.inputs[0], node.columns(), VECTOR_BYTES / node.dtype.bytes(1));
     let lanes = if channels.mod_floor(widest) == Dim::ZERO { widest } else { 1 };
@@ -21,7 +21,9 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) {
     });
     let sizes = [node.shape[0], graph[image].shape[1], channels].map(|size| writer.long(size)).join(", ");
     let ([image, sums], bits) = ([image, anchor].map(|value| writer.pointer(value)), if is_narrow { 32 } else { 64 });
-    let body = format!("blend_bins<{lanes}, u{bits}>({image}, {sums}, {rows}, {columns}, {sizes});");
+    let (identity, combine) = (literal(node.dtype, op.identity()), combiner(op));
+    let body =
+        format!("blend_bins<{lanes}, u{bits}>({image}, {sums}, {rows}, {columns}, {sizes}, {identity}, {combine});");
     writer.include("blend.cuh");
     writer.launch("blend", Geometry::new(node.count().div_ceil(THREADS * lanes), THREADS as u32), &body);
 }

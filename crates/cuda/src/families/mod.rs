@@ -35,7 +35,7 @@ pub(crate) fn opaque(graph: &Graph, value: Value) -> Option<Opaque> {
         Op::Projection(op) => Some(decoder::projection::opaque(graph, value, op)),
         Op::Recurrence(_) => Some(decoder::recurrence::opaque(graph, value)),
         Op::Scatter { axis, .. } => Some(scatter::opaque(graph, value, axis)),
-        Op::Scan(_) | Op::Sort { .. } | Op::Compact { .. } | Op::Moments | Op::Suppress | Op::Blend => {
+        Op::Scan(_) | Op::Sort { .. } | Op::Compact { .. } | Op::Moments | Op::Suppress | Op::Blend(_) => {
             Some(Opaque { reads: node.inputs.clone(), ..Opaque::default() })
         }
         _ => None,
@@ -63,7 +63,7 @@ pub(crate) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value) -> Re
         Op::Scatter { axis, combine } if node.dtype.bits() >= 8 => {
             scatter::lower(lowering, group, anchor, *axis, *combine)
         }
-        Op::Blend => blend::lower(lowering, group, anchor),
+        Op::Blend(op) => blend::lower(lowering, group, anchor, *op),
         Op::Suppress => suppression::lower(lowering, group, anchor),
         Op::Compact { shape } => compact::lower(lowering, group, anchor, shape),
         op => bail!(Unsupported, "{}: there is no GPU kernel for {op:?}", node.origin),

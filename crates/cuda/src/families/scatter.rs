@@ -22,6 +22,8 @@ const WARPS: usize = 4;
 const MOST_PER_UPDATE: usize = 2;
 const MOST_TALLY_WORDS: i64 = 1 << 25;
 const MOST_TALLIED: i64 = 1 << 23;
+/// Where whole rows move, only one index for each is sorted, so tallies pay from this many updates for each on.
+const LEAST_PER_ROW: usize = 4;
 
 /// The kernels' tally for this way to combine elements, and its number of words.
 fn tally(dtype: DType, combine: Option<Binary>) -> Option<(&'static str, usize)> {
@@ -101,13 +103,20 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, axis:
         return scatter.by_warp(lowering, size.as_constant().unwrap_or(room as i64), combine);
     }
     let suits = |&(_, words): &(&str, usize)| {
-        (!is_searched && varying == inner)
-            && graph.sizes.at_most(size, count * MOST_PER_UPDATE)
+        !is_searched
+            && match varying == inner {
+                true => graph.sizes.at_most(size, count * MOST_PER_UPDATE),
+                false => {
+                    combine.is_some()
+                        && std::env::var("SX_OLD").is_err()
+                        && graph.sizes.at_most(size * LEAST_PER_ROW, count)
+                }
+            }
             && graph.sizes.at_most(node.count() * words, MOST_TALLY_WORDS)
             && graph.sizes.less(count, MOST_TALLIED)
     };
     if let Some((tally, words)) = tally(node.dtype, combine).filter(suits) {
-        return scatter.by_tally(lowering, tally, words);
+        return Scatter { inner, lanes: 1, ..scatter }.by_tally(lowering, tally, words);
     }
     scatter.copy(lowering);
     match combine {
@@ -186,7 +195,9 @@ impl Scatter<'_> {
     fn by_sort(&self, lowering: &mut Lowering, op: Binary) {
         let sort = Sort { group: self.group, rows: self.outer * self.varying, columns: self.count, bits: self.bits };
         let (entry, sorted, combine) = (sort.entry(), sort.entries(lowering), combiner(op));
-        sort.lower(lowering, (&entry, sorted), |writer| format!("{}.target(row, column)", self.object(writer)));
+        sort.lower(lowering, (&entry, sorted), |writer| {
+            format!("[&](i64 row, i64 column) {{ return {}.target(row, column); }}", self.object(writer))
+        });
 
         let (chunks, dtype) = (self.count.div_ceil(CHUNK), lowering.graph[self.anchor].dtype);
         let heads = lowering.scratch(self.outer * chunks * self.inner * dtype.widened().bytes(self.lanes));

@@ -169,9 +169,9 @@ fn greatest_count<'g>(node: &Node<'g>, counts: Expr<'g>) -> Result<Dim> {
     node.dim(flat(counts).reduce(Binary::Max, &[0]).cast(DType::I64).max(1.0))
 }
 
-/// The sum of each bin's samples, from the taps for the batch, the rows and the columns. All have the seven axes of
+/// Combines each bin's samples, from the taps for the batch, the rows and the columns. All have the seven axes of
 /// pooled regions, and `shape` gives the sizes of the last five.
-fn blended<'g>(x: Expr<'g>, axes: &[Vec<Tap<'g>>], shape: &[Dim]) -> Expr<'g> {
+fn blended<'g>(op: Binary, x: Expr<'g>, axes: &[Vec<Tap<'g>>], shape: &[Dim]) -> Expr<'g> {
     let [[rows, row_weights], columns] = [0, 1].map(|i| {
         let mut own = vec![Dim::ONE; 7];
         (own[2], own[3 + i], own[5 + i]) = (shape[0], shape[1 + i], shape[3 + i]);
@@ -182,7 +182,7 @@ fn blended<'g>(x: Expr<'g>, axes: &[Vec<Tap<'g>>], shape: &[Dim]) -> Expr<'g> {
         [list(|tap| tap.index), list(|tap| tap.weight)]
     });
     let rows = rows + axes[0][0].index.reshape(&[shape[0], Dim::ONE, Dim::ONE]) * x.dim(2);
-    let sums = merge(x.channels_last(), 0..2).blend([rows, row_weights], columns);
+    let sums = merge(x.channels_last(), 0..2).blend(op, [rows, row_weights], columns);
     sums.transpose(&[3, 0, 1, 2]).unsqueeze(0).unsqueeze(5).unsqueeze(6)
 }
 
@@ -202,8 +202,7 @@ fn roi_align<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
     let per_region = |values: Expr<'g>| on_axis(values, 2, 7);
     let one = node.builder.scalar(corners.dtype(), 1.0);
     let mut axes = vec![vec![Tap { index: per_region(checked(node.input(2)?, batch)), weight: one }]];
-    let (mut shape, mut used, mut samples) =
-        (vec![count, bins[0], bins[1]], node.builder.scalar(DType::Bool, 1.0), one);
+    let (mut shape, mut samples) = (vec![count, bins[0], bins[1]], one);
     for (i, bins) in bins.into_iter().enumerate() {
         let (start, size) = (per_region(at(corners, 1, 1 - i)), x.dim(2 + i));
         let extent = per_region(at(corners, 1, 3 - i)) - start;
@@ -213,18 +212,18 @@ fn roi_align<'g>(node: &Node<'g>) -> Result<Expr<'g>> {
         let places = start + steps(one, bins, 3 + i) * bin + (steps(one, most, 5 + i) + 0.5) * bin / grid;
         let near = places.at_least(-1.0) & places.at_most(size);
         let taps = taps(places.max(0.0).min(size - 1), size, Some(Filter::Linear), Some(Border::Edge));
-        let is_used = steps(one, most, 5 + i).less(grid);
-        let weigh = |tap: Tap<'g>| Tap { weight: (near & is_used).select(tap.weight, 0.0), ..tap };
+        let is_used =
+            if ratio > 0 { node.builder.scalar(DType::Bool, 1.0) } else { steps(one, most, 5 + i).less(grid) };
+        let weigh = |tap: Tap<'g>| Tap { weight: is_used.select(near.select(tap.weight, 0.0), -1.0), ..tap };
         axes.push(taps.into_iter().map(weigh).collect());
-        (used, samples) = (used & is_used, samples * grid);
+        samples = samples * grid;
         shape.push(most);
     }
     // Where the number of samples follows each region's size, most regions have far fewer than the largest.
-    let pooled = if op == Binary::Add && ratio <= 0 && x.dtype().widened() == corners.dtype() {
-        blended(x, &axes, &shape)
+    let pooled = if ratio <= 0 {
+        blended(op, if x.dtype().widened() == one.dtype() { x } else { x.cast(one.dtype()) }, &axes, &shape)
     } else {
-        let values = sample(x.swap_axes(0, 1).unsqueeze(0), &axes, &shape, op)?;
-        used.select(values, op.identity()).reduce(op, &[5, 6])
+        sample(x.swap_axes(0, 1).unsqueeze(0), &axes, &shape, op)?.reduce(op, &[5, 6])
     };
     let y = samples.greater(0.0).select(if op == Binary::Add { pooled / samples } else { pooled }, 0.0);
     Ok(y.reshape(&[x.dim(1), count, bins[0], bins[1]]).swap_axes(0, 1).cast(x.dtype()))
