@@ -47,8 +47,8 @@ pub enum Op {
     Gather {
         axis: usize,
     },
-    /// A copy of `data` with `data[.., indices[i], ..]` replaced by `updates[i]`, or combined with it, in order of `i`.
-    /// The inputs are data, indices (as for `Gather`) and updates.
+    /// A copy of `data` with `data[.., indices[i], ..]` replaced by `updates[i]`, in order of `i`, or combined with it in any
+    /// order. The inputs are data, indices (as for `Gather`) and updates.
     Scatter {
         axis: usize,
         combine: Option<Binary>,
