@@ -13,7 +13,6 @@ pub use runtime::{
     DeviceTensor, Executable, Foresee, Gpu, GpuOptions, Input, LaunchProfile, Output, Transfer, distinct_sources,
     in_parallel, join,
 };
-pub use runtime::probe;
 pub use sardonyx_driver as driver;
 
 macro_rules! headers {

@@ -101,7 +101,6 @@ fn pinned_pages(context: &'static Context, bytes: usize) -> Option<PinnedPages> 
             if stock.lent_bytes + spare + size > MOST_PINNED_BYTES {
                 stock.spare.clear();
             }
-            super::probe::mark("PIN");
             // Where the system won't pin, pageable memory gives the same result.
             PinnedPages::new(context, size).inspect_err(|error| tracing::debug!("{error}")).ok()?
         }

@@ -8,7 +8,6 @@ use sardonyx_ir::{Error, Result};
 
 use super::executable::Loaded;
 use super::placement::{Placement, Route};
-use super::probe::mark;
 use super::replay::Replay;
 use super::step::{Addresses, Change, Sizes, Step};
 use super::{Gpu, failed, symbols};
@@ -126,7 +125,6 @@ impl Instance {
             *change = Change::Sizes.max(*change);
         }
         self.sizes = Sizes::new(loaded, symbols);
-        mark("formulas");
         self.bytes = buffer_sizes(loaded, &self.sizes)?;
         let mut outgrown = false;
         for &(id, _) in &self.scratch.0 {
@@ -137,7 +135,6 @@ impl Instance {
         }
         if outgrown {
             self.scratch = loaded.uses.lay_out(&self.room);
-            mark("layout");
         }
         self.placement.arena = None;
         Ok(self)
@@ -214,10 +211,8 @@ impl Instance {
             let replay = self.replays.get(replayed).filter(|replay| replay.steps.start == position);
             if let Some(steps) = replay.map(|replay| replay.steps.clone()) {
                 self.update(steps.clone())?;
-                mark("update");
                 // SAFETY: the caller's promise, and the graph is up to date.
                 unsafe { self.replays[replayed].graph.launch(stream) }.map_err(failed)?;
-                mark("launch");
                 (position, after_kernel, replayed) = (steps.end, false, replayed + 1);
             } else {
                 self.update(position..position + 1)?;
@@ -233,7 +228,6 @@ impl Instance {
     /// Makes the graphs of an instance that is bound. Nothing runs, so its addresses need not be valid.
     pub fn capture(&mut self, gpu: &Gpu, stream: &Stream) -> Result<()> {
         self.update(0..self.steps.len())?;
-        mark("steps");
         let replay = |steps: Range<usize>| match self.purpose {
             Purpose::Repeat => Replay::plain(stream, &mut self.steps, steps),
             Purpose::Scout => Replay::amendable(self.context, stream, &mut self.steps, steps, gpu.amending_kernel()?),
@@ -260,9 +254,6 @@ fn pieces(loaded: &Loaded, purpose: Purpose) -> Vec<Range<usize>> {
     let (mut pieces, mut start, count) = (Vec::new(), 0, program.launches.len());
     while start < count {
         let wanted = if purpose == Purpose::Scout { FIRST_PIECE.max(PIECE_GROWTH * start) } else { count };
-        let wanted = super::probe::knob("SX_PIECES")
-            .filter(|_| purpose == Purpose::Scout)
-            .map_or(wanted, |all| *all.get(pieces.len()).unwrap_or(&1000));
         // A short rest is not worth a graph of its own.
         let most = if count - start <= wanted * 3 / 2 { count } else { wanted };
         let length = (start..count).take(most).take_while(joins).count();

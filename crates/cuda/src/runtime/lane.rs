@@ -13,7 +13,6 @@ use super::layout::ALIGNMENT;
 use super::link::Link;
 use super::placement::{Given, Placement, Route, TRAY_BYTES, scratch_start};
 use super::pool::{Block, Lifetime};
-use super::probe::mark;
 use super::profile::Stopwatch;
 use super::repertoire::Repertoire;
 use super::run::Run;
@@ -45,21 +44,15 @@ impl Lane {
     }
 
     pub fn run(&mut self, mut run: Run, loaded: &Arc<Loaded>, symbols: &[i64]) -> Result<Vec<Tensor>> {
-        mark("lane");
         let mut instance = self.repertoire.take(run.gpu.0.context, loaded, symbols)?;
         if instance.purpose == Purpose::Scout && !instance.is_bound() {
             self.make_room(run.gpu, &instance);
         }
-        mark("take");
         self.bind(&mut run, &mut instance, loaded)?;
-        mark("bind");
         // SAFETY: the instance was just bound, and we wait even if only a part was queued.
         let queued = unsafe { self.queue(&mut run, &mut instance) };
-        mark("fetch");
         let queued = queued.and_then(|()| self.prepare_repeats(run.gpu, &instance));
-        mark("prepare");
         let waited = self.link.stream.synchronize().map_err(failed);
-        mark("wait");
         let outcome = queued.and(waited).and_then(|()| self.collect(run, &instance));
         self.repertoire.keep(instance);
         outcome
@@ -168,7 +161,6 @@ impl Lane {
         unsafe {
             self.tray.pointer().cast::<u32>().write_volatile(0);
             self.send_inputs(run, instance).map_err(failed)?;
-            mark("send");
             if run.gpu.0.profiling.load(Ordering::Relaxed) {
                 instance.update(0..instance.steps.len())?;
                 let stopwatch = Stopwatch::launch(run.gpu.0.context, instance, &self.link.stream);
@@ -194,7 +186,6 @@ fn buffer_addresses(instance: &Instance, arena: u64) -> Vec<u64> {
 /// The address of an arena of at least `bytes`. It grows in leaps, since each move means binding every instance anew.
 fn grow(arena: &mut Option<Block>, gpu: &Gpu, bytes: usize) -> Result<u64> {
     if arena.as_ref().map_or(0, Block::bytes) < bytes {
-        mark("GROW");
         let roomy = if arena.take().is_some() { bytes + bytes.min(MOST_SPARE_BYTES) } else { bytes }.max(2 << 20);
         let exact = || gpu.allocate(bytes, Lifetime::Long).map_err(|error| error.at("the run's working memory"));
         *arena = Some(gpu.allocate_if_free(roomy).map_or_else(exact, Ok)?);

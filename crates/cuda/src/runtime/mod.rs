@@ -16,7 +16,6 @@ mod link;
 mod placement;
 mod pool;
 mod ports;
-pub mod probe;
 mod profile;
 mod recipes;
 mod repertoire;

@@ -31,7 +31,6 @@ impl Replay {
             after_kernel = step.as_kernel().is_some();
             nodes.push(after_kernel.then(|| capture.last_node()).transpose()?);
         }
-        super::probe::mark("record");
         Ok(Self { steps, graph: capture.finish()?, changes: Changes::ByHost(nodes) })
     }
 

@@ -13,7 +13,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 
 use sardonyx_cuda::Gpu;
-use sardonyx_cuda::probe::mark;
 use sardonyx_ir::{Error, Graph, Result, Tensor, bail, ensure};
 use sardonyx_onnx::{End, Item, Layout, Model, Next, Source};
 use smallvec::SmallVec;
@@ -85,13 +84,7 @@ fn layouts(inputs: &[Value]) -> Vec<Item<Layout<'_>>> {
 impl Engine {
     pub fn new(model: Model, gpu: Option<Gpu>, options: &crate::Options) -> Self {
         let draws = AtomicU64::new(if model.is_seeded() { 0 } else { RandomState::new().hash_one(()) });
-        Self {
-            model,
-            backend: Backend::new(gpu, options),
-            cache: Cache::default(),
-            draws,
-            has_foreseen: false.into(),
-        }
+        Self { model, backend: Backend::new(gpu, options), cache: Cache::default(), draws, has_foreseen: false.into() }
     }
 
     pub fn model(&self) -> &Model {
@@ -103,10 +96,8 @@ impl Engine {
     ///
     /// Only the last segment writes to the caller's buffers, so they may be those of inputs.
     pub fn run(&self, inputs: &[Value], outputs: &[Destination], cancelled: &dyn Fn() -> bool) -> Result<Vec<Value>> {
-        mark("begin");
         let mut registers = first_registers(inputs, self.draw());
         let start = self.start(inputs, outputs, &registers)?;
-        mark("start");
         let mut chosen;
         let mut choice = match &start.choice {
             Some(choice) => choice,
@@ -156,7 +147,6 @@ impl Engine {
         }
         let wanted = outputs.iter().map(|output| !matches!(output, Destination::Skip)).collect();
         let (entry, symbols) = self.model.enter(&layouts(inputs), wanted)?;
-        mark("enter");
         let mut start = Start { signature, entry, stage: Default::default(), symbols, choice: None };
         start.choice = Some(self.choose(start.link(), &start.symbols, registers)?)
             .filter(|choice| choice.plan.depends_only_on_sizes());
@@ -174,14 +164,11 @@ impl Engine {
     fn choose(&self, link: Link, symbols: &[i64], inputs: &Registers) -> Result<Choice> {
         let (menu, inputs) = (self.cache.menu(link), &HostCopies::of(inputs));
         for plan in menu.candidates(symbols) {
-            mark("menu");
             if let Some(choice) = Choice::new(plan, symbols, inputs)? {
                 self.cache.touch(plan);
-                mark("choice");
                 return Ok(choice);
             }
         }
-        mark("TRACE");
         let segment = self.model.trace(link.entry, symbols, &|graph| plan::evaluate(graph, inputs))?;
         tracing::debug!(nodes = segment.graph.nodes.len(), ?symbols, "compiling a plan");
         let compiled = self.backend.compile(&segment.graph, &|| self.foresee(&segment))?;
@@ -251,7 +238,6 @@ impl Engine {
             destinations.extend(result.tensors().iter().map(|_| destination));
         }
         let mut made = self.backend.run(choice, inputs, &destinations)?.into_iter();
-        mark("end");
         let mut next = |_: &usize| made.next().ok_or_else(|| Error::Internal("a segment lacks an output".into()));
         results.iter().map(|result| result.try_map(&mut next)).collect()
     }
