@@ -9,10 +9,6 @@
 #include "ptx_hopper.cuh"
 #include "split_floats_hopper.cuh"
 
-#ifndef BACK
-#define BACK true
-#endif
-
 // The operand `a` loads the rows of a step, and tells where in k that step starts.
 template <class T>
 struct DenseTiles {
@@ -76,7 +72,7 @@ struct HopperProduct {
 
   __device__ __forceinline__ Corner corner(u32 tile) const {
     // Where `a` is the larger side, its last rows come first: they were written last, and are still in the cache.
-    if (BACK && k > n) tile = tiles - 1 - tile;
+    if (k > n) tile = tiles - 1 - tile;
     const Corner at = tile_corner(tile, tiles_down, tiles_across);
     return {int(at.row * Tall + rank % Tall) * rows, at.column * width};
   }

@@ -6,20 +6,17 @@
 #pragma once
 #include "types.cuh"
 
-#ifndef LEAN
-#define LEAN 0x1.8p-12f
-#endif
-#ifndef AWAY
-#define AWAY 0x1fff
-#endif
-
 inline constexpr u32 TF32_BITS = 0xffffe000;
+
+// The share of a float that is added to it before it is cut to TF32. With this one, products of normally distributed
+// operands show no bias on an H100.
+inline constexpr float TF32_LEAN = 0x1.8p-12f;
 
 // The parts of a left operand are rounded, so that the product of the two rests, which is left out, has either sign.
 __device__ __forceinline__ void split_float(u32 word, u32& part, u32& rest) {
   const float value = __uint_as_float(word);
   // An addition that rounds towards zero keeps the largest floats finite.
-  part = __float_as_uint(__fmaf_rz(value, LEAN, value)) & TF32_BITS;
+  part = __float_as_uint(__fmaf_rz(value, TF32_LEAN, value)) & TF32_BITS;
   rest = __float_as_uint(value - __uint_as_float(part));
 }
 
@@ -37,7 +34,7 @@ struct SplitFloats {
 // overflow.
 __device__ __forceinline__ u32 tf32_rest(u32 word) {
   const float value = __uint_as_float(word);
-  return __float_as_uint(value - __uint_as_float(word & TF32_BITS)) + (fabsf(value) < 0x1p127f ? AWAY : 0);
+  return __float_as_uint(value - __uint_as_float(word & TF32_BITS)) + (fabsf(value) < 0x1p127f ? ~TF32_BITS : 0);
 }
 
 // An infinite operand makes the correction NaN, and leaves the right answer in the sum of the parts.

@@ -84,8 +84,7 @@ impl TensorMap {
         let (to, rank, sizes, strides) = ((&raw mut map).cast(), rank as u32, sizes.as_ptr(), strides.as_ptr());
         let (tile, steps, lower, upper) = (&tiling.tile, steps.as_ptr(), lower.as_ptr(), upper.as_ptr());
         let plain = sys::CUtensorMapInterleave::CU_TENSOR_MAP_INTERLEAVE_NONE;
-        static SX_PROMO: std::sync::LazyLock<bool> = std::sync::LazyLock::new(|| std::env::var("SX_PROMO").is_ok());
-        let promotion = if *SX_PROMO { sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_256B } else { sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B };
+        let promotion = sys::CUtensorMapL2promotion::CU_TENSOR_MAP_L2_PROMOTION_L2_128B;
         let zeros = sys::CUtensorMapFloatOOBfill::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE;
         // SAFETY: the lists are as long as the rank requires, and the address is only recorded.
         unsafe {

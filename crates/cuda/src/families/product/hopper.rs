@@ -30,30 +30,11 @@ pub(super) struct Tile {
 impl Tile {
     /// The tile that should finish first, if the number of columns allows any.
     pub fn choose(work: Workload, target: Target) -> Option<Self> {
-        let key = format!("{}x{}x{}=", work.m, work.n, work.panels);
-        if let Some(found) = std::env::var("SX_TILE").unwrap_or_default().split(';').find_map(|x| x.strip_prefix(&key))
-        {
-            let v: Vec<usize> = found.split(',').map(|x| x.parse().unwrap()).collect();
-            return Some(Self {
-                group_rows: v[0],
-                groups: v[1],
-                take_turns: v[2] > 0,
-                columns: v[3],
-                tall: v[4],
-                splits: v[5],
-            });
-        }
         let mut tiles = Vec::new();
         for (group_rows, groups, take_turns) in [(64, 1, false), (64, 2, false), (128, 2, true), (64, 2, true)] {
             for columns in (16..=256).step_by(16) {
-                tiles.extend((1..=if work.is_exact { 8 } else { 4 }).map(|splits| Self {
-                    group_rows,
-                    groups,
-                    take_turns,
-                    columns,
-                    tall: 1,
-                    splits,
-                }));
+                let tile = |splits| Self { group_rows, groups, take_turns, columns, tall: 1, splits };
+                tiles.extend((1..=if work.is_exact { 8 } else { 4 }).map(tile));
             }
         }
         tiles.retain(|tile| tile.is_possible(work, target));
@@ -110,7 +91,7 @@ impl Tile {
         let blocks = (work.tiles(self.rows(), self.columns) * self.splits) as f64;
         let busy = (blocks / f64::from(target.multiprocessors)).min(1.0);
         let step = if work.is_exact {
-            (160.0 + area / 22.0).max(area / 17.0)
+            (190.0 + area / 24.0).max(area / 17.0).max(self.rows() as f64 * 2.4)
         } else {
             // Blocks contend for the cache.
             (rim * 1.05).max(area / 44.0).max(150.0) + rim * busy * 0.5
@@ -183,15 +164,6 @@ impl Tile {
     pub fn launch(self, mut writer: Writer, product: &Product, work: Workload) {
         let Self { group_rows, groups, take_turns, columns, tall, splits } = self;
         let (&Product { m, n, k, ref a, ref b, .. }, target) = (product, writer.lowering.target);
-        if std::env::var("SX_SHOW").is_ok() {
-            eprintln!(
-                "TILE {}x{}x{}={group_rows},{groups},{},{columns},{tall},{splits}",
-                work.m,
-                work.n,
-                work.panels,
-                u8::from(take_turns)
-            );
-        }
         let lanes = self.lanes(&writer, product, work);
         let (stages, shared_bytes) = self.memory(work, target);
         let is_passing = work.weight_bytes() >= STREAMED_BYTES / 2 && work.m <= ROW_CLASSES[0] as usize;
