@@ -81,9 +81,8 @@ impl Buffer {
     /// `cost` elementwise operations.
     pub fn filled(dtype: DType, count: usize, piece: usize, cost: usize, write: Write) -> Result<Self> {
         let mut buffer = Self::unfilled(dtype, count)?;
-        let least = threads::KNOB[1].div_ceil(piece.saturating_mul(cost));
-        let pieces =
-            count.div_ceil(piece).div_ceil(SHARES_PER_THREAD / 4 * threads::KNOB[2] * threads::count()).max(least);
+        let least = GRAIN.div_ceil(piece.saturating_mul(cost));
+        let pieces = count.div_ceil(piece).div_ceil(SHARES_PER_THREAD * threads::count()).max(least);
         let shares = buffer.elements::<u8>().chunks_mut(dtype.bytes(piece) * pieces);
         threads::share(shares.enumerate(), |(number, share)| {
             let mut pieces = share.chunks_mut(dtype.bytes(piece)).zip((number * pieces * piece..).step_by(piece));

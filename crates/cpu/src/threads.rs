@@ -11,7 +11,7 @@ use std::sync::{Arc, LazyLock, OnceLock};
 use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use sardonyx_ir::Result;
 
 /// How long a thread waits before it sleeps.
@@ -60,9 +60,8 @@ type Work<'a> = dyn Fn(usize) + Sync + 'a;
 struct Job {
     /// Valid until all parts are done.
     work: *const Work<'static>,
-    /// For each part.
-    is_taken: Vec<AtomicBool>,
-    threads: usize,
+    parts: usize,
+    taken: AtomicUsize,
     done: AtomicUsize,
     caller: Thread,
 }
@@ -76,40 +75,31 @@ impl Job {
     fn run(parts: usize, work: &Work) {
         // SAFETY: only the lifetime changes, and nothing below can return or unwind before all parts are done.
         let work = unsafe { std::mem::transmute::<*const Work, *const Work<'static>>(work) };
-        let (is_taken, threads) = ((0..parts).map(|_| false.into()).collect(), parts.min(count()));
-        let job = Arc::new(Self { work, is_taken, threads, done: 0.into(), caller: thread::current() });
-        let (helpers, mut seat) = (Helper::all(), 1);
+        let job = Arc::new(Self { work, parts, taken: 0.into(), done: 0.into(), caller: thread::current() });
+        let (helpers, mut wanted) = (Helper::all(), parts.min(count()) - 1);
         // Helpers that were busy with another run are asked again before each part.
-        let own = job.take_parts(0, || {
-            helpers.iter().for_each(|helper| seat += usize::from(seat < threads && helper.offer(&job, seat)));
-        });
+        let own = job.take_parts(|| wanted -= helpers.iter().filter(|helper| helper.offer(&job)).take(wanted).count());
         wait_until(|| job.done.load(Acquire) + own == parts);
     }
 
-    /// Does parts until all are taken, and says how many. The caller must report them as done. Each seat starts at its
-    /// own place, so that a thread mostly reads what it wrote in the operation before.
-    fn take_parts(&self, seat: usize, mut before_each: impl FnMut()) -> usize {
-        let (parts, first) = (self.is_taken.len(), seat * self.is_taken.len() / self.threads * KNOB[0]);
-        let take = |&part: &usize| !self.is_taken[part].load(Relaxed) && !self.is_taken[part].swap(true, Relaxed);
-        (first..parts).chain(0..first).filter(take).fold(0, |count, part| {
+    /// Does parts until all are taken, and says how many. The caller must report them as done.
+    fn take_parts(&self, mut before_each: impl FnMut()) -> usize {
+        let numbers = std::iter::repeat_with(|| self.taken.fetch_add(1, Relaxed));
+        numbers.take_while(|&number| number < self.parts).fold(0, |count, number| {
             before_each();
             // SAFETY: this part is not done yet, so `run` has not returned.
-            unsafe { (*self.work)(part) };
+            unsafe { (*self.work)(number) };
             count + 1
         })
     }
 }
 
-pub(crate) static KNOB: LazyLock<Vec<usize>> = LazyLock::new(|| {
-    std::env::var("CPU_KNOB").unwrap_or("1,8192,4,1".into()).split(',').map(|x| x.parse().unwrap()).collect()
-});
-
 /// Each has cache lines of its own to watch.
 #[derive(Default)]
 #[repr(align(128))]
 struct Helper {
-    /// With its seat. Locked while it works.
-    job: Mutex<Option<(Arc<Job>, usize)>>,
+    /// Locked while it works.
+    job: Mutex<Option<Arc<Job>>>,
     is_called: AtomicBool,
     /// From its first job on, if it could start.
     thread: OnceLock<Option<Thread>>,
@@ -128,25 +118,24 @@ impl Helper {
     }
 
     /// Gives it the job, unless it is at work or has that job already.
-    fn offer(&'static self, job: &Arc<Job>, seat: usize) -> bool {
+    fn offer(&'static self, job: &Arc<Job>) -> bool {
         let start = || thread::Builder::new().name("sardonyx-cpu".into()).spawn(|| self.serve()).ok();
         let Some(thread) = self.thread.get_or_init(|| Some(start()?.thread().clone())) else { return false };
-        let is_free =
-            |place: &MutexGuard<Option<(Arc<Job>, _)>>| place.as_ref().is_none_or(|(own, _)| !Arc::ptr_eq(own, job));
-        let Some(mut place) = self.job.try_lock().filter(is_free) else { return false };
-        *place = Some((job.clone(), seat));
-        drop(place);
-        self.is_called.store(true, Release);
-        thread.unpark();
-        true
+        let earlier = self.job.try_lock().map(|mut place| place.replace(job.clone()));
+        let is_new = earlier.is_some_and(|earlier| earlier.is_none_or(|earlier| !Arc::ptr_eq(&earlier, job)));
+        if is_new {
+            self.is_called.store(true, Release);
+            thread.unpark();
+        }
+        is_new
     }
 
     fn serve(&self) {
         loop {
             wait_until(|| self.is_called.load(Relaxed) && self.is_called.swap(false, Acquire));
             let mut place = self.job.lock();
-            let Some((job, seat)) = place.take() else { continue };
-            let parts = job.take_parts(seat, || ());
+            let Some(job) = place.take() else { continue };
+            let parts = job.take_parts(|| ());
             // It is free before the caller can go on to its next job.
             drop(place);
             job.done.fetch_add(parts, Release);
@@ -163,9 +152,7 @@ fn wait_until(is_over: impl Fn() -> bool) {
         if turns % SPINS_PER_YIELD != 0 {
             std::hint::spin_loop();
         } else if start.elapsed() < AWAKE {
-            if KNOB[3] == 1 {
-                thread::yield_now();
-            }
+            thread::yield_now();
         } else {
             thread::park();
             turns = 0;
