@@ -171,7 +171,7 @@ CASES = {
     "leaders": along_rows("y, y1 = TopK(x, k)", 3, 1001, k=np.array([40])),
     "top of long rows": along_rows("y, y1 = TopK(x, k)", 4, 40_001, k=np.array([40])),
     "scatter": scatter("none"),
-    "scatter with sums": scatter("add"),
+    "scatter with products": scatter("mul"),
     "scatter in tallies": along_rows(
         'y = ScatterElements<reduction="add">(x, i, x)', 41, 7, i=np.arange(287).reshape(41, 7) % 29
     ),

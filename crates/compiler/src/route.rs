@@ -44,9 +44,7 @@ impl Route {
         };
         known.unwrap_or_else(|| match node.op {
             // Like views of different values lead on to the same positions.
-            Op::Reindex(_) if std::env::var("SX_ROUTE").is_ok() => {
-                self.astray((&node.op, &node.shape, &graph[node.inputs[0]].shape))
-            }
+            Op::Reindex(_) => self.astray((&node.op, &node.shape, &graph[node.inputs[0]].shape)),
             _ => self.astray((value, number)),
         })
     }

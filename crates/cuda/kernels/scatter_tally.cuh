@@ -96,19 +96,43 @@ struct FloatSum {
   }
 };
 
-template <class Computed, class Position, class Given, class T, class Tally>
+// In both kernels a thread takes `Turns` places, a block's width apart, and loads them all first.
+template <int Turns, class Computed, class Position, class Given, class T, class Tally>
 INLINE void count_updates(Scatter<Position, Given> scatter, const T* updates, u64* words, Tally tally) {
-  const auto at = scatter.begin(scatter.count, scatter.inner);
-  if (!at.exists) return;
-  const Position element = scatter.in_data(at, scatter.target(at.line, at.step));
-  const Words own = tally_of<Tally>(words, element, scatter.outer * scatter.size * scatter.inner);
-  tally.count(own, Computed(updates[scatter.in_updates(at, at.step)]), at.step);
+  release_dependents();
+  const auto [indices, outer, size, count, inner, varying, fault, code] = scatter;
+  const Position first = Position(blockIdx.x) * blockDim.x * Turns + threadIdx.x, end = outer * count * inner;
+  wait_for_inputs();
+  Given given[Turns];
+  T values[Turns];
+#pragma unroll
+  for (int turn = 0; turn < Turns; ++turn) {
+    const Position place = op::min<Position>(first + turn * blockDim.x, end - 1);
+    given[turn] = indices[varying == 1 ? place / inner : place], values[turn] = updates[place];
+  }
+#pragma unroll
+  for (int turn = 0; turn < Turns; ++turn) {
+    const Position place = first + turn * blockDim.x, row = place / inner;
+    if (place >= end) return;
+    const Position target = checked_index<Position>(given[turn], size, true, fault, code);
+    const Position element = (row / count * size + target) * inner + place % inner;
+    tally.count(tally_of<Tally>(words, element, outer * size * inner), Computed(values[turn]), row % count);
+  }
 }
 
-template <class Computed, class T, class Tally>
-INLINE void settle_tallies(const T* from, T* to, i64 count, u64* words, Tally tally) {
+template <int Turns, class Computed, class T, class Tally>
+INLINE void settle_tallies(const T* from, T* to, u32 count, u64* words, Tally tally) {
   release_dependents();
-  const i64 element = i64(blockIdx.x) * blockDim.x + threadIdx.x;
+  const u32 first = blockIdx.x * blockDim.x * Turns + threadIdx.x;
   wait_for_inputs();
-  if (element < count) to[element] = T(tally.settle(tally_of<Tally>(words, element, count), Computed(from[element])));
+  Computed results[Turns];
+#pragma unroll
+  for (int turn = 0; turn < Turns; ++turn) {
+    const u32 element = op::min(first + turn * blockDim.x, count - 1);
+    results[turn] = tally.settle(tally_of<Tally>(words, element, count), Computed(from[element]));
+  }
+#pragma unroll
+  for (int turn = 0; turn < Turns; ++turn) {
+    if (first + turn * blockDim.x < count) to[first + turn * blockDim.x] = T(results[turn]);
+  }
 }

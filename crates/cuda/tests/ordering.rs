@@ -122,21 +122,18 @@ fn scatters() {
         (I8, [3001, 700], None, "scatter_by_claim"),
         (F64, [7, 33], None, "scatter_by_claim"),
         (F64, [3, 2500], Some(Binary::Add), "scatter_by_sort"),
-        (F16, [1900, 600], Some(Binary::Max), "scatter_by_sort"),
+        (F16, [1900, 600], Some(Binary::Mul), "scatter_by_sort"),
         (I64, [1, 512], Some(Binary::Min), "scatter_by_sort"),
+        (F32, [3, 2500], Some(Binary::Add), "scatter_count_updates"),
+        (F32, [3000, 2500], Some(Binary::Add), "scatter_count_updates"),
+        (I64, [1, 512], Some(Binary::Add), "scatter_count_updates"),
+        (I8, [90, 600], Some(Binary::Add), "scatter_count_updates"),
+        (F16, [900, 600], Some(Binary::Max), "scatter_count_updates"),
+        (I8, [900, 600], Some(Binary::Min), "scatter_count_updates"),
     ];
-    // These take another kernel if whole rows move.
-    let tallied = [
-        (F32, [3, 2500], Some(Binary::Add)),
-        (I64, [1, 512], Some(Binary::Add)),
-        (I8, [90, 600], Some(Binary::Add)),
-        (F16, [900, 600], Some(Binary::Max)),
-        (I8, [900, 600], Some(Binary::Min)),
-        (Bool, [900, 600], None),
-    ];
-    let tallied = tallied.map(|(dtype, sizes, op)| ((dtype, sizes, op, "scatter_count_updates"), false));
-    let cases: Vec<_> = cases.into_iter().flat_map(|case| [(case, false), (case, true)]).chain(tallied).collect();
-    cases.into_par_iter().for_each(|((dtype, sizes, op, kernel), rows)| {
+    let cases = cases.into_par_iter().flat_map(|case| [(case, false), (case, true)]);
+    let last_wins = ((Bool, [900, 600], None, "scatter_count_updates"), false);
+    cases.chain([last_wins]).for_each(|((dtype, sizes, op, kernel), rows)| {
         let (graph, inputs) = scatter(dtype, sizes, rows, sizes[0], op);
         check(&graph, &inputs, kernel);
     });

@@ -120,10 +120,10 @@ fn through_tile(mut writer: Writer, runs: [Range<usize>; 2], unit: usize) {
     let stored = writer.group.stores[0];
     let node = &writer.graph[stored];
     let [height, width] = runs.clone().map(|run| Dim::product(&node.shape[run]));
-    let knob = |name: &str, usual: usize| std::env::var(name).map_or(usual, |x| x.parse().unwrap_or(usual));
-    let area = 1 << (knob("SX_TB", TILE_BYTES) / (unit * node.dtype.widened().bytes(1).max(4))).ilog2();
-    let high = knob("SX_TH", if unit == 1 { 2 * WARP } else { WARP });
-    let (wide, warps) = ((area / high).max(WARP), SIDE * SIDE / WARP);
+    let area = 1 << (TILE_BYTES / (unit * node.dtype.widened().bytes(1).max(4))).ilog2();
+    let (high, warps) = (WARP, SIDE * SIDE / WARP);
+    // A narrow tensor would leave most of a wide tile repeating its last place.
+    let wide = (area / high).min((writer.graph.sizes.fix(width) as usize).next_power_of_two());
     let mut block = Block::new(&mut writer, 1);
     let places = [
         (format!("top * {unit} + near"), high * unit, WARP, height * unit),

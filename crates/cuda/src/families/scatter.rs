@@ -22,8 +22,12 @@ const WARPS: usize = 4;
 const MOST_PER_UPDATE: usize = 2;
 const MOST_TALLY_WORDS: i64 = 1 << 25;
 const MOST_TALLIED: i64 = 1 << 23;
-/// Where whole rows move, only one index for each is sorted, so tallies pay from this many updates for each on.
-const LEAST_PER_ROW: usize = 4;
+/// Where whole rows move, only one index for each is sorted. That takes as long as so many tallies do, for each index
+/// and in all.
+const PER_ROW: usize = 4;
+const SPARE_TALLIES: usize = 1 << 19;
+/// A thread counts so many updates, and settles so many words or one tally.
+const TALLY_TURNS: usize = 4;
 
 /// The kernels' tally for this way to combine elements, and its number of words.
 fn tally(dtype: DType, combine: Option<Binary>) -> Option<(&'static str, usize)> {
@@ -106,11 +110,7 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, axis:
         !is_searched
             && match varying == inner {
                 true => graph.sizes.at_most(size, count * MOST_PER_UPDATE),
-                false => {
-                    combine.is_some()
-                        && std::env::var("SX_OLD").is_err()
-                        && graph.sizes.at_most(size * LEAST_PER_ROW, count)
-                }
+                false => combine.is_some() && graph.sizes.at_most(node.count(), count * PER_ROW + SPARE_TALLIES),
             }
             && graph.sizes.at_most(node.count() * words, MOST_TALLY_WORDS)
             && graph.sizes.less(count, MOST_TALLIED)
@@ -151,22 +151,20 @@ impl Scatter<'_> {
 
     fn by_tally(&self, lowering: &mut Lowering, tally: &str, words: usize) {
         let node = &lowering.graph[self.anchor];
-        let (words, computed) = (cleared_words(lowering, self.group, node.count() * words), computed_type(node.dtype));
-        let mut launch = |name: &str, threads: Dim, arguments: &dyn Fn(&mut Writer) -> Vec<String>| {
+        let (tallies, computed) =
+            (cleared_words(lowering, self.group, node.count() * words), computed_type(node.dtype));
+        let mut launch = |name: &str, count: Dim, turns: usize, arguments: &dyn Fn(&mut Writer) -> Vec<String>| {
             let mut writer = Writer::new(lowering, self.group);
-            let (words, arguments) = (writer.memory("u64", words), arguments(&mut writer).join(", "));
+            let (tallies, arguments) = (writer.memory("u64", tallies), arguments(&mut writer).join(", "));
             writer.include("scatter_tally.cuh");
-            let body = format!("{name}<{computed}>({arguments}, {words}, {tally});");
-            writer.launch(
-                &format!("scatter_{name}"),
-                Geometry::new(threads.div_ceil(THREADS as usize), THREADS),
-                &body,
-            );
+            let body = format!("{name}<{turns}, {computed}>({arguments}, {tallies}, {tally});");
+            let blocks = count.div_ceil(THREADS as usize * turns);
+            writer.launch(&format!("scatter_{name}"), Geometry::new(blocks, THREADS), &body);
         };
-        launch("count_updates", self.outer * self.count * self.inner, &|writer| {
+        launch("count_updates", self.outer * self.count * self.inner, TALLY_TURNS, &|writer| {
             vec![self.object(writer), writer.pointer(node.inputs[2])]
         });
-        launch("settle_tallies", node.count(), &|writer| {
+        launch("settle_tallies", node.count(), TALLY_TURNS.div_ceil(words), &|writer| {
             vec![writer.pointer(node.inputs[0]), writer.pointer(self.anchor), writer.long(node.count())]
         });
     }

@@ -18,9 +18,8 @@ pub(super) const OPERATORS: Table = &[
 const LONGEST_SORTED_ROW: i64 = 128;
 const MOST_SORTED: i64 = 1 << 17;
 
-/// It picks the leaders of a longer row in one step up to this length, unless they are so few that groups are quicker.
+/// It picks the leaders of a longer row in one step up to this length.
 const LONGEST_PICKED_ROW: i64 = 1 << 15;
-const FEW_LEADERS: i64 = 8;
 
 /// The fewest neighbours that are worth ranking as a group first.
 const LEAST_GROUP: i64 = 4;
@@ -71,11 +70,10 @@ fn top_k<'g>(node: &Node<'g>) -> Result<Vec<Expr<'g>>> {
 /// elements come first, so a long row need not be sorted.
 fn leaders(x: Expr, k: Dim, largest: bool) -> Expr {
     let (sizes, last, is_float) = (x.builder.sizes(), x.rank() - 1, x.dtype().is_float());
-    let knob = |name: &str, usual: i64| std::env::var(name).map_or(usual, |x| x.parse().unwrap_or(usual));
     let is_picked = (8..=32).contains(&x.dtype().bits())
-        && (sizes.less(knob("SX_FEW", FEW_LEADERS), k) && sizes.at_most(k, MOST_LEADERS))
+        && (k != Dim::ZERO && sizes.at_most(k, MOST_LEADERS))
         && sizes.less(sizes.max(k * 2, LONGEST_SORTED_ROW), x.dim(last))
-        && sizes.at_most(x.dim(last), knob("SX_LONG", LONGEST_PICKED_ROW));
+        && sizes.at_most(x.dim(last), LONGEST_PICKED_ROW);
     if is_picked {
         return x.builder.add(Op::Sort { descending: largest }, &[x], DType::I64, &[&x.shape()[..last], &[k]].concat());
     }
