@@ -17,15 +17,18 @@ const MOST_BLOCK_BYTES: i64 = 96 << 10;
 const LEAST_SLAB_BYTES: usize = 64;
 const MOST_SLAB_VECTORS: usize = 32;
 
-/// The channels of a slab, which are whole groups and whole vectors.
+/// The least that the cache reads or writes.
+const SECTOR_BYTES: usize = 32;
+
+/// The channels of a slab, which are whole groups and whole vectors, and whole sectors if they can be.
 pub fn slab(dtype: DType, channels: usize, group: usize) -> Option<usize> {
     let lanes = VECTOR_BYTES / dtype.bytes(1);
-    let least = std::env::var("SLAB").map_or(LEAST_SLAB_BYTES, |bytes| bytes.parse().unwrap());
     let suits = |&width: &usize| {
-        let is_wide = dtype.bytes(width) >= least || width == channels;
+        let is_wide = dtype.bytes(width) >= LEAST_SLAB_BYTES || width == channels;
         is_wide && width.is_multiple_of(group) && channels.is_multiple_of(width)
     };
-    (1..=MOST_SLAB_VECTORS).map(|vectors| vectors * lanes).find(suits)
+    let widths = (1..=MOST_SLAB_VECTORS).map(|vectors| vectors * lanes).filter(suits);
+    widths.min_by_key(|&width| (!dtype.bytes(width).is_multiple_of(SECTOR_BYTES), width))
 }
 
 /// `x` less the mean of each row of `columns`, over the root of the row's variance and `epsilon`.
@@ -61,8 +64,7 @@ impl Norm {
         let Images { x, group, is_grouped, .. } = Images::of(stored, layout, row_start(&layout.shape, self.columns)?)?;
         let (builder, group) = (x.builder, group.as_constant().filter(|_| is_grouped)? as usize);
         let width = slab(x.dtype(), x.dim(2).as_constant()? as usize, group)?;
-        let most = std::env::var("BLOCK_KB").map_or(MOST_BLOCK_BYTES, |kb| kb.parse::<i64>().unwrap() << 10)
-            * if has_clusters { SLAB_BLOCKS as i64 } else { 1 };
+        let most = MOST_BLOCK_BYTES * if has_clusters { SLAB_BLOCKS as i64 } else { 1 };
         let is_small = builder.sizes().usual(x.dim(1))? <= most / x.dtype().bytes(width) as i64;
         (is_small && are_countable(x)).then(|| {
             let epsilon = builder.full(DType::F32, &[], self.epsilon);

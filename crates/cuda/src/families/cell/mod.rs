@@ -20,8 +20,7 @@ pub(super) fn lower(lowering: &mut Lowering, group: &Group, anchor: Value, cell:
     let layers = &Layers::of(lowering.graph, anchor, cell, lowering.target)?;
     let target = lowering.target;
     let schedule = teams::Schedule::choose(layers, target);
-    let is_slow = std::env::var("CELL_TILES").map_or_else(|_| schedule.is_slow(layers, target), |on| on != "0");
-    match is_slow.then(|| tiles::Tile::choose(layers, target)).flatten() {
+    match schedule.is_slow(layers, target).then(|| tiles::Tile::choose(layers, target)).flatten() {
         Some(tile) => tile.launch(lowering, group, layers),
         None => schedule.launch(lowering, group, layers),
     }
@@ -53,6 +52,11 @@ impl<'g> Layers<'g> {
         let (dtype, steps, batch, formula) = (node.dtype, node.shape[1], node.shape[2], statements(&cell.formula)?);
         let use_tf32 = target.use_tf32 || cell.is_half;
         Ok(Self { graph, value, dtype, states, products, hidden, layers, steps, batch, backwards, use_tf32, formula })
+    }
+
+    /// Of one layer.
+    fn weight_bytes(&self) -> usize {
+        self.dtype.bytes(self.products * self.hidden * self.hidden)
     }
 
     /// C++ that defines the type `Layers`, and `layers` of that type.

@@ -124,7 +124,7 @@ impl Schedule {
     pub fn is_slow(&self, all: &Layers, target: Target) -> bool {
         let (Team { held, terms, .. }, jobs) = (self.team, all.batch.div_ceil(self.sequences) * all.layers);
         let turns = if held < terms { 1 } else { MOST_TURNS };
-        all.dtype.bytes(all.products * all.hidden * all.hidden) >= FEW_WEIGHT_BYTES
+        all.weight_bytes() >= FEW_WEIGHT_BYTES
             && (4 * held < terms || all.graph.sizes.less(turns * self.team.at_once(target), jobs))
     }
 

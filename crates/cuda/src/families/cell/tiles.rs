@@ -43,10 +43,6 @@ struct Steps {
     shared_bytes: usize,
 }
 
-fn knob(name: &str) -> Option<usize> {
-    std::env::var(name).ok()?.parse().ok()
-}
-
 impl Tile {
     /// The tile whose steps should be shortest, if the kernel can take these layers.
     pub fn choose(all: &Layers, target: Target) -> Option<Self> {
@@ -56,12 +52,8 @@ impl Tile {
         }
         let batch = all.batch.as_constant().unwrap_or_else(|| sizes.class(all.batch, &BATCH_CLASSES)) as usize;
         // The copy engine is slow to fill rows past the end.
-        let has_warpgroups =
-            knob("CELL_TILES").map_or(target.is_hopper() && all.use_tf32 && 2 * batch > GROUP_ROWS, |kind| kind == 2);
+        let has_warpgroups = target.is_hopper() && all.use_tf32 && 2 * batch > GROUP_ROWS;
         let of = |rows, units| Self { rows, units, columns: units * all.products, has_warpgroups };
-        if let (Some(rows), Some(units)) = (knob("CELL_ROWS"), knob("CELL_UNITS")) {
-            return Some(of(rows, units));
-        }
         let tiles = [16, 32, 64, 128].into_iter().flat_map(|rows| [4, 8, 16, 32, 64].map(|units| of(rows, units)));
         tiles.filter(|tile| tile.is_possible(all)).min_by_key(|tile| tile.nanoseconds(all, batch, target))
     }
@@ -71,6 +63,7 @@ impl Tile {
         fits && self.columns.is_multiple_of(16) && (all.use_tf32 || self.rows * self.columns <= 64 * 128)
     }
 
+    /// A rough time for one step, which only ranks the tiles.
     fn nanoseconds(self, all: &Layers, batch: usize, target: Target) -> usize {
         let tiles = all.layers * batch.div_ceil(self.rows) * all.hidden.div_ceil(self.units);
         let (rim, area) = (self.rows + self.columns, self.rows * self.columns);
@@ -103,9 +96,7 @@ impl Tile {
         };
         let body = format!(
             "{layers}TiledCell<Layers, {kind}, {}> cell{{{members}, {value}}};\n{}",
-            knob("CELL_ORDER")
-                .map_or(all.dtype.bytes(all.layers * all.products * all.hidden * all.hidden) > CACHED_BYTES, |on| on
-                    > 0),
+            all.layers * all.weight_bytes() > CACHED_BYTES,
             all.run(&mut writer)
         );
         let geometry = Geometry::new(blocks.into(), threads as u32);
@@ -123,10 +114,9 @@ impl Tile {
 
     fn by_warps(self, writer: &mut Writer, all: &Layers) -> Steps {
         let (Self { rows, units, columns, .. }, target) = (self, writer.lowering.target);
-        let warps = knob("CELL_WARPS").unwrap_or(WARPS);
         let across = 1 << (columns / 32).max(1).ilog2();
-        let down = (rows / 32).clamp(1, warps / across);
-        let deep = (warps / (down * across)).min(4);
+        let down = (rows / 32).clamp(1, WARPS / across);
+        let deep = (WARPS / (down * across)).min(4);
         let stage_bytes = (rows + columns) * deep * PANEL_BYTES;
         let room = (target.shared_bytes as usize - SPARE_BYTES) / stage_bytes;
         let stages = room.min(all.panels().div_ceil(deep) + 1).min(MOST_STAGES);

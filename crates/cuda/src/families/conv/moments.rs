@@ -36,10 +36,8 @@ pub(in crate::families) fn standardize(lowering: &mut Lowering, group: &Group, a
         let fills = batch * channels / width * blocks >= ENOUGH_BLOCKS * target.multiprocessors as usize;
         !target.is_hopper() || bytes < 2 * LEAST_BLOCK_BYTES || fills && bytes <= MOST_BLOCK_BYTES
     };
-    let knob = |name: &str, usual: usize| std::env::var(name).map_or(usual, |value| value.parse().unwrap());
-    let blocks =
-        knob("NORM_BLOCKS", (0..SLAB_BLOCKS.ilog2()).map(|power| 1 << power).find(is_enough).unwrap_or(SLAB_BLOCKS));
-    let threads = knob("NORM_THREADS", THREADS as usize);
+    let blocks = (0..SLAB_BLOCKS.ilog2()).map(|power| 1 << power).find(is_enough).unwrap_or(SLAB_BLOCKS);
+    let threads = THREADS as usize;
     let (down, room) = (threads / (width / lanes), (target.shared_bytes as usize).min(MOST_SHARED_BYTES));
     let sums_bytes = 4 * width * (3 * down + 7);
     let held = pixels.div_ceil(down * blocks).min((room - sums_bytes) / (threads * VECTOR_BYTES));
@@ -57,8 +55,8 @@ pub(in crate::families) fn standardize(lowering: &mut Lowering, group: &Group, a
         writer.int(node.shape[1]),
         literal(DType::F32, graph.scalar(node.inputs[1]).expect("epsilon is a constant")),
     );
-    let geometry = Geometry::new(node.shape[0] * (channels / width * blocks), threads as u32);
-    let resident_blocks = knob("NORM_RESIDENT", (target.shared_bytes as usize / shared_bytes).min(3)) as u32;
+    let geometry = Geometry::new(node.shape[0] * (channels / width * blocks), THREADS);
+    let resident_blocks = RESIDENT_BLOCKS.min(target.shared_bytes / shared_bytes as u32);
     writer.launch(
         "standardize",
         Geometry { cluster: blocks as u32, shared_bytes: shared_bytes as u32, resident_blocks, ..geometry },

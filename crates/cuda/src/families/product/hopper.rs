@@ -97,8 +97,7 @@ impl Tile {
             (rim * 1.05).max(area / 44.0).max(150.0) + rim * busy * 0.5
         };
         // The copy engine gathers one window at a time.
-        let gather = std::env::var("GATHER").map_or(3.0, |ns| ns.parse().unwrap());
-        let step = if work.is_gathered { step.max(self.rows() as f64 * gather) } else { step };
+        let step = if work.is_gathered { step.max(self.rows() as f64 * 3.0) } else { step };
         let (waves, steps) = (self.waves(work, target) as f64, work.panels.div_ceil(self.splits) as f64);
         let results = (self.rows() * self.width(work)) as f64;
         let finishing = match self {
