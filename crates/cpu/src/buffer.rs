@@ -74,7 +74,7 @@ impl Buffer {
             let fits = spares.iter().rposition(|spare| (length..=length.saturating_mul(2)).contains(&spare.len()))?;
             Some(spares.remove(fits))
         });
-        Ok(Self { dtype, count, words: spare.map_or_else(|| Words::for_threads(length), Ok)? })
+        Ok(Self { dtype, count, words: spare.map_or_else(|| Words::zeros(length), Ok)? })
     }
 
     /// A buffer filled in parallel, `piece` elements at a time, which must be whole bytes. An element takes as long as

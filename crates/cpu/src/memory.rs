@@ -6,8 +6,7 @@ use memmap2::{Advice, MmapMut};
 use sardonyx_ir::{Error, Result};
 
 /// From this size on, a mapping holds a whole huge page wherever it starts.
-const LEAST_MAPPED_BYTES: usize = 2 * HUGE_PAGE_BYTES;
-const HUGE_PAGE_BYTES: usize = 2 << 20;
+const LEAST_MAPPED_BYTES: usize = 4 << 20;
 
 /// A vector of zeros, or an error if there is no room for it.
 pub(crate) fn zeros<T: bytemuck::Zeroable>(count: usize) -> Result<Vec<T>> {
@@ -31,20 +30,6 @@ impl Words {
         // Without them, it is only slower.
         let _ = pages.advise(Advice::HugePage);
         Ok(Self::Mapped(pages))
-    }
-
-    /// As [`Self::zeros`], for threads that will write all of it. If they met at a new huge page, each would clear one.
-    pub fn for_threads(count: usize) -> Result<Self> {
-        let mut words = Self::zeros(count)?;
-        if let Self::Mapped(pages) = &mut words
-            && std::env::var_os("KNOB_UNTOUCHED").is_none()
-        {
-            crate::threads::share(pages.chunks_mut(HUGE_PAGE_BYTES), |page| {
-                page[0] = 0;
-                Ok(())
-            })?;
-        }
-        Ok(words)
     }
 }
 

@@ -116,7 +116,6 @@ impl Api {
         extern "C" fn in_child() {
             FORKED.store(true, Ordering::Relaxed);
         }
-        let _t = crate::stamp::time("cuInit");
         // SAFETY: takes no pointers.
         match unsafe { (self.cuInit)(0) } {
             0 => {

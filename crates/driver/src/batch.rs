@@ -24,11 +24,11 @@ impl<'a> Source<'a> {
     }
 }
 
-/// Divides kernels into programs for this many threads to compile, longest first. None is meant to take more than a
-/// thread's share of the time.
+/// Divides kernels into programs for this many threads to compile, longest first. Costs are rough, so none is meant to
+/// take more than half of a thread's share of the time.
 pub fn batches<'a>(sources: &[Source<'a>], threads: usize) -> Vec<Vec<Source<'a>>> {
     let cost = |sources: &[Source]| sources.iter().map(|source| source.cost()).sum::<usize>();
-    let share = (cost(sources) / threads).max(1);
+    let share = (cost(sources) / (2 * threads)).max(1);
     let mut alike = BTreeMap::<_, Vec<_>>::new();
     sources.iter().for_each(|&source| alike.entry(source.includes()).or_default().push(source));
     let mut batches: Vec<Vec<_>> = Vec::new();

@@ -17,7 +17,6 @@ mod library;
 mod memory;
 mod module;
 mod nvrtc;
-pub mod stamp;
 mod stream;
 mod tensor_map;
 

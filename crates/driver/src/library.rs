@@ -74,7 +74,6 @@ fn ask_loader(name: &str) -> Option<PathBuf> {
 }
 
 pub(crate) fn open(path: &Path) -> Result<libloading::Library> {
-    let _t = crate::stamp::time("dlopen");
     // SAFETY: NVIDIA's libraries may be loaded at any time, from any thread.
     unsafe { libloading::Library::new(path) }.map_err(|error| {
         let reason = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
@@ -109,7 +108,7 @@ pub(crate) use functions;
 /// Calls a function of a table, and turns its status into a `Result` with the table's `failure`.
 macro_rules! call {
     ($table:expr, $name:ident($($argument:expr),* $(,)?)) => {
-        match ($crate::stamp::time(stringify!($name)), ($table.$name)($($argument),*)).1 {
+        match ($table.$name)($($argument),*) {
             0 => Ok(()),
             status => Err($table.failure(stringify!($name), status)),
         }

@@ -40,7 +40,6 @@ impl Session {
 
     /// CUDA starts while the model is read and checked.
     fn load(read: impl FnOnce() -> Result<Model>, options: &Options) -> Result<Self> {
-        sardonyx_cuda::driver::stamp::on();
         tracing::debug!("loading a model");
         let (model, device) = sardonyx_cuda::join(|| prepare(read()?, options), || options.choose_gpu());
         Ok(Self::new(model?, device?, options))

@@ -52,7 +52,7 @@ impl Link {
 
     /// Makes the couriers that an upload of `bytes` takes, and says how many that is.
     pub fn make_room(&mut self, bytes: usize) -> driver::Result<usize> {
-        let count = threads(bytes, std::env::var("KNOB_SENDERS").map_or(MOST_SENDERS, |v| v.parse().unwrap()));
+        let count = threads(bytes, MOST_SENDERS);
         while self.couriers.len() < count {
             let (chunks, event) = (PinnedMemory::new(self.context, 2 * CHUNK_BYTES)?, || Event::new(self.context));
             self.couriers.push(Courier { chunks, sent: [event()?, event()?], turn: 0 });
@@ -84,7 +84,7 @@ impl Link {
     /// # Safety
     /// Both ranges must stay valid until the stream has done the copy.
     pub unsafe fn download(&mut self, to: &mut [u8], from: u64) -> driver::Result<()> {
-        let count = threads(to.len(), std::env::var("KNOB_RECEIVERS").map_or(MOST_RECEIVERS, |v| v.parse().unwrap()));
+        let count = threads(to.len(), MOST_RECEIVERS);
         let Some(mut landing) = (count > 1).then(|| Landing::pinned(self.context, to.len())).flatten() else {
             // SAFETY: the caller's promise.
             return unsafe { self.stream.download(to.as_mut_ptr(), from, to.len()) };
@@ -92,7 +92,6 @@ impl Link {
         while self.arrivals.len() * CHUNK_BYTES < to.len() {
             self.arrivals.push(Event::new(self.context)?);
         }
-        let t0 = std::time::Instant::now();
         let (start, mut pieces) = (landing.pointer(), Vec::new());
         let mut chunks = (0..).step_by(CHUNK_BYTES).zip(to.chunks_mut(CHUNK_BYTES)).zip(&self.arrivals);
         let queued = chunks.try_for_each(|((offset, chunk), arrival)| {
@@ -109,9 +108,7 @@ impl Link {
             unsafe { piece.as_mut_ptr().copy_from_nonoverlapping(with_exposed_provenance(*landed), piece.len()) };
             Ok(())
         };
-        let t1 = t0.elapsed();
         let outcome = queued.and_then(|()| with_stacks(STACK_BYTES, &pieces, count, take_on).into_iter().collect());
-        tracing::debug!(?t1, all = ?t0.elapsed(), at = start as usize, "download");
         // Copies into the landing may still be under way.
         outcome.inspect_err(|_| drop(self.stream.synchronize()))
     }
