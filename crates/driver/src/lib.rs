@@ -5,8 +5,8 @@
 
 mod amendments;
 mod api;
-mod batch;
 mod arguments;
+mod batch;
 mod blas;
 mod cache;
 mod context;
@@ -21,8 +21,8 @@ mod stream;
 mod tensor_map;
 
 pub use amendments::Amendments;
-pub use batch::{batches, compile};
 pub use arguments::Arguments;
+pub use batch::{batches, compile};
 pub use blas::{Element, Matrix, PreparedProduct, Product, ProductAddresses, WORKSPACE_BYTES};
 pub use cache::{Compiler, Cubin, KernelCache};
 pub use context::{Context, Entered, Properties, device_count, driver_version};
