@@ -217,8 +217,7 @@ impl Choice {
         }
         let is_deep = work.panels >= DEEP_PANELS && work.tiles(128, 256) >= 3 * target.multiprocessors as usize;
         let tile = target.is_hopper().then(|| hopper::Tile::choose(work, target)).flatten();
-        let suits_library =
-            is_deep && !work.is_exact && !tile.is_some_and(hopper::Tile::is_frugal);
+        let suits_library = is_deep && !work.is_exact && !tile.is_some_and(hopper::Tile::is_frugal);
         if suits_library && library::Epilogue::of(graph, group, product).is_some() {
             return None;
         }
