@@ -209,6 +209,7 @@ OTHERS = [
         'y = ScatterND<reduction="add">(w, a, b)',
         [indices(8192, N, 1), floats(N, 256)],
         {"w": weights(8192, 256)},
+        is_checked=False,  # ONNX Runtime's threads lose updates to a row that is named twice.
     ),
     Row("top-k/vocabulary", 8, "y, z = TopK(a, k)", [floats(N, 128256)], {"k": [50]}, "yz"),
     Row("top-k/rows", 1024, "y, z = TopK(a, k)", [MATRIX], {"k": [5]}, "yz"),

@@ -145,8 +145,6 @@ impl Layout {
             |&(value, _): &(Value, Dim)| ![self.rows, self.columns].contains(&probe.writer.graph[value].count());
         let positions: Vec<Vec<Term>> = probe.loaded().filter(is_bulk).map(|(_, position)| position.terms()).collect();
         let follows = |index: Dim| positions.iter().any(|terms| terms.contains(&index.terms()[0]));
-        // Both hold for sliding windows.
-        let overlap = positions.iter().any(|terms| [row, column].iter().all(|index| terms.contains(&index.terms()[0])));
-        overlap || follows(row) && !follows(column)
+        follows(row) && !follows(column)
     }
 }
