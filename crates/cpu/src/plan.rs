@@ -128,7 +128,9 @@ impl Run<'_> {
             }
             Op::Reduce(op) => rows::reduce(*op, operand(0), columns())?,
             Op::Scan(scan) => rows::scan(*scan, operand(0), &shape[scan.axis..])?,
-            Op::Sort { descending } => rows::sort(operand(0).rounded(), columns(), shape[shape.len() - 1], *descending)?,
+            Op::Sort { descending } => {
+                rows::sort(operand(0).rounded(), columns(), shape[shape.len() - 1], *descending)?
+            }
             Op::Suppress => crate::suppression::suppress(&operands, shape)?.into(),
             Op::Cell(cell) => run_cell(cell, operands, shape)?,
             Op::MatMul => matmul::matmul(operand(0), shape_of(0), operand(1), shape_of(1))?,
