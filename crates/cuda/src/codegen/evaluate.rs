@@ -70,6 +70,10 @@ impl Block<'_, '_, '_> {
     }
 
     pub fn evaluate(&mut self, value: Value, position: &Position, condition: &Condition) -> Element {
+        // A single number is safe to read anywhere, so all parts of a join share the work on it.
+        if !condition.is_empty() && self.writer.graph[value].count() == Dim::ONE {
+            return self.evaluate(value, &Position::flat(Dim::ZERO), &Vec::new());
+        }
         let key = (value, position.flat, condition.clone());
         if let Some(known) = self.provided.get(&value).or(self.evaluated.get(&key)) {
             return known.clone();
