@@ -139,7 +139,8 @@ struct TiledCell {
     };
 
     steps.multiply(*this, {step, layer, top, first_unit}, wait, [&] { start(0); });
-    const u64 next = threadIdx.x == 0 ? atomicAdd(counters, u64(1)) : 0;
+    // The last warp has nothing to finish where it is the one that loads.
+    if (threadIdx.x == blockDim.x - 1) drawn = atomicAdd(counters, u64(1));
 #pragma unroll 1
     for (int round = 0; round < kRounds && threadIdx.x < kThreads; round += kAhead) {
       if (round > 0) start(round);
@@ -157,6 +158,5 @@ struct TiledCell {
         for (int s = 0; s < kStates; ++s) all.result_row(s, time, sequence, layer)[unit] = values[i][s];
       }
     }
-    if (threadIdx.x == 0) drawn = next;
   }
 };
