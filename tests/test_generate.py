@@ -152,6 +152,7 @@ def test_a_signal_stops_a_long_generation(backend: Backend, random: Random, tmp_
     write_folder(tmp_path, Decoder(random, context=100_000))
     generator = sardonyx.Generator(tmp_path, [backend.provider])
     start, generation = ids(generator.generate("AB", max_tokens=3)), generator.generate("AB", max_tokens=100_000)
+    next(generation)  # A signal during the prompt would end the generation.
     with pytest.raises(KeyboardInterrupt), interrupted():
         generation.text()
     assert next(generation).text in LETTERS and ids(generator.generate("AB", max_tokens=3)) == start

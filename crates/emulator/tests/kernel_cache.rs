@@ -52,8 +52,10 @@ fn kernels_that_were_compiled_together_are_found_together_or_alone() {
     let root = tempfile::tempdir().unwrap();
     let cache = KernelCache::new(Some(root.path().into()), 1 << 20);
     let compiler = cache.compiler(HEADERS, 80).unwrap();
-    let [batch] = &batches(&[SOURCE, OTHER], 1)[..] else { panic!("one thread gets one program") };
-    let compiled = compiler.compile(batch).unwrap();
+    let programs = batches(&[SOURCE, OTHER, SOURCE, OTHER], 1);
+    assert_eq!(programs.iter().map(Vec::len).sum::<usize>(), 4);
+    assert!(programs.len() < 4, "like kernels share a program");
+    let compiled = compiler.compile(&[SOURCE, OTHER]).unwrap();
     assert_ne!(compiled.symbols[0].1, compiled.symbols[1].1);
     for wanted in [&compiled.symbols[..], &compiled.symbols[..1], &compiled.symbols[1..]] {
         let stranger = Source { entry: "other", ..OTHER };
