@@ -17,8 +17,7 @@ fn a_repeated_run_is_one_launch_and_one_wait() {
             take_counters();
             run_on_device(&executable, &x, &y);
         }
-        let expected =
-            Counters { calls: 3, graph_launches: 1, synchronizations: 1, ..Counters::default() };
+        let expected = Counters { calls: 3, graph_launches: 1, synchronizations: 1, ..Counters::default() };
         assert_eq!(take_counters(), expected);
         assert_eq!(floats(&y), ramp(100, 2f32.powi(steps as i32)).floats());
     }
