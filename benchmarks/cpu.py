@@ -3,7 +3,7 @@
 import importlib
 from pathlib import Path
 
-import race
+from measures import Sample, distance, median_ms, samples
 from script import apart, command_line
 from workloads import F16, WORKLOADS, Feeds, decoder, pixels, text
 
@@ -20,10 +20,10 @@ ROWS: dict[str, tuple[str, Feeds]] = {
 }
 
 
-def measure(module: str, model: Path, feeds: Feeds) -> tuple[float, list[race.Sample]]:
+def measure(module: str, model: Path, feeds: Feeds) -> tuple[float, list[Sample]]:
     session = importlib.import_module(module).InferenceSession(str(model), providers=["CPUExecutionProvider"])
-    outputs = race.samples(session, session.run(None, feeds))
-    return race.median_ms(lambda: session.run(None, feeds)), outputs
+    outputs = samples(session, session.run(None, feeds))
+    return median_ms(lambda: session.run(None, feeds)), outputs
 
 
 def main() -> None:
@@ -31,7 +31,7 @@ def main() -> None:
     for name, (workload, feeds) in ROWS.items():
         model = WORKLOADS[workload].write(folder, feeds)
         (ours, seen), (theirs, reference) = (apart(measure, api, model, feeds) for api in ("sardonyx", "onnxruntime"))
-        error = max(map(race.distance, seen, reference))
+        error = max(map(distance, seen, reference))
         print(f"{name:18} {ours:7.1f} ms  ORT {theirs:7.1f} ms  {ours / theirs:.2f}x its time  error {error:.1e}")
 
 

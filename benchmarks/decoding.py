@@ -27,8 +27,9 @@ import numpy as np
 import onnx
 from onnx import numpy_helper
 
-import race
 import sardonyx
+from engines import open_session
+from measures import Sample, distance, median_ms
 from script import apart, command_line
 from soak import device_bytes
 from workloads import F16, KV_CAPACITY, WORKLOADS, Feeds
@@ -107,16 +108,16 @@ def open_for(engine: str, model: Path, row: str) -> tuple[Any, Any]:
     batch, new, _, capacity = SHAPES[row]
     sizes = {"batch_size": batch, "sequence_length": new, "kv_cache_dim": cache_shape(model.parent.name)[2]}
     sizes |= {"past_sequence_length": capacity, "total_sequence_length": capacity}
-    return race.open_session(engine, model, sizes if engine == "ort-tuned" and row != "growing" else None)
+    return open_session(engine, model, sizes if engine == "ort-tuned" and row != "growing" else None)
 
 
-def time_row(engine: str, model: Path, row: str) -> tuple[float, race.Sample]:
+def time_row(engine: str, model: Path, row: str) -> tuple[float, Sample]:
     api, session = open_for(engine, model, row)
     binding, logits = bind(api, session, row, *cache_shape(model.parent.name)[1:])
     step = stepper(api, session, binding, row)
     step()
     values = logits.numpy()
-    return race.median_ms(step), (values.shape, values.ravel()[::7].astype(np.float64))
+    return median_ms(step), (values.shape, values.ravel()[::7].astype(np.float64))
 
 
 def feed_back(api: Any, session: Any, first: Feeds, is_bound: bool) -> Iterator[None]:
@@ -151,9 +152,9 @@ def feed_back(api: Any, session: Any, first: Feeds, is_bound: bool) -> Iterator[
 def time_fed_back(engine: str, name: str, folder: Path) -> None:
     feeds = WORKLOADS[name].feeds()
     assert isinstance(feeds, dict)
-    api, session = race.open_session(engine, WORKLOADS[name].write(folder, feeds))
+    api, session = open_session(engine, WORKLOADS[name].write(folder, feeds))
     for label in ("bound", "plain"):
-        ms = race.median_ms(feed_back(api, session, feeds, label == "bound").__next__)
+        ms = median_ms(feed_back(api, session, feeds, label == "bound").__next__)
         print(f"{f'{name}/{label}':31} {engine:9} ms={ms:.4g}", flush=True)
 
 
@@ -187,7 +188,7 @@ def time_generator(model: Path, vocabulary: int, step_ms: float) -> None:
             yield from generator.generate(prompt[: PAST - GENERATED // 2], max_tokens=GENERATED, **sampling)
 
     for label, sampling in SAMPLINGS.items():
-        token_ms = race.median_ms(endless(sampling).__next__)
+        token_ms = median_ms(endless(sampling).__next__)
         print(f"{name}/generate-{label:8} ms={token_ms:.4g} of_step={token_ms / step_ms:.3f}", flush=True)
 
     held: list[Any] = [generator.generate(prompt, max_tokens=LONG_CACHE, temperature=1)]
@@ -202,7 +203,7 @@ def main() -> None:
     parser = command_line(__doc__, "names such as llama-1b-f16/batch8")
     parser.add_argument("--engines", default="sardonyx", help="sardonyx, ort or ort-tuned")
     args = parser.parse_args()
-    first: dict[str, race.Sample]
+    first: dict[str, Sample]
     for name in MODELS:
         rows = [row for row in SHAPES if re.search(args.only, f"{name}/{row}")]
         if not rows:
@@ -210,7 +211,7 @@ def main() -> None:
         model, first = with_long_context(WORKLOADS[f"{name}/decode"].write(args.models, {})), {}
         for row, engine in itertools.product(rows, args.engines.split(",")):
             ms, logits = apart(time_row, engine, model, row)
-            error = race.distance(logits, first.setdefault(row, logits))
+            error = distance(logits, first.setdefault(row, logits))
             print(f"{f'{name}/{row}':31} {engine:9} ms={ms:.4g} error={error:.2g}", flush=True)
             if (engine, row) == ("sardonyx", "step"):
                 apart(time_generator, model, logits[0][2], ms)

@@ -18,8 +18,8 @@ from pathlib import Path
 import numpy as np
 import onnx
 
-import race
 import sardonyx
+from engines import open_session
 from script import command_line
 from soak import memory
 from workloads import F16, F32, WORKLOADS, Feeds, normal, phonemes, text
@@ -70,7 +70,7 @@ def times(session: sardonyx.InferenceSession, draw: Callable[..., Feeds], shape:
 
 def trial(name: str, model: Path) -> list[list[float]]:
     _, ranges, draw = STREAMS[name]
-    _, session = race.open_session("sardonyx", model)
+    _, session = open_session("sardonyx", model)
     return [times(session, draw, shape) for shape in shuffled_shapes(ranges, WARM + TIMED)][WARM:]
 
 
@@ -88,7 +88,7 @@ def report(name: str, trials: list[list[list[float]]]) -> None:
 
 
 def watch_memory(model: Path) -> None:
-    _, session = race.open_session("sardonyx", model)
+    _, session = open_session("sardonyx", model)
     for count, (batch, length) in enumerate(shuffled_shapes([range(1, 21), range(8, 508)], 10_000), 1):
         session.run(None, text(batch, length, True))
         if count % 2000 == 0:

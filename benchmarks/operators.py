@@ -24,8 +24,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from engines import open_session
+from measures import distance, samples
 from operator_rows import COPY, MEMORY_BOUND, OTHERS, Input, N, Row
-from race import distance, open_session, samples
 from workloads import Feeds
 
 DRAWN_ELEMENTS = 1_000_003

@@ -20,7 +20,8 @@ import onnxruntime
 from onnx import TensorProto, numpy_helper
 from onnxruntime import quantization
 
-import race
+from engines import bind, open_session
+from measures import distance, median_ms, samples
 from script import command_line
 from workloads import WORKLOADS, Feeds
 
@@ -85,17 +86,17 @@ def quantize(twin: Path, form: str, feeds: Feeds) -> Path:
 
 
 def time_ms(model: Path, feeds: Feeds) -> float:
-    api, session = race.open_session("sardonyx", model)
-    return race.median_ms(race.bind(api, session, feeds, session.run(None, feeds))[0])
+    api, session = open_session("sardonyx", model)
+    return median_ms(bind(api, session, feeds, session.run(None, feeds))[0])
 
 
 def errors(model: Path, feeds: Feeds) -> str:
     plain = onnxruntime.SessionOptions()
     plain.graph_optimization_level = onnxruntime.GraphOptimizationLevel.ORT_DISABLE_ALL
     sessions = [onnxruntime.InferenceSession(model, plain, ["CPUExecutionProvider"])]
-    sessions += [race.open_session(engine, model)[1] for engine in ("sardonyx-default", "ort-cpu")]
-    want, ours, optimized = (race.samples(session, session.run(None, feeds))[0] for session in sessions)
-    return f"error={race.distance(ours, want):.3g} rounding={race.distance(optimized, want):.3g}"
+    sessions += [open_session(engine, model)[1] for engine in ("sardonyx-default", "ort-cpu")]
+    want, ours, optimized = (samples(session, session.run(None, feeds))[0] for session in sessions)
+    return f"error={distance(ours, want):.3g} rounding={distance(optimized, want):.3g}"
 
 
 def main() -> int:

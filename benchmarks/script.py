@@ -2,6 +2,7 @@
 
 import argparse
 import multiprocessing
+import os
 import tempfile
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
@@ -9,6 +10,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
+
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
 
 def folder(name: str) -> Path:
