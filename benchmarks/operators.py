@@ -27,6 +27,7 @@ import onnx
 from engines import open_session
 from measures import distance, samples
 from operator_rows import COPY, MEMORY_BOUND, OTHERS, Input, N, Row
+from script import command_line
 from workloads import Feeds
 
 DRAWN_ELEMENTS = 1_000_003
@@ -105,8 +106,7 @@ def figures(row: Row, size: int, path: Path, args: argparse.Namespace) -> dict[s
 
 
 def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--only", default="", help="a regular expression over row names")
+    parser = command_line(__doc__, "row names")
     parser.add_argument("--factors", type=float, nargs="+", default=[1, 10], help="of the realistic size")
     parser.add_argument("--seconds", type=float, default=0.3, help="how long each figure is timed")
     parser.add_argument("--quick", action="store_true", help="the same as --factors 4 --seconds 0.02")
@@ -118,7 +118,7 @@ def main() -> int:
     rows = [(COPY, False)] + [(row, True) for row in MEMORY_BOUND] + [(row, False) for row in OTHERS]
     copy_speeds: dict[float, float] = {}
     faults = 0
-    with tempfile.TemporaryDirectory() as folder:
+    with tempfile.TemporaryDirectory(dir=args.models) as folder:
         for row, memory_bound in (pair for pair in rows if pair[0] is COPY or re.search(args.only, pair[0].name)):
             costs: list[float] = []
             for factor in args.factors:
