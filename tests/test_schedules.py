@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 import pytest
 
-from harness import F16, F32, Backend, assert_close, assert_rounds_to, model, normal, oracle, spell
+from harness import F16, F32, Backend, assert_close, assert_rounds_to, inspect, model, normal, oracle, spell
 
 Shape = tuple[int, ...]
 
@@ -261,3 +261,12 @@ def test_n_grams_of_a_large_unsorted_pool(backend: Backend, random: np.random.Ge
     built, x = model("(int32[3, 200] x) => (y)", nodes), random.integers(-1, 42, (3, 200), np.int32)
     (want,) = oracle(built).run(None, {"x": x})
     assert_close(backend.open(built).run(None, {"x": x})[0], want)
+
+
+def test_the_parts_of_a_join_share_a_single_number(backend: Backend, random: np.random.Generator) -> None:
+    nodes = "s = Exp(p) a = Mul(x, s) b = Add(x, s) y = Concat<axis=1>(a, b, a)"
+    built = model("(float[64, 5] x, float p) => (y)", nodes)
+    x, p = normal(random, F32, 64, 5), normal(random, F32)
+    want = np.concatenate([x * np.exp(p), x + np.exp(p), x * np.exp(p)], 1)
+    assert_close(backend.open(built).run(None, {"x": x, "p": p})[0], want, atol=1e-5)
+    assert inspect(built, "--source").count("op::exp(") == 1
