@@ -1,7 +1,9 @@
 //! The rewrites that suit the CPU, which multiplies float32 or bytes.
 
 use sardonyx_cpu::{PANEL, QUAD};
-use sardonyx_ir::{Constant, Conv, DType, Dim, Expr, Graph, Op, Projection, ProjectionOperands, Result, Weights};
+use sardonyx_ir::{
+    Constant, Conv, DType, Dim, Expr, Graph, Op, Projection, ProjectionOperands, Result, Slide, Weights,
+};
 
 use crate::Folder;
 use crate::convolution::channels_last;
@@ -86,8 +88,7 @@ fn in_bytes<'g>(conv: &Conv, x: Expr<'g>, weights: Expr<'g>, folder: &Folder) ->
 }
 
 fn has_few_taps(conv: &Conv) -> bool {
-    let taps = conv.slides.iter().fold(Dim::ONE, |taps, slide| taps * slide.taps);
-    taps.as_constant().is_some_and(|taps| taps <= MOST_TAPS)
+    Slide::all_taps(&conv.slides).as_constant().is_some_and(|taps| taps <= MOST_TAPS)
 }
 
 /// A convolution of each channel by itself with `[taps.., 1, channels]`, as a sum of shifted images.

@@ -2,13 +2,10 @@
 #pragma once
 #include "math.cuh"
 
+// Shuffles take no type narrower than an int, which the plus widens.
 template <class T>
 INLINE T from_lane_xor(T x, int mask) {
-  if constexpr (sizeof(T) < 4) {
-    return T(__shfl_xor_sync(~0u, i32(x), mask));
-  } else {
-    return __shfl_xor_sync(~0u, x, mask);
-  }
+  return T(__shfl_xor_sync(~0u, +x, mask));
 }
 
 // Gives `Lanes` lanes of a warp, whose numbers lie `Apart`, the combination of their values. Both are powers of two.

@@ -4,20 +4,12 @@
 
 template <class T>
 INLINE T from_lane_below(T x, int distance, int width) {
-  if constexpr (sizeof(T) < 4) {
-    return T(__shfl_up_sync(~0u, i32(x), distance, width));
-  } else {
-    return __shfl_up_sync(~0u, x, distance, width);
-  }
+  return T(__shfl_up_sync(~0u, +x, distance, width));
 }
 
 template <class T>
 INLINE T from_lane(T x, int lane) {
-  if constexpr (sizeof(T) < 4) {
-    return T(__shfl_sync(~0u, i32(x), lane));
-  } else {
-    return __shfl_sync(~0u, x, lane);
-  }
+  return T(__shfl_sync(~0u, +x, lane));
 }
 
 // Combines the `x` of the earlier threads among `Sharing` whose numbers lie `Apart`. Both are powers of two, and

@@ -14,6 +14,11 @@ pub struct Slide {
 }
 
 impl Slide {
+    /// The taps of a window that moves along all these axes.
+    pub fn all_taps(slides: &[Self]) -> Dim {
+        slides.iter().fold(Dim::ONE, |taps, slide| taps * slide.taps)
+    }
+
     /// Neighbouring taps that move one step at a time, with no padding.
     pub fn plain(taps: Dim) -> Self {
         Self { taps, stride: 1, dilation: 1, before: Dim::ZERO, after: Dim::ZERO }

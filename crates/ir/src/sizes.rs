@@ -144,6 +144,11 @@ impl Sizes {
         bounded.iter().copied().find(|&class| self.at_most(dim, class)).unwrap_or(last[0])
     }
 
+    /// `dim` itself if it is a constant, and else its [class](Self::class).
+    pub fn constant_or_class(&self, dim: Dim, classes: &[i64]) -> i64 {
+        dim.as_constant().unwrap_or_else(|| self.class(dim, classes))
+    }
+
     /// Gives each symbol in `dim` that has none yet a value to be tuned for, which `class` must choose under guards.
     pub fn tune(&self, dim: Dim, class: impl Fn(Dim) -> i64) {
         for id in dim.symbols() {

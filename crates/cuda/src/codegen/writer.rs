@@ -146,6 +146,13 @@ impl<'l, 'g> Writer<'l, 'g> {
         self.definition.include(header);
     }
 
+    /// Declares `wgmma` for so many columns. It must come before any header that calls that.
+    pub fn include_wgmma(&mut self, columns: usize) {
+        if columns > 64 {
+            self.include("ptx_wide_hopper.cuh");
+        }
+    }
+
     /// The name of the parameter of C++ type `kind` that carries `argument`.
     pub fn parameter(&mut self, kind: &str, argument: Argument) -> String {
         self.definition.parameter(kind, argument)

@@ -121,7 +121,7 @@ impl Windows {
 
     /// Combines `term` of each window's taps, which must leave the identity of `op` as it is.
     pub fn pool<'g>(&self, op: Binary, x: Expr<'g>, term: &dyn Fn(Expr<'g>) -> Expr<'g>) -> Expr<'g> {
-        let (rank, taps) = (self.slides.len(), self.slides.iter().fold(Dim::ONE, |taps, slide| taps * slide.taps));
+        let (rank, taps) = (self.slides.len(), Slide::all_taps(&self.slides));
         let step = if x.builder.sizes().at_most(taps, MOST_JOINT_TAPS) { rank } else { 1 };
         (0..rank).step_by(step).fold(x, |x, first| {
             let view = self.view(x, first..first + step, [op.identity(); 2]);

@@ -8,8 +8,8 @@ use crate::codegen::{Geometry, Writer};
 use crate::lower::Lowering;
 use crate::program::{Target, TensorMap};
 
-/// The width of a tile's panel, which fills the copy engine's widest swizzle.
-const PANEL_BYTES: u32 = 128;
+/// A tile's panel fills the copy engine's widest swizzle.
+const PANEL_BYTES: u32 = sardonyx_compiler::PANEL_BYTES as u32;
 
 /// The relative time of a job with 2, 3 and 4 warpgroups, as measured on an H100.
 const JOB_TIMES: [i64; 3] = [16, 20, 27];

@@ -50,7 +50,7 @@ impl Tile {
         if all.dtype != DType::F32 || !sizes.less(all.batch, MOST_BATCH) {
             return None;
         }
-        let batch = all.batch.as_constant().unwrap_or_else(|| sizes.class(all.batch, &BATCH_CLASSES)) as usize;
+        let batch = sizes.constant_or_class(all.batch, &BATCH_CLASSES) as usize;
         // The copy engine is slow to fill rows past the end.
         let has_warpgroups = target.is_hopper() && all.use_tf32 && 2 * batch > GROUP_ROWS;
         let of = |rows, units| Self { rows, units, columns: units * all.products, has_warpgroups };
@@ -132,9 +132,7 @@ impl Tile {
 
     fn by_warpgroups(self, writer: &mut Writer, all: &Layers, hidden: Pointer) -> Steps {
         let (Self { rows, units, columns, .. }, target, pitch) = (self, writer.lowering.target, all.pitch());
-        if columns > 64 {
-            writer.include("ptx_wide_hopper.cuh");
-        }
+        writer.include_wgmma(columns);
         writer.include("cell_tiles_hopper.cuh");
         let weights = writer.lowering.pointer(all.graph[all.value].inputs[1]);
         let mut map = |pointer, height: Dim, matrices: usize, tile: [usize; 2]| {

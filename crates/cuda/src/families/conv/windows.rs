@@ -63,7 +63,7 @@ impl Windows {
     }
 
     pub fn taps(&self) -> Dim {
-        self.slides.iter().fold(Dim::ONE, |taps, slide| taps * slide.taps)
+        Slide::all_taps(&self.slides)
     }
 
     /// The number of windows in the whole batch.

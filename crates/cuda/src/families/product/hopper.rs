@@ -166,9 +166,7 @@ impl Tile {
         let lanes = self.lanes(&writer, product, work);
         let (stages, shared_bytes) = self.memory(work, target);
         let is_passing = work.weight_bytes() >= STREAMED_BYTES / 2 && work.m <= ROW_CLASSES[0] as usize;
-        if columns > 64 {
-            writer.include("ptx_wide_hopper.cuh");
-        }
+        writer.include_wgmma(columns);
         let prelude = product.prelude(&mut writer, "product_hopper.cuh", lanes);
 
         // Each axis after k has a size, a stride in rows and a tile's length.

@@ -131,7 +131,7 @@ impl Product {
 
 /// The number of rows that a product with `m` rows is tuned for.
 fn usual_rows(graph: &Graph, m: Dim) -> usize {
-    m.as_constant().unwrap_or_else(|| graph.sizes.class(m, &ROW_CLASSES)) as usize
+    graph.sizes.constant_or_class(m, &ROW_CLASSES) as usize
 }
 
 /// The sizes that a tile is chosen for.
